@@ -1,0 +1,45 @@
+"""Export a PyTorch model's whole training step, and train from it without the model's code."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from trainexport.errors import ArtifactError, BuildError, BuildWarning, Error, InputError
+
+if TYPE_CHECKING:
+    from trainexport.builder.build import build
+    from trainexport.inspection.modules import graphs
+    from trainexport.runtime.trainer import Result, Trainer, load
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "ArtifactError",
+    "BuildError",
+    "BuildWarning",
+    "Error",
+    "InputError",
+    "Result",
+    "Trainer",
+    "build",
+    "graphs",
+    "load",
+]
+
+# Imported on first use, so that loading an artifact never pays for the builder's imports.
+_HOMES = {
+    "build": "builder.build",
+    "graphs": "inspection.modules",
+    "load": "runtime.trainer",
+    "Result": "runtime.trainer",
+    "Trainer": "runtime.trainer",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'trainexport' has no attribute {name!r}")
+    return getattr(import_module(f"trainexport.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return list(__all__)

@@ -1,0 +1,3 @@
+from trainexport.cli import main
+
+main()

@@ -1,0 +1,1 @@
+"""The format: manifest, graphs as data, reading and writing. Imports no torch."""

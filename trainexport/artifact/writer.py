@@ -1,0 +1,75 @@
+"""Writing an artifact's folder: the same contents always give the same bytes."""
+
+import contextlib
+import hashlib
+from collections.abc import Iterator
+from pathlib import Path
+
+import msgspec
+from msgspec.structs import replace
+from safetensors import SafetensorError
+
+from trainexport.artifact import atomic
+from trainexport.artifact.graph import Graph
+from trainexport.artifact.manifest import MANIFEST, WEIGHTS, Manifest, graph_path
+from trainexport.artifact.reader import describe_file, is_artifact
+from trainexport.errors import BuildError, some
+
+_HARMLESS = {".DS_Store", "Thumbs.db", "__pycache__"}
+
+
+def check_destination(out: Path) -> None:
+    """Refuse a destination whose replacement would lose anything but an artifact."""
+    if not out.exists() or (out.is_dir() and not any(out.iterdir())):
+        return
+    if not is_artifact(out):
+        raise BuildError(f"{out} exists and is not an artifact, so it is left alone. Choose another folder.")
+    listed = msgspec.json.decode((out / MANIFEST).read_bytes()).get("files")
+    own = {MANIFEST, *listed} if isinstance(listed, dict) else {MANIFEST}
+    found = (path.relative_to(out) for path in out.rglob("*") if path.is_symlink() or not path.is_dir())
+    foreign = sorted(p.as_posix() for p in found if p.as_posix() not in own and _HARMLESS.isdisjoint(p.parts))
+    if foreign:
+        raise BuildError(
+            f"{out} holds files that are not part of its artifact ({some(foreign)}), and replacing the folder "
+            "would lose them. Move them out, or choose another folder."
+        )
+
+
+@contextlib.contextmanager
+def staging(out: Path) -> Iterator[Path]:
+    """Yields an empty folder that becomes ``out`` if the block succeeds."""
+    try:
+        check_destination(out)
+        with atomic.replacing_folder(out) as folder:
+            yield folder
+            check_destination(out)
+    except (OSError, SafetensorError) as error:
+        raise BuildError(f"Cannot write {out}: {error}. What was there before is unchanged.") from error
+
+
+def write_file(folder: Path, name: str, data: bytes) -> None:
+    (folder / name).parent.mkdir(parents=True, exist_ok=True)
+    (folder / name).write_bytes(data)
+
+
+def encode_graph(graph: Graph) -> bytes:
+    """JSON with one input, node or output on each line."""
+    sections = [
+        b'"%s": [\n%s\n]' % (name.encode(), b",\n".join(map(msgspec.json.encode, getattr(graph, name))))
+        for name in ("inputs", "nodes", "outputs")
+    ]
+    return b"{\n" + b",\n".join(sections) + b"\n}\n"
+
+
+def encode_manifest(manifest: Manifest) -> bytes:
+    return msgspec.json.format(msgspec.json.encode(manifest), indent=1) + b"\n"
+
+
+def seal(folder: Path, manifest: Manifest) -> Manifest:
+    """Write the manifest, with checksums for the folder's files that it does not list yet."""
+    names = sorted(path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.is_file())
+    files = {name: manifest.files.get(name) or describe_file(folder / name) for name in names if name != MANIFEST}
+    essence = "".join(files[name].sha256 for name in (WEIGHTS, *map(graph_path, manifest.entry_points)))
+    manifest = replace(manifest, files=files, id=hashlib.sha256(essence.encode()).hexdigest())
+    write_file(folder, MANIFEST, encode_manifest(manifest))
+    return manifest

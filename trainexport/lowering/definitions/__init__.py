@@ -1,0 +1,28 @@
+"""The ``trainexport.*`` operators, each defined by a function in plain torch operators.
+
+They keep what a backend may want to run its own way recognisable in a stored graph. The source of a
+definition is copied into an artifact's FX code, so it may use only torch and its own module's functions.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+from trainexport.lowering.definitions import attention, guards, optimizers, randomness
+
+OPTIMIZERS: dict[str, Callable[..., Any]] = {
+    f"trainexport.{function.__name__}": function for function in (optimizers.sgd, optimizers.adam)
+}
+
+DEFINITIONS: dict[str, Callable[..., Any]] = OPTIMIZERS | {
+    f"trainexport.{function.__name__}": function
+    for function in (
+        attention.attention,
+        attention.attention_backward,
+        guards.guard_index,
+        guards.first_fault,
+        guards.commit,
+        randomness.random_key,
+        randomness.uniform,
+        randomness.bernoulli,
+    )
+}

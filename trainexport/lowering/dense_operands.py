@@ -1,0 +1,37 @@
+"""Pass: give contiguous operands to the kernels that assume them. A stored graph says nothing of strides."""
+
+from msgspec.structs import replace
+
+from trainexport.artifact import edit
+from trainexport.artifact.graph import Graph, Node, Ref
+
+_ASSUME_CONTIGUOUS = frozenset(
+    f"aten.{name}"
+    for name in (
+        "native_group_norm.default",
+        "native_group_norm_backward.default",
+        "view_as_complex.default",
+        "view.dtype",
+        "_weight_norm_interface.default",
+        "_weight_norm_interface_backward.default",
+        "_cdist_backward.default",
+        "_pdist_forward.default",
+        "_pdist_backward.default",
+    )
+)
+
+
+def dense_operands(graph: Graph) -> Graph:
+    values, namer = graph.values(), edit.Namer(edit.names_in(graph))
+
+    def rule(node: Node) -> list[Node] | None:
+        if node.op not in _ASSUME_CONTIGUOUS:
+            return None
+        dense = {atom.name: namer(atom.name) for atom in node.atoms() if isinstance(atom, Ref)}
+        copies = [
+            replace(node, op="aten.contiguous.default", args={"self": Ref(old)}, results=(replace(values[old], name=new),))
+            for old, new in dense.items()
+        ]
+        return [*copies, edit.redirect(node, dense)]
+
+    return edit.rewrite(graph, rule)

@@ -1,0 +1,53 @@
+"""Every private torch name that loading and running an artifact relies on."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+_C: Any = torch._C
+Schema = Any
+
+_ABOVE_KERNELS = _C.DispatchKeySet(_C.DispatchKey.AutogradFunctionality)
+for _key in ("AutogradOther", "AutogradNestedTensor", "ADInplaceOrView", "AutocastCPU", "AutocastCUDA"):
+    _ABOVE_KERNELS = _ABOVE_KERNELS | _C.DispatchKeySet(getattr(_C.DispatchKey, _key))
+
+fused_adam: Callable[..., None] = torch._fused_adam_
+fused_adamw: Callable[..., None] = torch._fused_adamw_
+fused_sgd: Callable[..., None] = torch._fused_sgd_
+copy_each: Callable[..., Any] = torch._foreach_copy_
+cpu_attention = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu.default
+cpu_attention_backward = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward.default
+cuda_attention = torch.ops.aten._scaled_dot_product_efficient_attention.default
+cuda_attention_backward = torch.ops.aten._scaled_dot_product_efficient_attention_backward.default
+
+
+def kernels_only() -> Any:
+    """A context in which operators skip autograd and the caller's autocast.
+
+    Unlike ``inference_mode``, it leaves results as ordinary tensors.
+    """
+    return _C._ExcludeDispatchKeyGuard(_ABOVE_KERNELS)
+
+
+def schema_of(overload: Any) -> Schema:
+    return overload._schema
+
+
+def parse_schema(text: str) -> Schema:
+    return _C.parse_schema(text)
+
+
+def direct_call(overload: Any) -> Callable[..., Any]:
+    """The overload without its Python wrapper."""
+    return overload._op
+
+
+def python_binding(name: str) -> Callable[..., Any]:
+    """The generated binding behind ``torch.NAME``, which parses arguments faster than ``torch.ops`` does."""
+    return next(getattr(home, name) for home in (_C._VariableFunctions, _C._nn, _C.TensorBase) if hasattr(home, name))
+
+
+def load_native(path: str, device_index: int) -> Any:
+    """An AOTInductor package, opened without importing Inductor or looking for a compiler."""
+    return _C._aoti.AOTIModelPackageLoader(path, "model", True, 1, device_index)

@@ -1,0 +1,51 @@
+"""What a backend gives the Trainer: a home for the state, and graphs that run on it."""
+
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any, Protocol
+
+from trainexport.artifact.reader import Artifact
+from trainexport.errors import InputError, suggest
+
+Array = Any  # a torch.Tensor, or a NumPy array for a backend without torch
+Run = Callable[..., Sequence[Array]]
+
+BACKENDS = ("fx", "native")
+
+
+class Backend(Protocol):
+    framework: str  # as safetensors names it
+
+    def prepare(self, name: str) -> None:
+        """Read and check whatever ``entry(name)`` will need from the artifact's files."""
+        ...
+
+    def entry(self, name: str) -> Run:
+        """The entry point as a function of its arguments. It updates the state and returns its other outputs."""
+        ...
+
+    def accept(self, value: Any, dtype: str) -> Array:
+        """A caller's tensor or array as the backend's own. Raises TypeError, saying what it is, if it is not ``dtype``."""
+        ...
+
+    def read(self, key: str) -> Array:
+        """A copy of one piece of state, contiguous and on the host."""
+        ...
+
+    def write(self, key: str, value: Array | float) -> None: ...
+
+    def save(self, keys: Mapping[str, str], path: Path, metadata: dict[str, str]) -> None:
+        """Write a safetensors file that has the state ``keys[name]`` under each name."""
+        ...
+
+
+def open_backend(artifact: Artifact, name: str, device: Any) -> Backend:
+    if name == "fx":
+        from trainexport.runtime.fx import FxBackend
+
+        return FxBackend(artifact, device)
+    if name == "native":
+        from trainexport.runtime.native import NativeBackend
+
+        return NativeBackend(artifact, device)
+    raise InputError(f"Expected the backend to be one of {BACKENDS}, and found {name!r}.{suggest(str(name), BACKENDS)}")

@@ -1,0 +1,58 @@
+"""One entry point, ready to call: checks before the graph runs, and a clear error if it reports a fault."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from trainexport.artifact.manifest import SIGNATURE_OF
+from trainexport.artifact.reader import Artifact
+from trainexport.artifact.signature import fill
+from trainexport.errors import Fault, InputError, first_line
+from trainexport.runtime.backend import Array, Backend
+from trainexport.runtime.inputs import InputChecker
+
+
+class Entry:
+    def __init__(self, artifact: Artifact, backend: Backend, name: str) -> None:
+        self.graph = artifact.graph(name)
+        self.run = backend.entry(name)
+        self.signature = artifact.manifest.signatures[SIGNATURE_OF.get(name, "train")]
+        self.check = InputChecker(self.signature, backend.accept)
+        self.positions: dict[str, dict[str, int]] = {}
+        for position, port in enumerate(self.graph.returned()):
+            self.positions.setdefault(port.role, {})[port.key] = position
+        self._fault = self.positions.get("fault", {}).get("fault")
+
+    def __call__(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Sequence[Array]:
+        """Run the graph on a caller's batch."""
+        tensors = self.check(args, kwargs)
+        try:
+            results = self.run(*tensors)
+        except Fault as fault:
+            raise self._explain(fault.number, tensors) from None
+        except (ArithmeticError, IndexError, RuntimeError) as error:
+            if "memory" in str(error).lower():
+                raise
+            raise InputError(f"The model failed on this batch: {first_line(error)}") from error
+        if self._fault is not None and (number := results[self._fault].item()):
+            raise self._explain(int(number), tensors)
+        return results
+
+    def by_role(self, results: Sequence[Array], role: str) -> dict[str, Array]:
+        return {key: results[position] for key, position in self.positions.get(role, {}).items()}
+
+    def outputs(self, results: Sequence[Array]) -> Any:
+        """The model's outputs in their own structure, or None if the graph keeps none."""
+        return self.signature.outputs and fill(self.signature.outputs, self.by_role(results, "output").__getitem__)
+
+    def _explain(self, number: int, tensors: Sequence[Array]) -> InputError:
+        if not 0 < number <= len(self.signature.guards):
+            return InputError("The graph refused this batch. Nothing has changed.")
+        guard = self.signature.guards[number - 1]
+        batch = dict(zip(self.signature.tensors, tensors, strict=True))
+        ranges = [
+            f"{key!r} holds values from {batch[key].min().item():g} to {batch[key].max().item():g}"
+            for key in guard.inputs
+            if 0 not in batch[key].shape
+        ]
+        found = f" In this batch {', and '.join(ranges)}." if ranges else ""
+        return InputError(f"{guard.problem}{found} Nothing has changed.")

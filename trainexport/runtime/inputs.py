@@ -1,0 +1,149 @@
+"""Checking a call against a signature: structure, dtypes, shapes and the ranges of dynamic dimensions."""
+
+import dataclasses
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from trainexport.artifact import sizes
+from trainexport.artifact.graph import shape_text
+from trainexport.artifact.signature import Fields, Fixed, Items, Leaf, Signature, Tree
+from trainexport.errors import InputError, some, suggest
+from trainexport.runtime.backend import Array
+
+_REMEMBERED_SHAPES = 1024
+
+
+def fields_of(value: Any) -> Mapping[Any, Any] | None:
+    """A mapping's items or a dataclass's fields; None for anything else."""
+    if isinstance(value, Mapping):
+        return value
+    if dataclasses.is_dataclass(value) and not isinstance(value, type):
+        return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
+    return None
+
+
+def _kind(value: Any) -> str:
+    return repr(value) if value is None or isinstance(value, bool | int | float | str) else f"a {type(value).__name__}"
+
+
+def flatten(tree: Tree, value: Any, where: str, found: dict[str, Any]) -> None:
+    """Put the value's tensors into ``found`` by key, or raise InputError if its structure is not the tree's."""
+    if isinstance(tree, Leaf):
+        found[tree.key] = value
+    elif isinstance(tree, Fixed):
+        value = value.item() if isinstance(value, np.generic) else value
+        if not (value is None or isinstance(value, bool | int | float | str)) or value != tree.value:
+            raise InputError(
+                f"Expected {where} to be {tree.value!r}, as it was at build time, and found {_kind(value)}. "
+                "Only tensors can change between calls: build again with this input as a tensor."
+            )
+    elif isinstance(tree, Items):
+        if not isinstance(value, list | tuple) or len(value) != len(tree.items):
+            seen = f"{len(value)} items" if isinstance(value, list | tuple) else _kind(value)
+            raise InputError(f"Expected {where} to be a list or tuple of {len(tree.items)} items, and found {seen}.")
+        for position, (item, child) in enumerate(zip(value, tree.items, strict=True)):
+            flatten(child, item, f"{where}[{position}]", found)
+    elif isinstance(tree, Fields):
+        fields = fields_of(value)
+        if fields is None or set(fields) != set(tree.fields):
+            seen = _kind(value) if fields is None else f"the keys {some(fields, 20)}"
+            raise InputError(f"Expected {where} to be a mapping of {some(tree.fields, 20)}, and found {seen}.")
+        for name, child in tree.fields.items():
+            flatten(child, fields[name], f"{where}[{name!r}]", found)
+
+
+def dimensions(signature: Signature, shapes: Sequence[Sequence[int]]) -> dict[str, int]:
+    """The dynamic dimensions of a batch with these shapes. Raises InputError if the graph does not take it."""
+    dims: dict[str, int] = {}
+    origin: dict[str, str] = {}
+    for (key, tensor), shape in zip(signature.tensors.items(), shapes, strict=True):
+        if len(shape) != len(tensor.shape):
+            raise InputError(f"Expected {key!r} to have shape {shape_text(tensor.shape)}, and found {list(shape)}.")
+        for size, found in zip(tensor.shape, shape, strict=True):
+            if isinstance(size, str) and size in signature.dims and size not in dims:
+                dims[size], origin[size] = found, key
+    for name, size in dims.items():
+        dim = signature.dims[name]
+        if size < dim.min or (dim.max is not None and size > dim.max):
+            allowed = f"at least {dim.min}" if dim.max is None else f"from {dim.min} to {dim.max}"
+            note = f" {dim.note}" if size == 1 and dim.note else ""
+            raise InputError(f"Expected {name} to be {allowed}, and found {size} in {origin[name]!r}.{note}")
+    for (key, tensor), shape in zip(signature.tensors.items(), shapes, strict=True):
+        for size, found in zip(tensor.shape, shape, strict=True):
+            if sizes.evaluate(size, dims) == found:
+                continue
+            problem = f"Expected {key!r} to have shape {shape_text(tensor.shape)}, and found {list(shape)}."
+            if isinstance(size, int):
+                raise InputError(f"{problem} {signature.static_note}".strip())
+            known = ", ".join(f"{name} is {dims[name]} in {origin[name]!r}" for name in sorted(sizes.names(size)))
+            raise InputError(f"{problem} Here {known}.")
+    for constraint in signature.constraints:
+        if not sizes.evaluate(constraint, dims):
+            known = ", ".join(f"{name} = {dims[name]}" for name in sorted(sizes.names(constraint)))
+            raise InputError(
+                f"The model was traced on a path that needs {constraint}, and this batch has {known}. "
+                "Build another artifact from an example of this size."
+            )
+    return dims
+
+
+class InputChecker:
+    """Turns the arguments of a call into the graph's tensors."""
+
+    def __init__(self, signature: Signature, accept: Callable[[Any, str], Array]) -> None:
+        self.signature, self._accept = signature, accept
+        self._dtypes = [tensor.dtype for tensor in signature.tensors.values()]
+        self._good_shapes: set[tuple[Any, ...]] = set()
+        self._positional = [p.name for p in signature.parameters if p.positional and p.name != signature.target]
+        # When the call is nothing but its tensors in order, there is no structure to check.
+        required = [p for p in signature.parameters if not p.optional]
+        names = [p.name for p in required if p.name != signature.target]
+        plain = all(isinstance(p.tree, Leaf) for p in required) and names == self._positional[: len(names)]
+        self._plain_count = len(required) if plain else -1
+
+    def __call__(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Array]:
+        values = args if len(args) == self._plain_count and not kwargs else self._flatten(args, kwargs)
+        try:
+            tensors = list(map(self._accept, values, self._dtypes))
+        except TypeError:
+            tensors = [self.accept(key, value) for key, value in zip(self.signature.tensors, values, strict=True)]
+        shapes = tuple([tensor.shape for tensor in tensors])
+        if shapes not in self._good_shapes:
+            dimensions(self.signature, shapes)
+            if len(self._good_shapes) < _REMEMBERED_SHAPES:
+                self._good_shapes.add(shapes)
+        return tensors
+
+    def accept(self, key: str, value: Any) -> Array:
+        dtype = self.signature.tensors[key].dtype
+        try:
+            return self._accept(value, dtype)
+        except TypeError as found:
+            raise InputError(
+                f"Expected {key!r} to be a tensor or NumPy array of {dtype}, and found {found}. Convert it first."
+            ) from None
+
+    def _flatten(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:
+        signature, given = self.signature, dict(kwargs)
+        usage = f"The arguments are ({', '.join(p.name for p in signature.parameters if not p.optional)})."
+        needed = [p for p in signature.parameters if not p.optional and p.name not in given]
+        if signature.target and signature.target not in given and len(args) >= len(needed):
+            *args, given[signature.target] = args
+        if len(args) > len(self._positional):
+            raise InputError(f"Found too many positional arguments. {usage}")
+        for name, value in zip(self._positional, args, strict=False):
+            if name in given:
+                raise InputError(f"{name!r} was given both by position and by name. {usage}")
+            given[name] = value
+        names = [parameter.name for parameter in signature.parameters]
+        if unknown := [name for name in given if name not in names]:
+            raise InputError(f"Found the unknown argument {unknown[0]!r}.{suggest(unknown[0], names)} {usage}")
+        found: dict[str, Any] = {}
+        for parameter in signature.parameters:
+            if parameter.name in given:
+                flatten(parameter.tree, given[parameter.name], parameter.name, found)
+            elif not parameter.optional:
+                raise InputError(f"The argument {parameter.name!r} is missing. {usage}")
+        return [found[key] for key in signature.tensors]
