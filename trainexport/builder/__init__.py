@@ -1,0 +1,1 @@
+"""From a model and its recipe to a checked artifact."""

@@ -1,0 +1,1 @@
+"""From the user's model to a stored graph of its forward and backward passes."""

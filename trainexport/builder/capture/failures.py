@@ -1,0 +1,68 @@
+"""Turning whatever went wrong inside the user's model into a BuildError that says where."""
+
+import traceback
+from pathlib import Path
+
+import torch
+
+import trainexport
+from trainexport.artifact.graph import Graph
+from trainexport.builder import torch_internals
+from trainexport.builder.capture.encode import place
+from trainexport.errors import BuildError, first_line
+from trainexport.lowering import operators
+
+_LIBRARIES = (*(str(Path(module.__file__ or "").parent) for module in (torch, trainexport, traceback)), "<")
+_EXPERTS = "For a Hugging Face mixture of experts, make the model with experts_implementation='batched_mm'."
+
+
+def _is_users(filename: str) -> bool:
+    own_package = filename.startswith(_LIBRARIES[:2])
+    return not own_package and ("site-packages" in filename or not filename.startswith(_LIBRARIES[2:]))
+
+
+def source_line(error: BaseException) -> str:
+    """The innermost line of the user's own code that the error passed through."""
+    frames = [frame for frame in traceback.extract_tb(error.__traceback__) if _is_users(frame.filename)]
+    return f" at {frames[-1].filename}:{frames[-1].lineno} (`{frames[-1].line}`)" if frames else ""
+
+
+def explain_trace(error: Exception, layer: str) -> BuildError:
+    where = f"Cannot capture {place(layer)}{source_line(error)}"
+    text = str(error)
+    if isinstance(error, BuildError):
+        return BuildError(f"{where}. {error}")
+    if isinstance(error, torch_internals.DataDependent) or "DataDependent" in type(error).__name__:
+        return BuildError(
+            f"{where}: Python needs a tensor's value there, for a branch, a loop or a size, and a graph takes the "
+            "same path for every batch. Write it with tensor operations, such as torch.where or a mask."
+            + (f" {_EXPERTS}" if "expert" in layer else "")
+        )
+    if "HigherOrderOperator" in text or "cond" in text.split(maxsplit=1)[0].lower() if text else False:
+        return BuildError(f"{where}: a graph is straight-line code. Compute both sides and choose with torch.where.")
+    if ".numpy()" in text:
+        return BuildError(f"{where}: it leaves torch for NumPy. Write that part with torch operations.")
+    return BuildError(f"{where}: {type(error).__name__}: {first_line(error)}" + (f" {_EXPERTS}" if "expert" in layer else ""))
+
+
+def require_storable(graph: Graph) -> None:
+    """Refuse, all at once, the operators that a loader would not accept."""
+    problems: dict[str, str] = {}
+    for node in graph.nodes:
+        try:
+            operators.check_node(node)
+        except ValueError as error:
+            why = str(error) if operators.is_allowed(node.op) else node.op.removesuffix(".default")
+            problems.setdefault(why, node.layer)
+    if not problems:
+        return
+    remedy = "Write those parts with other torch operations."
+    if any(not op.startswith(("aten.", "prims.")) and "." in op.split()[0] for op in problems):
+        remedy = (
+            "A custom operator would need its author's code at load time: write it in torch operations, "
+            "inside a torch.autograd.Function if it has a backward of its own."
+        )
+    if any("grouped_mm" in op or "expert" in layer for op, layer in problems.items()):
+        remedy = _EXPERTS
+    listed = "; ".join(f"{op} in {place(layer)}" for op, layer in problems.items())
+    raise BuildError(f"An artifact cannot hold these operators: {listed}. {remedy}")

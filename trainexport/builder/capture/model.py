@@ -1,0 +1,138 @@
+"""The tensors of the user's module, and borrowing that module without leaving a mark on it."""
+
+import contextlib
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+import torch
+from torch import nn
+
+from trainexport.artifact.tensors import STORABLE
+from trainexport.builder import torch_internals
+from trainexport.errors import BuildError
+from trainexport.lowering.operators import dtype_name
+
+
+@dataclass
+class Held:
+    """One distinct tensor. ``places`` are the (table, name) pairs that hold it; a tied tensor has several."""
+
+    tensor: torch.Tensor
+    kind: Literal["parameter", "buffer", "attribute"]
+    names: list[str] = field(default_factory=list)
+    places: list[tuple[dict[str, Any], str]] = field(default_factory=list)
+
+    def put(self, tensor: torch.Tensor) -> None:
+        for table, name in self.places:
+            table[name] = tensor
+
+    def current(self) -> Any:
+        """What the module holds now: forward may have assigned another tensor."""
+        table, name = self.places[0]
+        return table.get(name)
+
+
+def _identity(tensor: torch.Tensor, by_memory: bool) -> Any:
+    if by_memory and tensor.numel():
+        return tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype
+    return id(tensor)
+
+
+def _require_storable(name: str, tensor: torch.Tensor) -> None:
+    if nn.parameter.is_lazy(tensor):
+        raise BuildError(f"{name!r} belongs to a lazy layer and has no shape yet. Call the model once, then build.")
+    plain = type(tensor).__torch_dispatch__ is torch.Tensor.__torch_dispatch__
+    if tensor.is_meta or tensor.layout is not torch.strided or not plain or dtype_name(tensor.dtype) not in STORABLE:
+        raise BuildError(
+            f"Expected {name!r} to be a dense tensor that holds its data, in one of {', '.join(sorted(STORABLE))}, and "
+            f"found a {type(tensor).__name__} of {dtype_name(tensor.dtype)} ({tensor.layout}) on {tensor.device}."
+        )
+
+
+class Model:
+    """``held`` has each tensor once, under its first name. A loaded program shows ties ``by_memory`` alone."""
+
+    def __init__(self, module: nn.Module, by_memory: bool = False) -> None:
+        self.module = module
+        found: dict[Any, Held] = {}
+        layers = list(module.named_modules(remove_duplicate=False))
+        kinds: tuple[Any, ...] = ("parameter", "buffer", "attribute")
+        for kind, table_name in zip(kinds, (*torch_internals.SLOT_TABLES, "__dict__"), strict=True):
+            for prefix, layer in layers:
+                table = getattr(layer, table_name)
+                for name, tensor in table.items():
+                    if isinstance(tensor, torch.Tensor):
+                        full_name = f"{prefix}.{name}" if prefix else name
+                        _require_storable(full_name, tensor)
+                        held = found.setdefault(_identity(tensor, by_memory), Held(tensor, kind))
+                        held.names.append(full_name)
+                        held.places.append((table, name))
+        self.held = {held.names[0]: held for held in found.values()}
+        self.key_of = {name: key for key, held in self.held.items() for name in held.names}
+
+    def state_dict_keys(self) -> dict[str, list[str]]:
+        """For each held tensor, the keys that ``state_dict`` gives it."""
+        by_id = {id(table[name]): key for key, held in self.held.items() for table, name in held.places}
+        keys: dict[str, list[str]] = {key: [] for key in self.held}
+        for name, tensor in self.module.state_dict(keep_vars=True).items():
+            if key := by_id.get(id(tensor), self.key_of.get(name)):
+                keys[key].append(name)
+        return keys
+
+    @contextlib.contextmanager
+    def restoring(self) -> Iterator[None]:
+        """Undo assignments to the layers' attributes, and changes to the lists, dicts and sets among them."""
+        containers: list[Any] = []
+        for layer in self.module.modules():
+            containers += [vars(layer), *(v for v in vars(layer).values() if isinstance(v, dict | list | set))]
+        saved = [dict(each) if isinstance(each, dict) else list(each) for each in containers]
+        try:
+            yield
+        finally:
+            for container, contents in zip(containers, saved, strict=True):
+                _restore(container, contents)
+
+    @contextlib.contextmanager
+    def borrowed(self) -> Iterator[None]:
+        """Let the module run on CPU copies of its tensors, with no gradients and with its ties in force.
+
+        The tensor objects stay the same, because hooks, closures and lists may refer to them.
+        """
+        tensors = [held.tensor for held in self.held.values()]
+        saved = [(tensor.data, tensor.grad if tensor.is_leaf else None) for tensor in tensors]
+        try:
+            with self.restoring():
+                for held in self.held.values():
+                    held.put(held.tensor)
+                self.load({key: held.tensor.data for key, held in self.held.items()})
+                yield
+        finally:
+            for tensor, (data, grad) in zip(tensors, saved, strict=True):
+                _set_data(tensor, data)
+                if grad is not None:
+                    tensor.grad = grad
+
+    def load(self, values: Mapping[str, torch.Tensor]) -> None:
+        """Give a borrowed module copies of these values, which may be in another precision, and clear its gradients."""
+        for key, held in self.held.items():
+            if key in values:
+                held.put(held.tensor)
+                _set_data(held.tensor, values[key].to("cpu", memory_format=torch.contiguous_format, copy=True))
+
+
+def _set_data(tensor: torch.Tensor, data: torch.Tensor) -> None:
+    if tensor.is_leaf:
+        tensor.grad = None
+    tensor.data = data
+
+
+def _restore(container: Any, contents: Any) -> None:
+    """Containers that did not change are not written to: some refuse it."""
+    if isinstance(container, dict):
+        if list(container) == list(contents) and all(container[key] is value for key, value in contents.items()):
+            return
+    elif len(container) == len(contents) and all(new is old for new, old in zip(container, contents, strict=True)):
+        return
+    container.clear()
+    (container.extend if isinstance(container, list) else container.update)(contents)

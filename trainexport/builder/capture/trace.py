@@ -1,0 +1,201 @@
+"""Deriving the joint graph.
+
+``aot_export_module`` traces a function that runs the forward pass and then autograd itself. Its own
+``trace_joint`` mode would do the second part, but it refuses unused and mutated parameters, skips
+parameter hooks, and accepts no gradient from outside, which a stage needs.
+"""
+
+import logging
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from msgspec.structs import replace
+from torch import Tensor
+
+from trainexport.artifact import edit
+from trainexport.artifact.graph import Graph, Node, Ref, Size, Special, Value
+from trainexport.artifact.manifest import COUNTER, SEED
+from trainexport.artifact.signature import Signature, TensorType, Tree
+from trainexport.builder import torch_internals
+from trainexport.builder.capture import decompositions, failures, shapes
+from trainexport.builder.capture.batch import Tensors, describe
+from trainexport.builder.capture.canonical import canonicalise
+from trainexport.builder.capture.encode import ASSERT, Constants, Encoder, Port
+from trainexport.builder.capture.expressions import print_size
+from trainexport.builder.capture.layers import LayerTracker
+from trainexport.builder.capture.mends import Mends, mend_layers
+from trainexport.builder.capture.randomness import ExplicitRandomness
+from trainexport.builder.capture.task import Task
+from trainexport.builder.custom_ops import ops
+from trainexport.errors import BuildError
+
+_LOGS = [logging.getLogger(name) for name in ("torch._subclasses.fake_tensor", "torch.fx.experimental")]
+
+
+@dataclass
+class Traced:
+    """A canonical graph, not yet guarded or named. ``example`` is the batch that it was traced on."""
+
+    graph: Graph
+    signature: Signature
+    example: Tensors
+
+
+@dataclass
+class _Call:
+    """The function that is traced. Its inputs are the random state, the model's tensors, the batch and any tangents."""
+
+    task: Task
+    trained: Collection[str] | None  # None for a forward pass alone
+    inputs: list[Port]
+    differentiable: Collection[str]
+    outputs: list[Port] = field(default_factory=list)
+    tree: Tree | None = None
+    layers: LayerTracker = field(default_factory=LayerTracker)
+
+    def __call__(self, *tensors: Tensor) -> list[Tensor]:
+        model, self.layers = self.task.model, LayerTracker()
+        given = {port: tensor.clone() for port, tensor in zip(self.inputs, tensors, strict=True)}
+        state = {key: self._leaf(key, given["state", key]) for key in model.held}
+        batch = {key: given["batch", key].requires_grad_(key in self.differentiable) for key in self.task.batch.tensors}
+        draws = ExplicitRandomness(ops.random_key(given["state", SEED], given["state", COUNTER]))
+        mends = Mends({id(held.tensor): state[key] for key, held in model.held.items()})
+        with model.restoring(), self.layers.watching(model.module), torch.set_grad_enabled(self.trained is not None):
+            for key, held in model.held.items():
+                held.put(state[key])
+            mend_layers(model.module)
+            with self.layers, draws, mends:
+                found = self._forward({key: tensor.clone() for key, tensor in batch.items()}, given)
+            found |= {("gradient", key): state[key].grad for key in self.trained or ()}
+            found |= {("gradient", f"input/{key}"): batch[key].grad for key in self.differentiable}
+            found |= {("pending", key): held.current() for key, held in model.held.items()}
+        self.outputs = [port for port, tensor in found.items() if isinstance(tensor, Tensor)]
+        return [found[port].detach() for port in self.outputs]
+
+    def _leaf(self, key: str, tensor: Tensor) -> Tensor:
+        held = self.task.model.held[key]
+        if held.kind == "parameter":
+            torch_internals.mark_as_parameter(tensor)
+        if held.tensor.requires_grad and held.tensor.is_leaf:
+            before, after = torch_internals.tensor_hooks(held.tensor)
+            tensor.requires_grad_()
+            for hook in before:
+                tensor.register_hook(hook)
+            for hook in after:
+                tensor.register_post_accumulate_grad_hook(hook)
+        return tensor
+
+    def _forward(self, batch: Tensors, given: Mapping[Port, Tensor]) -> dict[Port, Any]:
+        loss, output = self.task.run(batch)
+        self.layers.move([])
+        outputs: Tensors = {}
+        self.tree = describe(output, "output", outputs, strict=False)
+        roots = [(tensor, given["tangent", key]) for key, tensor in outputs.items() if ("tangent", key) in given]
+        self.layers.phase = "backward"
+        if loss is not None and loss.requires_grad:
+            roots.append((loss, torch.ones_like(loss)))
+        if roots:
+            torch_internals.run_backward(*zip(*roots, strict=True))
+        return {("loss", "loss"): loss, **{("output", key): tensor for key, tensor in outputs.items()}}
+
+
+def _export(call: _Call, inputs: list[Tensor], mode: torch_internals.FakeTensorMode) -> torch.fx.GraphModule:
+    levels = [log.level for log in _LOGS]
+    try:
+        for log in _LOGS:  # they print a traceback for an error that is about to be explained
+            log.setLevel(logging.CRITICAL)
+        return torch_internals.export_functional(call, inputs, mode, decompositions.table())
+    except Exception as error:
+        raise failures.explain_trace(error, call.layers.stack[-1] if call.layers.stack else "") from error
+    finally:
+        for log, level in zip(_LOGS, levels, strict=True):
+            log.setLevel(level)
+
+
+def trace(
+    task: Task,
+    axes: shapes.Axes,
+    constants: Constants,
+    trained: Collection[str] | None,
+    differentiable: Collection[str] = (),
+    tangents: Collection[str] = (),
+) -> Traced:
+    """The graph of the task, with the gradients of the ``trained`` parameters and the ``differentiable`` inputs.
+
+    ``tangents`` are the outputs whose gradients arrive from outside.
+    """
+    mode, example = torch_internals.new_fake_mode(), shapes.widened(task.batch.tensors, axes)
+    batch = shapes.fake_inputs(example, axes, mode)
+    with mode:
+        fakes: dict[Port, Tensor] = {("state", key): torch.empty((), dtype=torch.int64) for key in (SEED, COUNTER)}
+        fakes |= {("state", k): torch.empty(h.tensor.shape, dtype=h.tensor.dtype) for k, h in task.model.held.items()}
+    fakes |= {("batch", key): tensor for key, tensor in batch.items()}
+    if tangents:  # their shapes come from a trace of the forward pass
+        call = _Call(task, (), list(fakes), differentiable)
+        results = _export(call, list(fakes.values()), mode).graph.output_node().args[0]
+        found = {port: node.meta["val"] for port, node in zip(call.outputs, results, strict=True)}  # type: ignore[arg-type, union-attr]
+        with mode:
+            fakes |= {("tangent", k): torch.empty(found["output", k].shape, dtype=found["output", k].dtype) for k in tangents}
+    call = _Call(task, trained, list(fakes), differentiable)
+    module = _export(call, list(fakes.values()), mode)
+
+    symbols, dims, naming, constraints = shapes.traced_dims(batch, example, axes, mode)
+    encoder = Encoder(symbols, constants)
+    graph = _with_named_axes(encoder.encode(module, call.inputs, call.outputs), naming)
+    for condition in torch_internals.data_assumptions(mode):
+        if condition.free_symbols <= encoder.symbols.keys():
+            graph = _asserting(graph, print_size(condition, encoder.symbols))
+    assumed = [c for c in torch_internals.size_assumptions(mode) if c.free_symbols <= symbols.keys()]
+    constraints += [print_size(condition, symbols) for condition in assumed]
+    graph = _without_idle_state(canonicalise(graph), task)
+    tensors = {p.key: TensorType(p.value.dtype, p.value.dims) for p in graph.inputs if p.role == "batch"}
+    signature = Signature(task.batch.parameters, tensors, dims, tuple(constraints), (), task.batch.target, call.tree)
+    return Traced(graph, signature, example)
+
+
+def _with_named_axes(graph: Graph, naming: Mapping[tuple[str, int], str]) -> Graph:
+    def named(key: str, value: Value) -> Value:
+        return replace(value, shape=tuple(naming.get((key, axis), size) for axis, size in enumerate(value.dims)))
+
+    inputs = (replace(p, value=named(p.key, p.value)) if p.role == "batch" else p for p in graph.inputs)
+    return replace(graph, inputs=tuple(inputs))
+
+
+def _asserting(graph: Graph, condition: str) -> Graph:
+    """The graph, checking a condition on sizes as soon as they are known."""
+    names = edit.sizes.names(condition)
+    defining = [n for n, defined in enumerate(edit.definitions(graph)) if not names.isdisjoint(defined)]
+    if not defining or condition.endswith(">= 0") and graph.values().keys().isdisjoint(names) and len(condition.split()) == 3:
+        return graph
+    position, flag = defining[-1] + 1, Value(edit.Namer(edit.names_in(graph))("size_fits"), "bool", ())
+    at = graph.nodes[position - 1]
+    check = (
+        replace(at, op="aten.full.default", args={"size": (), "fill_value": Size(condition), "dtype": Special("dtype", "bool")}, results=(flag,)),
+        Node(ASSERT, {"self": Ref(flag.name), "assert_msg": f"the traced path needs {condition}"}, (), at.phase, at.layer),
+    )
+    return replace(graph, nodes=(*graph.nodes[:position], *check, *graph.nodes[position:]))
+
+
+def _without_idle_state(graph: Graph, task: Task) -> Graph:
+    """Drop the writes that change nothing, and those to plain attributes that no call reads."""
+    old = {port.key: port.value for port in graph.inputs if port.role == "state"}
+    changed = [p for p in graph.outputs if p.role == "pending" and (p.key not in old or p.value != old[p.key].name)]
+    kept = [port for port in graph.outputs if port.role != "pending"]
+    while True:
+        live = edit.needed(graph, (port.value for port in kept))[1]
+        read = {key for key, value in old.items() if value.name in live}
+        more = [p for p in changed if p not in kept and (task.model.held[p.key].kind != "attribute" or p.key in read)]
+        if not more:
+            break
+        kept += more
+    values = graph.values()
+    for port in (port for port in kept if port.role == "pending"):
+        before, after = task.model.held[port.key].tensor, values[port.value]
+        if (f"torch.{after.dtype}", after.shape) != (str(before.dtype), tuple(before.shape)):
+            raise BuildError(
+                f"The model replaces {port.key!r} ({before.dtype}, {list(before.shape)}) with a tensor of another type "
+                f"({after.dtype}, {list(after.dims)}). State must keep its dtype and shape: give it its final ones first."
+            )
+    return edit.prune(replace(graph, outputs=tuple(kept)))

@@ -1,0 +1,1 @@
+"""Replaying a new artifact beside eager PyTorch, before anyone can use it."""

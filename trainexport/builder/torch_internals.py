@@ -1,0 +1,152 @@
+"""Every private torch name that capturing and checking a model relies on."""
+
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+from unittest import mock
+
+import torch
+import torch._decomp
+import torch._functorch.config
+from torch import nn
+from torch._dynamo.source import ConstantSource
+from torch._functorch.aot_autograd import aot_export_module
+from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
+from torch._subclasses.functional_tensor import FunctionalTensor
+from torch.fx.experimental import symbolic_shapes
+from torch.fx.experimental.proxy_tensor import get_proxy_mode
+from torch.utils import _pytree as pytree
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
+
+__all__ = ["FakeTensorMode", "TorchDispatchMode", "pytree"]
+
+_C: Any = torch._C
+BatchNorm = nn.modules.batchnorm._BatchNorm
+Dropout = nn.modules.dropout._DropoutNd
+DataDependent = symbolic_shapes.GuardOnDataDependentSymNode
+outside_modes = _disable_current_modes
+keeping_version = torch.autograd._unsafe_preserve_version_counter
+next_sequence_number = _C._autograd._get_sequence_nr
+SLOT_TABLES = ("_parameters", "_buffers")
+
+
+def new_fake_mode() -> FakeTensorMode:
+    return FakeTensorMode(shape_env=symbolic_shapes.ShapeEnv(duck_shape=False), allow_non_fake_inputs=True)
+
+
+def new_size(mode: Any, name: str, example: int, low: int, high: int | None) -> torch.SymInt:
+    """A symbolic size. Tracing takes every size to be at least 2."""
+    source = ConstantSource(name)
+    symbol = mode.shape_env.create_symbol(example, source, symbolic_shapes.DimDynamic.DYNAMIC)
+    size: torch.SymInt = mode.shape_env.create_symintnode(symbol, hint=example, source=source)
+    torch._check(size >= low)
+    if high is not None:
+        torch._check(size <= high)
+    return size
+
+
+def expression_of(number: Any, as_made: bool = False) -> Any:
+    """A symbolic number's SymPy expression, with or without what tracing learnt about it later."""
+    return number.node._expr if as_made else number.node.expr
+
+
+def size_range(mode: Any, symbol: Any) -> tuple[int, int | None]:
+    found = mode.shape_env.var_to_range[symbol]
+    return int(found.lower), int(found.upper) if found.upper < 2**62 else None
+
+
+def _undecided(env: Any, conditions: Sequence[Any]) -> list[Any]:
+    simplified = dict.fromkeys(env.simplify(condition) for condition in conditions)
+    return [c for c in simplified if c.free_symbols and env._maybe_evaluate_static(c, axioms=()) is None]
+
+
+def size_assumptions(mode: Any) -> list[Any]:
+    """What the traced path assumes about the inputs' sizes, beyond their ranges."""
+    return _undecided(mode.shape_env, [guard.expr for guard in mode.shape_env.guards])
+
+
+def data_assumptions(mode: Any) -> list[Any]:
+    """What the traced path assumes about sizes and numbers that depend on the data."""
+    asserts = mode.shape_env.deferred_runtime_asserts.values()
+    return list(dict.fromkeys(each.expr for group in asserts for each in group))
+
+
+def is_traced(tensor: torch.Tensor) -> bool:
+    return isinstance(tensor, FunctionalTensor | FakeTensor) or _C._functorch.is_functorch_wrapped_tensor(tensor)
+
+
+def mark_as_parameter(tensor: Any) -> None:
+    """Make ``isinstance(tensor, nn.Parameter)`` true."""
+    tensor._is_param = True
+
+
+def tensor_hooks(tensor: Any) -> tuple[list[Callable[..., Any]], list[Callable[..., Any]]]:
+    """The hooks on a tensor's gradient, and those that run after it is accumulated."""
+    return [*(tensor._backward_hooks or {}).values()], [*(tensor._post_accumulate_grad_hooks or {}).values()]
+
+
+def has_step_hooks(optimizer: Any) -> bool:
+    return bool(optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks)
+
+
+def run_backward(outputs: Sequence[torch.Tensor], tangents: Sequence[torch.Tensor]) -> None:
+    """``torch.autograd.backward``, but torch function modes stay on in hooks and recomputed blocks."""
+    run: Any = torch.autograd.graph._engine_run_backward
+    run(tuple(outputs), tuple(tangents), False, False, (), allow_unreachable=True, accumulate_grad=True)
+
+
+def running_sequence_number() -> int | None:
+    """The sequence number of the autograd node whose backward is running."""
+    node = _C._current_autograd_node()
+    return None if node is None else int(node._sequence_nr())
+
+
+def graph_being_traced() -> torch.fx.Graph | None:
+    mode: Any = get_proxy_mode()
+    return mode and mode.tracer.graph
+
+
+def all_decompositions() -> dict[Any, Callable[..., Any]]:
+    return dict(torch._decomp.decomposition_table)
+
+
+def is_overload(target: Any) -> bool:
+    return isinstance(target, torch._ops.OpOverload)
+
+
+def _compiling() -> Any:
+    """Libraries skip their data-dependent shortcuts when ``torch.compiler.is_compiling()``."""
+    return mock.patch.object(torch.compiler, "_is_compiling_flag", True)
+
+
+@contextlib.contextmanager
+def _portable_kernels() -> Iterator[None]:
+    """Keep kernel choices that are for one device, or one batch size, out of the trace."""
+    mkldnn, fast_path = _C._get_mkldnn_enabled(), torch.backends.mha.get_fastpath_enabled()
+    _C._set_mkldnn_enabled(False)
+    torch.backends.mha.set_fastpath_enabled(False)
+    try:
+        with torch.backends.nnpack.flags(enabled=False):
+            yield
+    finally:
+        _C._set_mkldnn_enabled(mkldnn)
+        torch.backends.mha.set_fastpath_enabled(fast_path)
+
+
+class _Function(nn.Module):
+    def __init__(self, function: Callable[..., Any]) -> None:
+        super().__init__()
+        self._function = function
+
+    def forward(self, *tensors: torch.Tensor) -> Any:
+        with torch.autograd._force_original_view_tracking(True):
+            return self._function(*tensors)
+
+
+def export_functional(
+    function: Callable[..., Any], inputs: Sequence[torch.Tensor], mode: Any, decompositions: dict[Any, Any]
+) -> torch.fx.GraphModule:
+    """The function as a functional ATen graph, by ``aot_export_module``. It is called more than once."""
+    with mode, _portable_kernels(), _compiling():
+        found = aot_export_module(_Function(function), tuple(inputs), trace_joint=False, decompositions=decompositions)
+    return found[0]
