@@ -6,8 +6,9 @@ from typing import TYPE_CHECKING, Any
 from trainexport.errors import ArtifactError, BuildError, BuildWarning, Error, InputError
 
 if TYPE_CHECKING:
-    from trainexport.builder.build import build
+    from trainexport.builder.build import build, build_stage
     from trainexport.inspection.modules import graphs
+    from trainexport.runtime.stage import Stage, load_stage
     from trainexport.runtime.trainer import Result, Trainer, load
 
 __version__ = "0.1.0"
@@ -19,15 +20,21 @@ __all__ = [
     "Error",
     "InputError",
     "Result",
+    "Stage",
     "Trainer",
     "build",
+    "build_stage",
     "graphs",
     "load",
+    "load_stage",
 ]
 
 # Imported on first use, so that loading an artifact never pays for the builder's imports.
 _HOMES = {
     "build": "builder.build",
+    "build_stage": "builder.build",
+    "load_stage": "runtime.stage",
+    "Stage": "runtime.stage",
     "graphs": "inspection.modules",
     "load": "runtime.trainer",
     "Result": "runtime.trainer",

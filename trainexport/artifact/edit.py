@@ -3,7 +3,7 @@
 import keyword
 import re
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 
 from msgspec.structs import replace
 
@@ -146,8 +146,11 @@ def rewrite(graph: Graph, rule: Callable[[Node], list[Node] | str | None]) -> Gr
     return prune(Graph(graph.inputs, tuple(nodes), redirect_outputs(graph.outputs, same)))
 
 
-def compose(first: Graph, second: Graph) -> Graph:
-    """One graph that feeds ``first``'s outputs to the inputs of ``second`` with the same role and key."""
+def compose(first: Graph, second: Graph, consumed: Collection[str] = ("gradient", "pending")) -> Graph:
+    """One graph that feeds ``first``'s outputs to the inputs of ``second`` with the same role and key.
+
+    Outputs that were fed on are no longer returned if their role is among the ``consumed``.
+    """
     available = {(port.role, port.key): port.value.name for port in first.inputs if port.role == "state"}
     available.update(((port.role, port.key), port.value) for port in first.outputs)
     joined = {p.value.name: available[p.role, p.key] for p in second.inputs if (p.role, p.key) in available}
@@ -156,6 +159,7 @@ def compose(first: Graph, second: Graph) -> Graph:
     fresh = {name: namer(name) for name in second.values() if name in taken and name not in joined}
     second = rename(second, fresh | joined)
     inputs = [*first.inputs, *(port for port in second.inputs if (port.role, port.key) not in available)]
-    passed_on = tuple(port for port in first.outputs if port.role not in ("gradient", "pending"))
+    fed = {(port.role, port.key) for port in second.inputs if port.role in consumed}
+    passed_on = tuple(port for port in first.outputs if (port.role, port.key) not in fed)
     ordered = tuple(sorted(inputs, key=lambda port: port.role != "state"))
     return prune(Graph(ordered, first.nodes + second.nodes, passed_on + second.outputs))

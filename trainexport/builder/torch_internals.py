@@ -14,7 +14,7 @@ from torch._functorch.aot_autograd import aot_export_module
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.fx.experimental import symbolic_shapes
-from torch.fx.experimental.proxy_tensor import get_proxy_mode
+from torch.fx.experimental.proxy_tensor import get_proxy_mode, make_fx
 from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
@@ -150,3 +150,24 @@ def export_functional(
     with mode, _portable_kernels(), _compiling():
         found = aot_export_module(_Function(function), tuple(inputs), trace_joint=False, decompositions=decompositions)
     return found[0]
+
+
+def trace_plain(function: Callable[..., Any], inputs: Sequence[torch.Tensor]) -> torch.fx.GraphModule:
+    """The ATen graph of a function that needs neither autograd nor functionalization, from fake inputs."""
+    return make_fx(function, tracing_mode="fake", _allow_non_fake_inputs=True)(*inputs)
+
+
+def scheduler_field(scheduler: Any, name: str) -> Any:
+    """One of a learning-rate scheduler's private settings."""
+    return getattr(scheduler, f"_{name}")
+
+
+def restart_scheduler(scheduler: Any) -> None:
+    """What ``SequentialLR`` does to a scheduler whose turn has come."""
+    scheduler._update_lr(0)
+
+
+def drop_input_checks(program_module: Any) -> None:
+    """A program's module checks its inputs in a hook that cannot read symbolic sizes. Its guards function stays."""
+    program_module._forward_pre_hooks.clear()
+    program_module._forward_hooks.clear()

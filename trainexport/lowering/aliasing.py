@@ -61,7 +61,9 @@ def own_outputs(graph: Graph, shared: Iterable[str] = ()) -> Graph:
         if port.role == "saved":  # only the backward graph reads these, so they may share with each other
             unsafe = root in taken
         else:
-            unsafe = port.role not in ("state", "fault") and (root in taken or root in saved or port.value in overlapping)
+            unsafe = port.role not in ("state", "fault") and (
+                root in taken or root in saved or port.value in overlapping
+            )
         if unsafe:
             nodes.append(copy_node(values[port.value], namer))
             port = replace(port, value=nodes[-1].result.name)

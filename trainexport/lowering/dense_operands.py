@@ -29,7 +29,9 @@ def dense_operands(graph: Graph) -> Graph:
             return None
         dense = {atom.name: namer(atom.name) for atom in node.atoms() if isinstance(atom, Ref)}
         copies = [
-            replace(node, op="aten.contiguous.default", args={"self": Ref(old)}, results=(replace(values[old], name=new),))
+            replace(
+                node, op="aten.contiguous.default", args={"self": Ref(old)}, results=(replace(values[old], name=new),)
+            )
             for old, new in dense.items()
         ]
         return [*copies, edit.redirect(node, dense)]

@@ -56,10 +56,14 @@ def plan_writes(graph: Graph, owner: dict[str, str]) -> list[Block]:
             pairs.append((Ref(commit.ref("old")), Ref(source)))
         nodes = fused_update.fuse(fused)
         if pairs:
-            nodes.append(Node(_ASSIGN, dict(zip(("targets", "sources"), zip(*pairs, strict=True), strict=True)), (), "update"))
+            nodes.append(
+                Node(_ASSIGN, dict(zip(("targets", "sources"), zip(*pairs, strict=True), strict=True)), (), "update")
+            )
         writes.append(Block(flag, nodes))
     # A fused kernel reads its learning rate when it runs, so those calls go before any block's assignments.
-    ordered = [Block(b.when, [n for n in b.nodes if (n.op == _ASSIGN) == last]) for last in (False, True) for b in writes]
+    ordered = [
+        Block(b.when, [n for n in b.nodes if (n.op == _ASSIGN) == last]) for last in (False, True) for b in writes
+    ]
     always = {*by_flag, *(port.value for port in graph.returned())}
     always.update(ref.name for b in writes for n in b.nodes for ref in host_arguments(n))
     return [*_sink(body, always, writes), *(block for block in ordered if block.nodes)]

@@ -41,7 +41,9 @@ class NativeBackend(FxBackend):
             return
         path = self.artifact.checked_path(self._files[name])
         try:
-            self._libraries[name] = torch_internals.load_native(str(path), self.device.index if self.device.type == "cuda" else -1)
+            self._libraries[name] = torch_internals.load_native(
+                str(path), self.device.index if self.device.type == "cuda" else -1
+            )
         except RuntimeError as error:
             raise ArtifactError(f"Cannot load {path}: {first_line(error)}. {self._remedy}") from error
 

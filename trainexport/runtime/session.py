@@ -58,7 +58,9 @@ class Session:
             except TypeError as found:
                 raise InputError(f"Expected {name!r} to be a tensor of {state.dtype}, and found {found}.") from None
             if tuple(tensor.shape) != state.shape:
-                raise InputError(f"Expected {name!r} to have shape {list(state.shape)}, and found {list(tensor.shape)}.")
+                raise InputError(
+                    f"Expected {name!r} to have shape {list(state.shape)}, and found {list(tensor.shape)}."
+                )
             other = accepted.setdefault(key, tensor)
             if other is not tensor and not ((other == tensor) | ((other != other) & (tensor != tensor))).all():
                 raise InputError(f"{some(state.keys)} are one tied tensor, but were given different values.")

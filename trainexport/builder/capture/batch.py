@@ -97,12 +97,17 @@ def _named(forward: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str
 
 
 class Batch:
-    """``tensors`` are the example's, by key: each a contiguous copy on the CPU, so that none aliases another."""
+    """``tensors`` are the example's, by key: each a contiguous copy on the CPU, so that none aliases another.
+
+    A program does not know its model's own order of arguments, so its keywords go ``by_name`` only.
+    """
 
     def __init__(
-        self, forward: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any], target: Any = None
+        self, forward: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any], target: Any, by_name: bool
     ) -> None:
         named = _named(forward, args, kwargs)
+        if by_name:
+            named = [(Parameter(p.name, p.tree, p.name not in kwargs), value) for p, value in named]
         self.positional = [parameter.name for parameter, _ in named[: len(args)]]
         self.keywords = list(kwargs)
         self.target: str | None = None
@@ -120,6 +125,8 @@ class Batch:
                 raise BuildError(f"The input {key!r} is not a dense tensor of one of {', '.join(ITEM_SIZE)}.")
             if tensor.numel() == 0:
                 raise BuildError(f"The example's {key!r} is empty, so nothing could be checked. Pass a real batch.")
+        floating = [key for key, tensor in found.items() if tensor.is_floating_point() or tensor.is_complex()]
+        self.differentiable = [key for key in floating if found[key].requires_grad] or floating
         self.tensors = {
             key: tensor.detach().to("cpu", memory_format=torch.contiguous_format, copy=True)
             for key, tensor in found.items()

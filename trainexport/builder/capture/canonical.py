@@ -9,13 +9,28 @@ from msgspec.structs import replace
 from trainexport.artifact import edit
 from trainexport.artifact.graph import Argument, Graph, Node, Ref, Special, Value, shape_argument
 
-_IDENTITIES = {"clone", "detach", "alias", "lift_fresh", "lift_fresh_copy", "_lazy_clone", "resolve_conj", "resolve_neg"}
+_IDENTITIES = {
+    "clone",
+    "detach",
+    "alias",
+    "lift_fresh",
+    "lift_fresh_copy",
+    "_lazy_clone",
+    "resolve_conj",
+    "resolve_neg",
+}
 _RESHAPES = {"view", "_unsafe_view", "_reshape_alias", "reshape", "squeeze"}
 _FILLS = {
     **dict.fromkeys(("zeros", "zeros_like", "new_zeros", "zero", "_efficientzerotensor"), 0),
     **dict.fromkeys(("empty", "empty_like", "new_empty", "empty_strided", "new_empty_strided", "empty_permuted"), 0),
     **dict.fromkeys(("ones", "ones_like", "new_ones"), 1),
-    **{"full": "fill_value", "full_like": "fill_value", "new_full": "fill_value", "scalar_tensor": "s", "fill": "value"},
+    **{
+        "full": "fill_value",
+        "full_like": "fill_value",
+        "new_full": "fill_value",
+        "scalar_tensor": "s",
+        "fill": "value",
+    },
 }
 _RENAMED = {
     "aten._conj.default": "aten._conj_physical.default",
@@ -72,7 +87,11 @@ class _Rules:
         fill = node.args[fill] if isinstance(fill, str) else fill
         if isinstance(fill, Ref):
             return self._like(node, fill.name)
-        args = {"size": shape_argument(node.result.dims), "fill_value": fill, "dtype": Special("dtype", node.result.dtype)}
+        args = {
+            "size": shape_argument(node.result.dims),
+            "fill_value": fill,
+            "dtype": Special("dtype", node.result.dtype),
+        }
         return [replace(node, op="aten.full.default", args=args)]
 
     def _like(self, node: Node, source: str) -> list[Node] | str:
@@ -114,7 +133,12 @@ class _Rules:
         op = "trainexport.attention"
         if "grad_out" in node.args:
             op += "_backward"
-            args = {"grad": node.args["grad_out"], **args, "output": node.args["out"], "logsumexp": node.args["logsumexp"]}
+            args = {
+                "grad": node.args["grad_out"],
+                **args,
+                "output": node.args["out"],
+                "logsumexp": node.args["logsumexp"],
+            }
         args |= {"mask": node.args.get("attn_mask"), "is_causal": node.args.get("is_causal", False)}
         return [replace(node, op=op, args=args | {"scale": node.args.get("scale", 1 / math.sqrt(width))})]
 

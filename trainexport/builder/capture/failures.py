@@ -1,5 +1,6 @@
 """Turning whatever went wrong inside the user's model into a BuildError that says where."""
 
+import re
 import traceback
 from pathlib import Path
 
@@ -16,15 +17,22 @@ _LIBRARIES = (*(str(Path(module.__file__ or "").parent) for module in (torch, tr
 _EXPERTS = "For a Hugging Face mixture of experts, make the model with experts_implementation='batched_mm'."
 
 
-def _is_users(filename: str) -> bool:
+def is_users(filename: str) -> bool:
     own_package = filename.startswith(_LIBRARIES[:2])
     return not own_package and ("site-packages" in filename or not filename.startswith(_LIBRARIES[2:]))
 
 
 def source_line(error: BaseException) -> str:
     """The innermost line of the user's own code that the error passed through."""
-    frames = [frame for frame in traceback.extract_tb(error.__traceback__) if _is_users(frame.filename)]
+    frames = [frame for frame in traceback.extract_tb(error.__traceback__) if is_users(frame.filename)]
     return f" at {frames[-1].filename}:{frames[-1].lineno} (`{frames[-1].line}`)" if frames else ""
+
+
+def without_paths(message: str) -> str:
+    """A message that is fit to be stored: an artifact holds no local path and no source text."""
+    return re.sub(
+        r"(?<![\w.])(?:[A-Za-z]:)?(?:[/\\][\w.-]+){2,}", "...", re.sub(r" at [^`]*?:\d+( \(`.*?`\))?", "", message)
+    )
 
 
 def explain_trace(error: Exception, layer: str) -> BuildError:
@@ -38,11 +46,13 @@ def explain_trace(error: Exception, layer: str) -> BuildError:
             "same path for every batch. Write it with tensor operations, such as torch.where or a mask."
             + (f" {_EXPERTS}" if "expert" in layer else "")
         )
-    if "HigherOrderOperator" in text or "cond" in text.split(maxsplit=1)[0].lower() if text else False:
+    if any("_higher_order_ops" in frame.filename for frame in traceback.extract_tb(error.__traceback__)):
         return BuildError(f"{where}: a graph is straight-line code. Compute both sides and choose with torch.where.")
     if ".numpy()" in text:
         return BuildError(f"{where}: it leaves torch for NumPy. Write that part with torch operations.")
-    return BuildError(f"{where}: {type(error).__name__}: {first_line(error)}" + (f" {_EXPERTS}" if "expert" in layer else ""))
+    return BuildError(
+        f"{where}: {type(error).__name__}: {first_line(error)}" + (f" {_EXPERTS}" if "expert" in layer else "")
+    )
 
 
 def require_storable(graph: Graph) -> None:

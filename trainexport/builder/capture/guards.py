@@ -48,7 +48,9 @@ class _Guarder:
             self.nodes.append(self._made[identity])
         return self._made[identity]
 
-    def _index(self, at: Node, index: Argument, what: str, high: Bound, wraps: bool = False, ignore: Argument = None) -> Argument:
+    def _index(
+        self, at: Node, index: Argument, what: str, high: Bound, wraps: bool = False, ignore: Argument = None
+    ) -> Argument:
         if not isinstance(index, Ref) or self.values[index.name].dtype in ("bool", "uint8"):
             return index
         low = (-high if isinstance(high, int) else f"-({high})") if wraps else 0
@@ -105,7 +107,9 @@ class _Guarder:
             return {"indices": self._index(node, args["indices"], "ids", high)}  # type: ignore[arg-type]
         if name in _CLASS_LOSSES or name in _MARGIN_LOSSES:
             classes = shape[min(1, len(shape) - 1)]
-            return {"target": self._index(node, args["target"], "class labels", classes, ignore=args.get("ignore_index"))}
+            return {
+                "target": self._index(node, args["target"], "class labels", classes, ignore=args.get("ignore_index"))
+            }
         if name in _ALONG_DIM:
             return {"index": self._index(node, args["index"], "indices", shape[args["dim"]], _ALONG_DIM[name])}  # type: ignore[index]
         if name in ("index", "index_put"):
@@ -113,7 +117,9 @@ class _Guarder:
         if name in ("take", "put"):
             return {"index": self._index(node, args["index"], "indices", _product(shape), wraps=True)}
         if name in ("max_unpool2d", "max_unpool3d"):
-            return {"indices": self._index(node, args["indices"], "indices", _product(node.result.dims[-int(name[-2]) :]))}
+            return {
+                "indices": self._index(node, args["indices"], "indices", _product(node.result.dims[-int(name[-2]) :]))
+            }
         if name in ("binary_cross_entropy", "binary_cross_entropy_backward"):
             return {argument: self._probabilities(node, node.ref(argument)) for argument in ("self", "target")}
         divides = name in ("div", "floor_divide", "remainder", "fmod") and node.result.dtype in _INTEGERS
@@ -121,7 +127,9 @@ class _Guarder:
 
     def visit(self, node: Node) -> None:
         if node.op == ASSERT:
-            self._require_all(node, node.ref("self"), f"A check failed in {place(node.layer)}: {node.args['assert_msg']}.")
+            self._require_all(
+                node, node.ref("self"), f"A check failed in {place(node.layer)}: {node.args['assert_msg']}."
+            )
         else:
             self.nodes.append(replace(node, args={**node.args, **self.guarded_arguments(node)}))
 
@@ -132,11 +140,17 @@ def add_guards(graph: Graph) -> tuple[Graph, tuple[Guard, ...]]:
     for node in graph.nodes:
         guarder.visit(node)
     fault = Value(guarder.namer("fault"), "int64", ())
-    phase = "backward" if any(n.phase == "backward" for n in guarder.nodes for v in n.values() if v.name in guarder.flags) else "forward"
+    phase = (
+        "backward"
+        if any(n.phase == "backward" for n in guarder.nodes for v in n.values() if v.name in guarder.flags)
+        else "forward"
+    )
     if guarder.flags:
         summary = Node("trainexport.first_fault", {"passed": tuple(map(Ref, guarder.flags))}, (fault,), phase)  # type: ignore[arg-type]
     else:
-        summary = Node("aten.full.default", {"size": (), "fill_value": 0, "dtype": Special("dtype", "int64")}, (fault,), "forward")
+        summary = Node(
+            "aten.full.default", {"size": (), "fill_value": 0, "dtype": Special("dtype", "int64")}, (fault,), "forward"
+        )
     graph = Graph(graph.inputs, (*guarder.nodes, summary), (*graph.outputs, Output("fault", "fault", fault.name)))
     integers = [port for port in graph.inputs if port.role == "batch" and port.value.dtype in _INTEGERS]
     reached = {port.key: _reached_as_integers(graph, port.value.name) for port in integers}

@@ -50,7 +50,9 @@ class LayerTracker(torch_internals.TorchDispatchMode):
             stack.callback(_ACTIVE.reset, _ACTIVE.set(self))
             for name, layer in module.named_modules():
                 if name and not isinstance(layer, torch.jit.ScriptModule):
-                    enter = layer.register_forward_pre_hook(lambda *_, n=name: self.move([*self.stack, n]), prepend=True)
+                    enter = layer.register_forward_pre_hook(
+                        lambda *_, n=name: self.move([*self.stack, n]), prepend=True
+                    )
                     stack.enter_context(enter)
                     stack.enter_context(layer.register_forward_hook(lambda *_: self.move(self.stack[:-1])))
             yield

@@ -67,7 +67,9 @@ def find(loss: str | LossFunction | None) -> tuple[str, LossFunction | None]:
     if isinstance(loss, str):
         name = _ALIASES.get(loss, loss)
         if name not in NAMED:
-            raise BuildError(f"Expected the loss to be one of {', '.join(NAMED)}, and found {loss!r}.{suggest(loss, NAMED)}")
+            raise BuildError(
+                f"Expected the loss to be one of {', '.join(NAMED)}, and found {loss!r}.{suggest(loss, NAMED)}"
+            )
         return name, NAMED[name]
     if isinstance(loss, type) or not callable(loss):
         raise BuildError(f"Expected the loss to be a name or a callable(output, target), and found {loss!r}.")

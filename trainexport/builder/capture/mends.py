@@ -25,7 +25,9 @@ def one_hot(tensor: Tensor, num_classes: int = -1) -> Tensor:
     """Traced as it is, it gives a row of zeros for a class that is out of range, where eager raises."""
     if num_classes == -1:
         raise BuildError("one_hot without num_classes has a width that depends on the data. Pass num_classes.")
-    aten._assert_async.msg(((tensor >= 0) & (tensor < num_classes)).all(), f"one_hot needs classes from 0 to {num_classes - 1}")
+    aten._assert_async.msg(
+        ((tensor >= 0) & (tensor < num_classes)).all(), f"one_hot needs classes from 0 to {num_classes - 1}"
+    )
     return (tensor.unsqueeze(-1) == torch.arange(num_classes)).long()
 
 
@@ -42,7 +44,9 @@ def embedding(
     norm_type: float = 2.0, scale_grad_by_freq: bool = False, sparse: bool = False,
 ) -> Tensor:  # fmt: skip
     if sparse and weight.requires_grad:
-        raise BuildError("An embedding with sparse=True has a sparse gradient, which no graph can hold. Use sparse=False.")
+        raise BuildError(
+            "An embedding with sparse=True has a sparse gradient, which no graph can hold. Use sparse=False."
+        )
     if max_norm is not None:
         renormalize_rows(weight, input, max_norm, norm_type)
     return F.embedding(input, weight, padding_idx, scale_grad_by_freq=scale_grad_by_freq)
@@ -89,7 +93,9 @@ def layer_by_layer(rnn: Callable[..., Any], *args: Any) -> Any:
         rows = slice(layer * directions, (layer + 1) * directions)
         start = hidden[rows] if isinstance(hidden, Tensor) else [each[rows] for each in hidden]
         own = weights[layer * per_layer : (layer + 1) * per_layer]
-        tensor, *final = rnn(F.dropout(tensor, dropout) if layer else tensor, start, own, has_biases, 1, 0.0, train, bidirectional, False)
+        tensor, *final = rnn(
+            F.dropout(tensor, dropout) if layer else tensor, start, own, has_biases, 1, 0.0, train, bidirectional, False
+        )
         finals.append(final)
     return tensor.transpose(0, 1) if batch_first else tensor, *map(torch.cat, zip(*finals, strict=True))
 
@@ -119,18 +125,28 @@ def mend_layers(module: nn.Module) -> None:
             layer.forward = functools.partial(cumulative_batch_norm, layer)
 
 
-def _program_embedding(weight: Tensor, ids: Tensor, padding_idx: int = -1, by_frequency: bool = False, sparse: bool = False) -> Tensor:
+def _program_embedding(
+    weight: Tensor, ids: Tensor, padding_idx: int = -1, by_frequency: bool = False, sparse: bool = False
+) -> Tensor:
     return embedding(ids, weight, None if padding_idx < 0 else padding_idx, None, 2.0, by_frequency, sparse)
 
 
 def _program_embedding_bag(
-    weight: Tensor, ids: Tensor, offsets: Tensor, by_frequency: bool = False, mode: int = 0, sparse: bool = False, *rest: Any
+    weight: Tensor,
+    ids: Tensor,
+    offsets: Tensor,
+    by_frequency: bool = False,
+    mode: int = 0,
+    sparse: bool = False,
+    *rest: Any,
 ) -> tuple[Tensor | None, ...]:
     reduction = ("sum", "mean", "max")[mode]
     return embedding_bag(ids, weight, offsets, None, 2.0, by_frequency, reduction, sparse, *rest), None, None, None
 
 
-_RNNS = [f for name in ("lstm", "gru", "rnn_tanh", "rnn_relu") for f in (getattr(torch, name), getattr(aten, name).input)]
+_RNNS = [
+    f for name in ("lstm", "gru", "rnn_tanh", "rnn_relu") for f in (getattr(torch, name), getattr(aten, name).input)
+]
 _STAND_INS: dict[Any, Callable[..., Any]] = {
     Tensor.data.__set__: assign_data,  # type: ignore[attr-defined]
     F.one_hot: one_hot,

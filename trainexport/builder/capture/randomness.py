@@ -30,7 +30,9 @@ class ExplicitRandomness(torch_internals.TorchDispatchMode):
 
     def _site(self) -> int:
         if torch.initial_seed() != _SEED:
-            raise BuildError("The model seeds torch's generator as it runs. Remove that: load(seed=...) sets the stream.")
+            raise BuildError(
+                "The model seeds torch's generator as it runs. Remove that: load(seed=...) sets the stream."
+            )
         with torch_internals.outside_modes():
             token = int(torch.empty((), dtype=torch.int64).random_())
         return self._sites.setdefault(token, len(self._sites))

@@ -80,7 +80,9 @@ def declared_axes(batch: Batch, dynamic_shapes: Any) -> Axes:
     if isinstance(dynamic_shapes, list | tuple):
         names = [*batch.positional, *batch.keywords, *([batch.target] if batch.target else [])]
         if len(dynamic_shapes) not in (len(names), len(names) - bool(batch.target)):
-            raise BuildError(f"Expected dynamic_shapes to have an item for each of {names}, and found {len(dynamic_shapes)}.")
+            raise BuildError(
+                f"Expected dynamic_shapes to have an item for each of {names}, and found {len(dynamic_shapes)}."
+            )
         dynamic_shapes = dict(zip(names, dynamic_shapes, strict=False))
     found: Axes = {}
     _walk(Fields(trees), dynamic_shapes, batch.tensors, "dynamic_shapes", found)
@@ -117,9 +119,14 @@ def fake_inputs(tensors: Tensors, axes: Axes, mode: torch_internals.FakeTensorMo
                 example, rest = divmod(size - axis.offset, axis.scale)
                 expected = roots[axis.root][0] if axis.root in roots else example
                 if rest or example != expected or not axis.low <= example <= (axis.high or example):
-                    raise BuildError(f"Axis {position} of the example's {key!r} is {size}, which dynamic_shapes rules out.")
+                    raise BuildError(
+                        f"Axis {position} of the example's {key!r} is {size}, which dynamic_shapes rules out."
+                    )
                 if axis.root not in roots:
-                    roots[axis.root] = example, torch_internals.new_size(mode, f"size{len(roots)}", example, axis.low, axis.high)
+                    roots[axis.root] = (
+                        example,
+                        torch_internals.new_size(mode, f"size{len(roots)}", example, axis.low, axis.high),
+                    )
                 shape[position] = roots[axis.root][1] * axis.scale + axis.offset
         with mode:
             found[key] = torch.empty(shape, dtype=tensor.dtype)

@@ -137,7 +137,9 @@ def trace(
         results = _export(call, list(fakes.values()), mode).graph.output_node().args[0]
         found = {port: node.meta["val"] for port, node in zip(call.outputs, results, strict=True)}  # type: ignore[arg-type, union-attr]
         with mode:
-            fakes |= {("tangent", k): torch.empty(found["output", k].shape, dtype=found["output", k].dtype) for k in tangents}
+            fakes |= {
+                ("tangent", k): torch.empty(found["output", k].shape, dtype=found["output", k].dtype) for k in tangents
+            }
     call = _Call(task, trained, list(fakes), differentiable)
     module = _export(call, list(fakes.values()), mode)
 
@@ -167,13 +169,25 @@ def _asserting(graph: Graph, condition: str) -> Graph:
     """The graph, checking a condition on sizes as soon as they are known."""
     names = edit.sizes.names(condition)
     defining = [n for n, defined in enumerate(edit.definitions(graph)) if not names.isdisjoint(defined)]
-    if not defining or condition.endswith(">= 0") and graph.values().keys().isdisjoint(names) and len(condition.split()) == 3:
+    if (
+        not defining
+        or condition.endswith(">= 0")
+        and graph.values().keys().isdisjoint(names)
+        and len(condition.split()) == 3
+    ):
         return graph
     position, flag = defining[-1] + 1, Value(edit.Namer(edit.names_in(graph))("size_fits"), "bool", ())
     at = graph.nodes[position - 1]
     check = (
-        replace(at, op="aten.full.default", args={"size": (), "fill_value": Size(condition), "dtype": Special("dtype", "bool")}, results=(flag,)),
-        Node(ASSERT, {"self": Ref(flag.name), "assert_msg": f"the traced path needs {condition}"}, (), at.phase, at.layer),
+        replace(
+            at,
+            op="aten.full.default",
+            args={"size": (), "fill_value": Size(condition), "dtype": Special("dtype", "bool")},
+            results=(flag,),
+        ),
+        Node(
+            ASSERT, {"self": Ref(flag.name), "assert_msg": f"the traced path needs {condition}"}, (), at.phase, at.layer
+        ),
     )
     return replace(graph, nodes=(*graph.nodes[:position], *check, *graph.nodes[position:]))
 

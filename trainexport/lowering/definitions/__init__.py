@@ -10,7 +10,8 @@ from typing import Any
 from trainexport.lowering.definitions import attention, guards, optimizers, randomness
 
 OPTIMIZERS: dict[str, Callable[..., Any]] = {
-    f"trainexport.{function.__name__}": function for function in (optimizers.sgd, optimizers.adam)
+    f"trainexport.{name}": getattr(optimizers, name)
+    for name in ("sgd", "adam", "adagrad", "adadelta", "adamax", "nadam", "radam", "rmsprop", "adafactor", "muon")
 }
 
 DEFINITIONS: dict[str, Callable[..., Any]] = OPTIMIZERS | {

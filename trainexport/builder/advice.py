@@ -1,0 +1,71 @@
+"""What the build tells its user about a model that it can export, but that may not train as they expect."""
+
+from collections import defaultdict
+from collections.abc import Mapping
+
+import torch
+
+from trainexport.artifact import edit
+from trainexport.artifact.graph import Graph
+from trainexport.builder import torch_internals
+from trainexport.builder.capture import program_signs
+from trainexport.builder.capture.model import Model
+from trainexport.builder.recipe.plan import Plan
+from trainexport.errors import some
+
+FROZEN = "frozen"
+_LEFT_OUT = "in no optimizer"
+
+
+def untrained(model: Model, plan: Plan, graph: Graph, listed: Mapping[str, str]) -> dict[str, str]:
+    """For each parameter that the artifact will not train, why."""
+    reached = {port.key for port in graph.outputs if port.role == "gradient"}
+    roots = [port.value for port in graph.outputs if port.role == ("output" if plan.is_stage else "loss")]
+    live = edit.needed(graph, roots)[1]
+    used = {port.key for port in graph.inputs if port.role == "state" and port.value.name in live}
+    wanted, found = set(plan.trained), {}
+    for key, held in model.held.items():
+        if held.kind != "parameter" or key in reached:
+            continue
+        if key not in wanted:
+            found[key] = _LEFT_OUT if held.tensor.requires_grad else FROZEN
+        elif key in listed:
+            found[key] = (
+                f"handed to {listed[key]} inside a list, where autograd does not look; pass the tensors as *args"
+            )
+        elif key in used:
+            found[key] = "behind no_grad, detach or an operation with no derivative"
+        else:
+            found[key] = "unused: the loss does not depend on it"
+    return found
+
+
+def about_gradients(untrained: Mapping[str, str]) -> list[str]:
+    by_reason = defaultdict(list)
+    for key, why in untrained.items():
+        if why not in (FROZEN, _LEFT_OUT):
+            by_reason[why].append(key)
+    return [
+        f"No gradient reaches {some(keys, 50)} ({why}). Training leaves that as it is."
+        for why, keys in by_reason.items()
+    ]
+
+
+def about_mode(module: torch.nn.Module, is_program: bool) -> list[str]:
+    """A frozen layer may be in eval mode on purpose; a whole model rarely is."""
+    if is_program:
+        flags = [
+            flag for node in program_signs.nodes(module) if (flag := program_signs.training_flag(node)) is not None
+        ]
+        left_in_eval = bool(flags) and not any(flags)
+    else:
+        kinds = (torch_internals.BatchNorm, torch_internals.Dropout)
+        flags = [layer.training for layer in module.modules() if isinstance(layer, kinds)]
+        left_in_eval = not module.training or (
+            bool(flags) and not any(layer.training for layer in list(module.modules())[1:])
+        )
+    text = (
+        "The model is in eval mode, so it will train without dropout and with fixed BatchNorm statistics. "
+        f"Call model.train() before {'exporting' if is_program else 'building'} unless you mean that."
+    )
+    return [text] * left_in_eval

@@ -1,0 +1,190 @@
+"""``build`` and ``build_stage``."""
+
+import contextlib
+import os
+import threading
+import warnings
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from msgspec.structs import replace
+
+from trainexport.artifact import writer
+from trainexport.artifact.reader import StrPath
+from trainexport.builder import advice
+from trainexport.builder.capture import losses, probe, program_signs
+from trainexport.builder.capture.model import Model
+from trainexport.builder.capture.task import Task
+from trainexport.builder.draft import Draft
+from trainexport.builder.evaluation import add_evaluation
+from trainexport.builder.recipe.plan import Plan, Settings, make_plan
+from trainexport.builder.sources import Source, open_source, unwrapped
+from trainexport.builder.training import Job, add_training
+from trainexport.errors import BuildError, BuildWarning
+
+# Tracing switches some of torch's process-wide settings.
+_ONE_AT_A_TIME = threading.RLock()
+
+
+def build(
+    source: Any,
+    out: StrPath,
+    args: Sequence[Any] | None = None,
+    kwargs: Mapping[str, Any] | None = None,
+    *,
+    loss: str | Callable[[Any, Any], Any] | None = None,
+    target: Any = None,
+    optimizer: Any = None,
+    scheduler: Any = None,
+    total_steps: int | None = None,
+    clip_grad_norm: float | None = None,
+    clip_grad_value: float | None = None,
+    accumulate: int = 1,
+    autocast: Any = None,
+    skip_nonfinite: bool = False,
+    outputs: bool = False,
+    dynamic_shapes: Any = None,
+    reference: torch.nn.Module | None = None,
+    eval_source: Any = None,
+    onnx: bool = False,
+    native: bool = False,
+) -> Path:
+    """Export a model's training step to the folder ``out``, once it has matched eager PyTorch. Returns that folder.
+
+    The source, the optimizer, the scheduler and the global random generators are left as they were.
+
+    Args:
+        source: An ``nn.Module``, an ``ExportedProgram``, or the path of a ``.pt2`` file.
+        args, kwargs: An example batch. A program brings its own.
+        loss: None if the source returns its loss. Otherwise "cross_entropy", "mse", "l1", "bce_with_logits",
+            or a ``callable(output, target)``.
+        target: An example target for ``loss``. A named loss can do without.
+        optimizer: A ``torch.optim`` object, a name, a mapping of ``name`` and options, or a list of those.
+        scheduler: A ``torch.optim.lr_scheduler`` object, a name or a mapping. It steps once per update.
+        total_steps: The length of a schedule that has no formula, such as a ``LambdaLR``.
+        clip_grad_norm, clip_grad_value: Clip the gradients before each update, by value first.
+        accumulate: The number of batches whose mean gradient makes one update.
+        autocast: "bfloat16" runs the model and the loss under autocast, over its own weights.
+        skip_nonfinite: A batch whose gradients are not finite changes nothing.
+        outputs: Keep the model's outputs in each step's result.
+        dynamic_shapes: As in ``torch.export``. By default the first axis of a module's inputs is dynamic.
+        reference: With a program: the original model, to check against and to take eval mode from.
+        eval_source: With a program: the same model, exported in eval mode.
+        onnx: Also write the graphs in ONNX.
+        native: Also compile the step for this machine. This needs a C++ compiler.
+    """
+    settings = Settings(clip_grad_norm, clip_grad_value, accumulate, autocast, skip_nonfinite, total_steps)
+    loss_name, loss_function = losses.find(loss)
+    if target is not None and loss is None:
+        raise BuildError("A target needs a loss to go with it. If the model takes the target itself, put it in args.")
+    if target is None and loss is not None and loss_name not in losses.NAMED:
+        raise BuildError("A callable loss needs an example target: pass target=.")
+    with _staged(out, onnx, native) as folder:
+        opened = open_source(source, args, kwargs)
+        original = _reference(opened, reference)
+        plan = make_plan(opened.model, original, opened.program is not None, optimizer, scheduler, settings, False)
+        with _drafting(opened, original, plan) as draft:
+            if target is None and loss is not None:
+                target = _made_up_target(opened, loss_name)
+            batch = opened.batch(target)
+            task = Task(opened.model, batch, loss_function, bool(plan.settings.autocast))
+            flexible = opened.program is None and dynamic_shapes is None
+            job = Job(opened, task, opened.axes(batch, dynamic_shapes), flexible, original, outputs)
+            plan, verification, state = add_training(job, plan, draft)
+            verification = replace(verification, evaluation=add_evaluation(job, draft, eval_source, state))
+            del state
+        draft.write(folder, plan.recipe(loss_name), verification)
+        _announce(draft)
+    return Path(out)
+
+
+def build_stage(
+    source: Any,
+    out: StrPath,
+    args: Sequence[Any] | None = None,
+    kwargs: Mapping[str, Any] | None = None,
+    *,
+    optimizer: Any = None,
+    scheduler: Any = None,
+    total_steps: int | None = None,
+    clip_grad_norm: float | None = None,
+    clip_grad_value: float | None = None,
+    autocast: Any = None,
+    skip_nonfinite: bool = False,
+    recompute: bool = False,
+    dynamic_shapes: Any = None,
+    reference: torch.nn.Module | None = None,
+) -> Path:
+    """Export a model that has no loss: the gradients of its outputs arrive from outside. Returns ``out``.
+
+    ``backward`` gives a gradient for each floating-point input. If some of the example's inputs have
+    ``requires_grad`` set, it gives one for those alone. With ``recompute``, ``forward`` saves as few bytes as
+    it can without repeating a matrix product. The other arguments are those of ``build``.
+    """
+    settings = Settings(clip_grad_norm, clip_grad_value, 1, autocast, skip_nonfinite, total_steps)
+    with _staged(out, onnx=False, native=False) as folder:
+        opened = open_source(source, args, kwargs)
+        original = _reference(opened, reference)
+        plan = make_plan(opened.model, original, opened.program is not None, optimizer, scheduler, settings, True)
+        with _drafting(opened, original, plan) as draft:
+            batch = opened.batch()
+            task = Task(opened.model, batch, None, bool(plan.settings.autocast), is_stage=True)
+            flexible = opened.program is None and dynamic_shapes is None
+            job = Job(opened, task, opened.axes(batch, dynamic_shapes), flexible, original, True)
+            plan, verification, _ = add_training(job, plan, draft, batch.differentiable, recompute)
+        draft.write(folder, plan.recipe("none"), replace(verification, evaluation="unavailable"))
+        _announce(draft)
+    return Path(out)
+
+
+@contextlib.contextmanager
+def _staged(out: StrPath, onnx: bool, native: bool) -> Iterator[Path]:
+    """Yields the folder to write, in torch's default modes. The optional forms are added before it moves into place."""
+    if not isinstance(out, str | os.PathLike):
+        raise BuildError(f"Expected out to be the path of a folder, and found a {type(out).__name__}.")
+    if native:
+        from trainexport.builder.native import require_compiler
+
+        require_compiler()
+    with _ONE_AT_A_TIME, probe.generators_restored(), torch.inference_mode(False), torch.enable_grad():  # noqa: SIM117
+        with torch.autocast("cpu", enabled=False), writer.staging(Path(out)) as folder:
+            yield folder
+            if onnx:
+                from trainexport.builder.onnx import emit_into
+
+                emit_into(folder)
+            if native:
+                from trainexport.builder.native import compile_into
+
+                compile_into(folder, "cpu")
+
+
+def _reference(source: Source, reference: Any) -> Model | None:
+    if reference is None or (source.program is None and unwrapped(reference) is source.model.module):
+        return None
+    return Model(unwrapped(reference))
+
+
+@contextlib.contextmanager
+def _drafting(source: Source, reference: Model | None, plan: Plan) -> Iterator[Draft]:
+    draft = Draft.of(source.model)
+    draft.warnings += [schedule.warning for schedule in plan.schedules if schedule.warning]
+    draft.warnings += advice.about_mode(source.model.module, source.program is not None)
+    if source.program is not None and reference is None:
+        draft.warnings += program_signs.lost_behaviour(source.model.module)
+    with source.model.borrowed(), reference.borrowed() if reference else contextlib.nullcontext():
+        yield draft
+
+
+def _made_up_target(source: Source, loss: str) -> torch.Tensor:
+    batch = source.batch()
+    with source.model.restoring(), probe.explained():
+        output = Task(source.model, batch).output({key: tensor.clone() for key, tensor in batch.tensors.items()})
+    return losses.example_target(loss, output)
+
+
+def _announce(draft: Draft) -> None:
+    for text in draft.warnings:
+        warnings.warn(text, BuildWarning, stacklevel=3)

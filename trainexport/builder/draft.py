@@ -1,0 +1,115 @@
+"""An artifact while it is being built, and writing it out."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors.torch import save_file
+from torch import Tensor
+
+from trainexport import __version__
+from trainexport.artifact import writer
+from trainexport.artifact.graph import Graph
+from trainexport.artifact.manifest import (
+    COUNTER, FORMAT_VERSION, SEED, WEIGHTS, Manifest, Recipe, State, Verification, graph_path,
+)  # fmt: skip
+from trainexport.artifact.reader import Artifact
+from trainexport.artifact.signature import Signature
+from trainexport.builder.capture.encode import Constants
+from trainexport.builder.capture.model import Model
+from trainexport.builder.fx_code import fx_code
+from trainexport.errors import ArtifactError, BuildError
+from trainexport.lowering.operators import dtype_name
+from trainexport.runtime.fx import checked_graph
+
+_ROLES = {"optimizer": "optimizer", "accumulation": "accumulator", "random": "random", "constant": "constant"}
+
+
+@dataclass
+class Draft:
+    """``initial`` is the state at build time. Its tensors may be the user's own, and are never written to."""
+
+    model: Model
+    initial: dict[str, Tensor]
+    constants: Constants = field(default_factory=Constants)
+    graphs: dict[str, Graph] = field(default_factory=dict)
+    signatures: dict[str, Signature] = field(default_factory=dict)
+    unavailable: dict[Any, str] = field(default_factory=dict)
+    untrained: dict[str, str] = field(default_factory=dict)
+    warnings: list[str] = field(default_factory=list)
+
+    @classmethod
+    def of(cls, model: Model) -> "Draft":
+        weights = {key: held.tensor.detach() for key, held in model.held.items()}
+        return cls(model, weights | {SEED: torch.tensor(0), COUNTER: torch.tensor(0)})
+
+    def working_state(self, *graphs: Graph) -> dict[str, Tensor]:
+        """The state that the manifest would list for these graphs, on the CPU. What they write is a copy."""
+        read = {port.key for graph in graphs for port in graph.inputs if port.role == "state"}
+        written = {port.key for graph in graphs for port in graph.outputs if port.role == "state"}
+        held, found = self.model.held, self.initial | self.constants.tensors
+        return {
+            key: tensor.to("cpu", memory_format=torch.contiguous_format, copy=key in written).contiguous()
+            for key, tensor in found.items()
+            if key in read or key in (SEED, COUNTER) or (key in held and held[key].kind != "attribute")
+        }
+
+    def _describe(self, recipe: Recipe) -> dict[str, State]:
+        graphs, keys = self.graphs.values(), self.model.state_dict_keys()
+        read = {port.key for graph in graphs for port in graph.inputs if port.role == "state"}
+        written = {port.key for graph in graphs for port in graph.outputs if port.role == "state"}
+        trained = {key for group in recipe.groups for key in group.parameters}
+        found = {}
+        for key, tensor in (self.initial | self.constants.tensors).items():
+            held = self.model.held.get(key)
+            role: Any = held.kind if held else _ROLES[key.partition("/")[0]]
+            if role == "attribute":
+                role = "buffer" if key in written else "constant"
+            if key in read or keys.get(key) or role not in ("buffer", "constant"):
+                stored = role in ("parameter", "buffer", "constant") or _has_values(tensor)
+                found[key] = State(
+                    role, dtype_name(tensor.dtype), tuple(tensor.shape), tuple(keys.get(key, ())),
+                    stored, key in written, key in trained, self.untrained.get(key, ""),
+                )  # fmt: skip
+        return found
+
+    def write(self, folder: Path, recipe: Recipe, verification: Verification) -> None:
+        """Write everything, and read the graphs back as a loader would."""
+        state, entries = self._describe(recipe), tuple(self.graphs)
+        versions = {"trainexport": __version__, "torch": str(torch.__version__)}
+        manifest = Manifest(
+            "trainexport", FORMAT_VERSION, "stage" if "backward" in entries else "trainer", "0" * 64, versions,
+            self.signatures, entries, state, recipe, verification, {}, self.unavailable, tuple(self.warnings),  # type: ignore[arg-type]
+        )  # fmt: skip
+        tensors = self.initial | self.constants.tensors
+        save_file(_unshared({key: tensors[key] for key, each in state.items() if each.stored}), folder / WEIGHTS)
+        for entry, graph in self.graphs.items():
+            writer.write_file(folder, graph_path(entry), writer.encode_graph(graph))
+            writer.write_file(folder, f"graphs/{entry}.py", fx_code(entry, graph, manifest).encode())
+        writer.seal(folder, manifest)
+        try:
+            artifact = Artifact(folder)
+            for entry, graph in self.graphs.items():
+                if checked_graph(artifact, entry) != graph:
+                    raise ArtifactError(f"the graph {entry!r} changed when it was written")
+        except ArtifactError as error:
+            raise BuildError(
+                f"The build made an artifact that would not load, which is a bug in trainexport: {error}"
+            ) from error
+
+
+def _has_values(tensor: Tensor) -> bool:
+    return bool(tensor.as_strided((), ()).any() if tensor.numel() and not any(tensor.stride()) else tensor.any())
+
+
+def _unshared(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """safetensors refuses tensors that share memory, as an RNN's flattened weights do."""
+    found, seen = {}, set()
+    for key, tensor in tensors.items():
+        tensor = tensor.cpu().resolve_conj().contiguous()
+        memory = tensor.untyped_storage().data_ptr()
+        found[key] = tensor.clone() if memory in seen or tensor.untyped_storage().nbytes() != tensor.nbytes else tensor
+        seen.add(memory)
+    return found

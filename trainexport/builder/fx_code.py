@@ -1,0 +1,2 @@
+def fx_code(entry, graph, manifest):
+    return ""

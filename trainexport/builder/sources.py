@@ -1,0 +1,82 @@
+"""What ``build`` was given to export, as a module, an example batch and the axes that are dynamic."""
+
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import nn
+from torch.export import ExportedProgram
+
+from trainexport.builder.capture import programs, shapes
+from trainexport.builder.capture.batch import Batch
+from trainexport.builder.capture.model import Model
+from trainexport.errors import BuildError
+
+
+@dataclass(frozen=True)
+class Source:
+    """``program`` is None for a live module."""
+
+    model: Model
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    program: ExportedProgram | None = None
+
+    def batch(self, target: Any = None) -> Batch:
+        return Batch(self.model.module.forward, self.args, self.kwargs, target, by_name=self.program is not None)
+
+    def axes(self, batch: Batch, dynamic_shapes: Any) -> shapes.Axes:
+        if self.program is not None:
+            if dynamic_shapes is not None:
+                raise BuildError(
+                    "A program's shapes are settled when it is exported. Pass dynamic_shapes to torch.export.export."
+                )
+            return shapes.with_target_axes(batch, programs.program_axes(self.program, self.model.module, batch))
+        if dynamic_shapes is None:
+            return shapes.batch_axes(batch.tensors)
+        return shapes.with_target_axes(batch, shapes.declared_axes(batch, dynamic_shapes))
+
+
+def _wrong_kind(source: Any) -> BuildError:
+    found = f"a {type(source).__name__}"
+    if isinstance(source, Mapping):
+        found = "a state dict, which holds weights and no computation"
+    elif isinstance(source, torch.jit.ScriptModule):
+        found = "a TorchScript module; pass the Python module that it was made from"
+    elif isinstance(source, type):
+        found = f"the class {source.__name__}; pass an instance"
+    return BuildError(f"Expected an nn.Module, an ExportedProgram or the path of a .pt2 file, and found {found}.")
+
+
+def unwrapped(module: Any) -> nn.Module:
+    """The model inside ``torch.compile``."""
+    if not isinstance(module, nn.Module) or isinstance(module, torch.jit.ScriptModule):
+        raise _wrong_kind(module)
+    if isinstance(module, nn.DataParallel | nn.parallel.DistributedDataParallel):
+        raise BuildError(
+            f"Pass the model inside {type(module).__name__} (its .module). A trainer does its own data parallelism."
+        )
+    return getattr(module, "_orig_mod", module)
+
+
+def open_source(source: Any, args: Any, kwargs: Mapping[str, Any] | None) -> Source:
+    if isinstance(args, torch.Tensor | np.ndarray):
+        args = (args,)
+    if not isinstance(args, list | tuple | None) or not isinstance(kwargs, Mapping | None):
+        raise BuildError("Expected args to be a tuple and kwargs a mapping. For a batch in a dict, pass kwargs=batch.")
+    if isinstance(source, str | os.PathLike):
+        source = programs.load_program(Path(source))
+    if not isinstance(source, ExportedProgram):
+        module = unwrapped(source)
+        if not args and not kwargs:
+            raise BuildError("A module needs an example batch: pass args=(x, ...) or kwargs={...}.")
+        return Source(Model(module), tuple(args or ()), dict(kwargs or {}))
+    if not args and not kwargs:
+        if source.example_inputs is None:
+            raise BuildError("The program was saved without its example. Pass one as args=(x, ...).")
+        args, kwargs = source.example_inputs
+    return Source(Model(programs.as_module(source), by_memory=True), tuple(args or ()), dict(kwargs or {}), source)

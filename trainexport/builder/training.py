@@ -1,0 +1,156 @@
+"""Capturing and checking the entry points that train."""
+
+from collections.abc import Collection
+from dataclasses import dataclass, replace
+from typing import Any
+
+import msgspec
+
+from trainexport.artifact import edit, partition
+from trainexport.artifact.graph import Graph
+from trainexport.artifact.manifest import Verification
+from trainexport.artifact.signature import Signature
+from trainexport.builder import advice, entries
+from trainexport.builder.capture import failures, program_signs, programs, shapes
+from trainexport.builder.capture.model import Model
+from trainexport.builder.capture.probe import probe
+from trainexport.builder.capture.task import Task
+from trainexport.builder.capture.trace import Traced, trace
+from trainexport.builder.check.oracle import Oracle
+from trainexport.builder.check.replay import Comparison, Mismatch, check_training
+from trainexport.builder.draft import Draft
+from trainexport.builder.recipe.plan import Plan
+from trainexport.builder.recipe.update import initial_state, update_graph
+from trainexport.builder.recompute import cheapest_to_recompute
+from trainexport.builder.sources import Source
+from trainexport.errors import BuildError, first_line, some
+
+
+@dataclass(frozen=True)
+class Job:
+    """What is being built. ``flexible`` axes may turn static if the model cannot be traced with them."""
+
+    source: Source
+    task: Task
+    axes: shapes.Axes
+    flexible: bool
+    reference: Model | None
+    keep_outputs: bool
+
+    def oracle(self, graph: Graph, trained: Collection[str] | None, differentiable: Collection[str] = ()) -> Oracle:
+        """The reference if there is one, and otherwise the source itself."""
+        model = self.reference or self.task.model
+        keys = matching_keys(self.task.model, model, "reference")
+        draws = any(node.op == "trainexport.random_key" for node in graph.nodes)
+        return Oracle(replace(self.task, model=model), keys, trained, draws, differentiable)
+
+    def unverifiable(self, signature: Signature) -> dict[str, str]:
+        """The dimensions at whose size 1 a bare program may be as wrong as its graph."""
+        if (
+            self.source.program is None
+            or self.reference
+            or not program_signs.branches_on_batch_size(self.task.model.module)
+        ):
+            return {}
+        note = (
+            "The model branches on its batch size, and the program lacks that path. Build with reference= to check it."
+        )
+        return {
+            size: note for tensor in signature.tensors.values() for size in tensor.shape[:1] if isinstance(size, str)
+        }
+
+
+def matching_keys(model: Model, other: Model, what: str) -> dict[str, str]:
+    """For each of a model's tensors that another form of it has too, the key there."""
+    found = {}
+    for key, held in model.held.items():
+        own = next((other.key_of[name] for name in held.names if name in other.key_of), None)
+        twin = other.held[own].tensor if own else None
+        if own and twin is not None and (twin.shape, twin.dtype) == (held.tensor.shape, held.tensor.dtype):
+            found[key] = own
+        elif held.kind == "parameter":
+            raise BuildError(f"The {what} is not the same model: it has no {key!r} of shape {list(held.tensor.shape)}.")
+    return found
+
+
+def traced_with_fallback(job: Job, draft: Draft, *wanted: Any) -> tuple[Traced, str]:
+    """The trace, and if its shapes are static, why."""
+    try:
+        traced = trace(job.task, job.axes, draft.constants, *wanted)
+    except BuildError as error:
+        if not (job.flexible and job.axes):
+            raise
+        traced = trace(job.task, {}, draft.constants, *wanted)
+        why = failures.without_paths(first_line(error.__cause__ or error))
+        return traced, f"The model could only be traced at the example's batch size ({why})."
+    if traced.signature.dims or not any(tensor.dim() for tensor in job.task.batch.tensors.values()):
+        return traced, ""
+    if job.source.program is not None:
+        return traced, programs.STATIC_NOTE
+    pinned = "The model pins its batch size to the example's, as a Python loop over the rows or a fixed reshape does."
+    return traced, pinned if job.flexible else ""
+
+
+def _capture(job: Job, plan: Plan, draft: Draft, differentiable: Collection[str]) -> tuple[Traced, Plan]:
+    model = job.reference or job.task.model
+    seen = probe(replace(job.task, model=model), differentiable)
+    tangents = [key for key, tensor in seen.outputs.items() if tensor.requires_grad] if plan.is_stage else []
+    if plan.is_stage and not tangents:
+        raise BuildError("None of the stage's outputs needs a gradient, so there is no backward pass to build.")
+    traced, static = traced_with_fallback(job, draft, plan.trained, differentiable, tangents)
+    reached = {port.key for port in traced.graph.outputs if port.role == "gradient"}
+    draft.untrained = advice.untrained(job.task.model, plan, traced.graph, seen.listed)
+    if not reached:
+        reasons = some((f"{key}: {why}" for key, why in draft.untrained.items()), 3)
+        raise BuildError(f"There is nothing to train: no parameter gets a gradient from the loss ({reasons}).")
+    draft.warnings += [static] * bool(static) + advice.about_gradients(draft.untrained)
+    traced.signature = msgspec.structs.replace(traced.signature, static_note=static)
+    return traced, plan.only(reached)
+
+
+def _stage_graphs(joint: Graph, writing: dict[str, Graph], recompute: bool) -> tuple[Graph, dict[str, Graph]]:
+    """The two halves joined again for the check, and the entry points."""
+    forward, backward = partition.split(joint, cheapest_to_recompute(joint) if recompute else ())
+    graphs = {
+        "forward": edit.compose(forward, writing["after_forward"]),
+        "backward": edit.compose(backward, writing["after_backward"]),
+        "flush": writing["flush"],
+    }
+    whole = edit.compose(forward, backward, consumed=("saved",))
+    return whole, graphs
+
+
+def add_training(
+    job: Job, plan: Plan, draft: Draft, differentiable: Collection[str] = (), recompute: bool = False
+) -> tuple[Plan, Verification, dict[str, Any]]:
+    """Returns the plan for the parameters that get a gradient, what was checked, and the state after the check."""
+    wanted = plan.trained
+    traced, plan = _capture(job, plan, draft, differentiable)
+    roles = ("loss", "gradient", "pending", *["output"] * (job.keep_outputs or plan.is_stage))
+    joint, signature = entries.finished(traced, roles)
+    draft.initial |= initial_state(plan, draft.initial)
+    pending = [port.key for port in joint.outputs if port.role == "pending"]
+    kinds = ["after_forward", "after_backward"] if plan.is_stage else ["update"]
+    writing = {
+        kind: update_graph(kind, plan, draft.initial, pending, draft.constants)
+        for kind in kinds + ["flush"] * plan.accumulates
+    }
+    if plan.is_stage:
+        joint, draft.graphs = _stage_graphs(joint, writing, recompute)
+    else:
+        draft.graphs = {"step": edit.compose(joint, writing["update"]), "gradients": joint, **writing}
+
+    state = draft.working_state(*draft.graphs.values())
+    comparison = Comparison(joint, signature, traced.example, job.oracle(joint, wanted, differentiable), state)
+    per_batch = [draft.graphs[name] for name in (("forward", "backward") if plan.is_stage else ("step",))]
+    against: Any = "program" if job.source.program is not None and job.reference is None else "model"
+    try:
+        draft.signatures["train"] = comparison.settled_signature(job.unverifiable(signature))
+        steps = check_training(comparison, plan, per_batch, writing.get("flush"))
+    except Mismatch as mismatch:
+        remedy = "Look for Python-side state, or a branch on anything but shapes, in the model's code."
+        if job.reference is not None:
+            remedy = "torch.export erases custom backward passes, hooks and .data: build from the live module."
+        raise BuildError(f"The graph does not train as the {against} does: {mismatch}. {remedy}") from None
+    verification = Verification(against, steps, tuple(comparison.compared), "", comparison.needed_float64)
+    return plan, verification, state
