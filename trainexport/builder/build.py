@@ -149,7 +149,7 @@ def _staged(out: StrPath, onnx: bool, native: bool) -> Iterator[Path]:
 
         require_compiler()
     with _ONE_AT_A_TIME, probe.generators_restored(), torch.inference_mode(False), torch.enable_grad():  # noqa: SIM117
-        with torch.autocast("cpu", enabled=False), writer.staging(Path(out)) as folder:
+        with _without_autocast(), writer.staging(Path(out)) as folder:
             yield folder
             if onnx:
                 from trainexport.builder.onnx import emit_into
@@ -159,6 +159,16 @@ def _staged(out: StrPath, onnx: bool, native: bool) -> Iterator[Path]:
                 from trainexport.builder.native import compile_into
 
                 compile_into(folder, "cpu")
+
+
+@contextlib.contextmanager
+def _without_autocast() -> Iterator[None]:
+    enabled = torch.is_autocast_enabled("cpu")
+    torch.set_autocast_enabled("cpu", False)
+    try:
+        yield
+    finally:
+        torch.set_autocast_enabled("cpu", enabled)
 
 
 def _reference(source: Source, reference: Any) -> Model | None:

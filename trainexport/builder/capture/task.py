@@ -1,5 +1,6 @@
 """One call of the model and its loss. The trace and the eager check both run exactly this."""
 
+import contextlib
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -21,9 +22,14 @@ class Task:
     autocast: bool = False
     is_stage: bool = False
 
+    def _precision(self) -> contextlib.AbstractContextManager[Any]:
+        """Not a disabled autocast: that would keep the model's own regions from dropping their cached casts."""
+        return torch.autocast("cpu", dtype=torch.bfloat16) if self.autocast else contextlib.nullcontext()
+
     def output(self, tensors: Mapping[str, torch.Tensor]) -> Any:
+        torch.clear_autocast_cache()
         args, kwargs, _ = self.batch.call(tensors)
-        with torch.autocast("cpu", dtype=torch.bfloat16, enabled=self.autocast):
+        with self._precision():
             return self.model.module(*args, **kwargs)
 
     def run(self, tensors: Mapping[str, torch.Tensor]) -> tuple[torch.Tensor | None, Any]:
@@ -31,6 +37,6 @@ class Task:
         output = self.output(tensors)
         if self.is_stage:
             return None, output
-        with torch.autocast("cpu", dtype=torch.bfloat16, enabled=self.autocast):
+        with self._precision():
             loss = self.loss(output, self.batch.call(tensors)[2]) if self.loss else losses.own_loss(output)
         return losses.as_scalar(loss, attached=self.loss is not None), output
