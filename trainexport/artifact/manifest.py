@@ -81,10 +81,18 @@ class Verification(Record, frozen=True):
     needed_float64: bool = False
 
 
+class Library(Record, frozen=True):
+    """A compiled entry point. It takes the batches whose dimensions meet all of its ``conditions``."""
+
+    entry: EntryName
+    file: str
+    conditions: tuple[str, ...] = ()
+
+
 class Native(Record, frozen=True):
     """Compiled entry points, and the only kind of machine that may load them."""
 
-    files: dict[EntryName, str]
+    libraries: tuple[Library, ...]
     torch: str
     platform: str
     cpu_features: tuple[str, ...]

@@ -35,8 +35,8 @@ def check_manifest(manifest: Manifest) -> None:
     """Raise ValueError unless the manifest is consistent with itself."""
     missing = _REQUIRED_ENTRIES[manifest.kind] - set(manifest.entry_points)
     _require(not missing, f"it lacks the entry points {sorted(missing)}")
-    native = [path for library in manifest.native.values() for path in library.files.values()]
-    for path in (WEIGHTS, *map(graph_path, manifest.entry_points), *native):
+    libraries = [library for native in manifest.native.values() for library in native.libraries]
+    for path in (WEIGHTS, *map(graph_path, manifest.entry_points), *(library.file for library in libraries)):
         _require(path in manifest.files, f"it has no checksum for {path!r}")
     for path in manifest.files:
         parts = path.split("/")
@@ -46,6 +46,9 @@ def check_manifest(manifest: Manifest) -> None:
         _require(SIGNATURE_OF.get(entry, "train") in manifest.signatures, f"{entry!r} has no signature")
     for signature in manifest.signatures.values():
         _check_signature(signature)
+    for library in libraries:
+        _require(library.entry in manifest.entry_points, f"{library.file!r} is for an entry point that does not exist")
+        _require_known(library.conditions, manifest.signatures[SIGNATURE_OF.get(library.entry, "train")].dims)
     scalars = {SEED: "int64", COUNTER: "int64", UPDATES: "int64"}
     for number, group in enumerate(manifest.recipe.groups):
         scalars[group_state(number, "lr")] = "float64"

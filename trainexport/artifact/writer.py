@@ -2,6 +2,7 @@
 
 import contextlib
 import hashlib
+import shutil
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -12,7 +13,7 @@ from safetensors import SafetensorError
 from trainexport.artifact import atomic
 from trainexport.artifact.graph import Graph
 from trainexport.artifact.manifest import MANIFEST, WEIGHTS, Manifest, graph_path
-from trainexport.artifact.reader import describe_file, is_artifact
+from trainexport.artifact.reader import Artifact, describe_file, is_artifact
 from trainexport.errors import BuildError, some
 
 _HARMLESS = {".DS_Store", "Thumbs.db", "__pycache__"}
@@ -45,6 +46,17 @@ def staging(out: Path) -> Iterator[Path]:
             check_destination(out)
     except (OSError, SafetensorError) as error:
         raise BuildError(f"Cannot write {out}: {error}. What was there before is unchanged.") from error
+
+
+@contextlib.contextmanager
+def amending(artifact: Artifact) -> Iterator[Path]:
+    """Yields a copy of an artifact to add to, which takes its place if the block succeeds."""
+    with staging(artifact.path) as folder:
+        for name in artifact.manifest.files:
+            (folder / name).parent.mkdir(parents=True, exist_ok=True)
+            shutil.copyfile(artifact.checked_path(name), folder / name)
+        write_file(folder, MANIFEST, encode_manifest(artifact.manifest))
+        yield folder
 
 
 def write_file(folder: Path, name: str, data: bytes) -> None:

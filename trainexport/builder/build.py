@@ -14,11 +14,13 @@ from msgspec.structs import replace
 from trainexport.artifact import writer
 from trainexport.artifact.reader import StrPath
 from trainexport.builder import advice
-from trainexport.builder.capture import losses, probe, program_signs
+from trainexport.builder.capture import losses, probe, program_signs, shapes
+from trainexport.builder.capture.batch import Tensors
 from trainexport.builder.capture.model import Model
 from trainexport.builder.capture.task import Task
 from trainexport.builder.draft import Draft
 from trainexport.builder.evaluation import add_evaluation
+from trainexport.builder.native import compile_into, require_compiler
 from trainexport.builder.recipe.plan import Plan, Settings, make_plan
 from trainexport.builder.sources import Source, open_source, unwrapped
 from trainexport.builder.training import Job, add_training
@@ -81,7 +83,9 @@ def build(
         raise BuildError("A target needs a loss to go with it. If the model takes the target itself, put it in args.")
     if target is None and loss is not None and loss_name not in losses.NAMED:
         raise BuildError("A callable loss needs an example target: pass target=.")
-    with _staged(out, onnx, native) as folder:
+    if native:
+        require_compiler()
+    with _staged(out) as folder:
         opened = open_source(source, args, kwargs)
         original = _reference(opened, reference)
         plan = make_plan(opened.model, original, opened.program is not None, optimizer, scheduler, settings, False)
@@ -96,6 +100,7 @@ def build(
             verification = replace(verification, evaluation=add_evaluation(job, draft, eval_source, state))
             del state
         draft.write(folder, plan.recipe(loss_name), verification)
+        _add_backends(folder, shapes.widened(batch.tensors, job.axes), onnx, native)
         _announce(draft)
     return Path(out)
 
@@ -124,7 +129,7 @@ def build_stage(
     it can without repeating a matrix product. The other arguments are those of ``build``.
     """
     settings = Settings(clip_grad_norm, clip_grad_value, 1, autocast, skip_nonfinite, total_steps)
-    with _staged(out, onnx=False, native=False) as folder:
+    with _staged(out) as folder:
         opened = open_source(source, args, kwargs)
         original = _reference(opened, reference)
         plan = make_plan(opened.model, original, opened.program is not None, optimizer, scheduler, settings, True)
@@ -140,25 +145,20 @@ def build_stage(
 
 
 @contextlib.contextmanager
-def _staged(out: StrPath, onnx: bool, native: bool) -> Iterator[Path]:
-    """Yields the folder to write, in torch's default modes. The optional forms are added before it moves into place."""
+def _staged(out: StrPath) -> Iterator[Path]:
+    """Yields the folder to write, in torch's default modes."""
     if not isinstance(out, str | os.PathLike):
         raise BuildError(f"Expected out to be the path of a folder, and found a {type(out).__name__}.")
-    if native:
-        from trainexport.builder.native import require_compiler
-
-        require_compiler()
     with _ONE_AT_A_TIME, probe.generators_restored(), torch.inference_mode(False), torch.enable_grad():  # noqa: SIM117
         with _without_autocast(), writer.staging(Path(out)) as folder:
             yield folder
-            if onnx:
-                from trainexport.builder.onnx import emit_into
 
-                emit_into(folder)
-            if native:
-                from trainexport.builder.native import compile_into
 
-                compile_into(folder, "cpu")
+def _add_backends(folder: Path, example: Tensors, onnx: bool, native: bool) -> None:
+    if onnx:
+        raise BuildError("ONNX export is not available yet.")
+    if native:
+        compile_into(folder, "cpu", example)
 
 
 @contextlib.contextmanager

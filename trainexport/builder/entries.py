@@ -91,9 +91,8 @@ def prediction(traced: Traced, loss_is_output: bool) -> Traced:
         target=None,
         outputs=without(signature.outputs or Fixed(None), set(leaves(signature.outputs)) - kept),
     )
-    return Traced(
-        edit.prune(Graph(inputs, nodes, tuple(outputs))), _in_position(signature, traced.signature), traced.example
-    )
+    graph = edit.prune(Graph(inputs, nodes, tuple(outputs)))
+    return Traced(graph, _in_position(signature, traced.signature), traced.example, traced.floors)
 
 
 def _in_position(signature: Signature, whole: Signature) -> Signature:

@@ -55,8 +55,7 @@ def _rekeyed(graph: Graph, keys: dict[str, str], model: Model, draft: Draft) -> 
 def _add(job: Job, draft: Draft, trained_state: Tensors, derived: bool) -> None:
     """``job`` has the model in eval mode."""
     model, checked = job.task.model, job.reference or job.task.model
-    with torch.no_grad():
-        probe(replace(job.task, model=checked), ())
+    probe(replace(job.task, model=checked), ())
     traced, _ = traced_with_fallback(job, draft, None)
     if derived:
         changes = any(port.role == "pending" for port in traced.graph.outputs)
@@ -71,7 +70,7 @@ def _add(job: Job, draft: Draft, trained_state: Tensors, derived: bool) -> None:
     try:
         for number in range(2):
             comparison.step(number)
-        settled = comparison.settled_signature(job.unverifiable(signature))
+        settled = comparison.settled_signature(traced.floors, job.unverifiable(signature))
     except Mismatch as mismatch:
         raise BuildError(f"in eval mode {mismatch}.") from None
     note = draft.signatures["train"].static_note

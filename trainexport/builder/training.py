@@ -77,6 +77,8 @@ def traced_with_fallback(job: Job, draft: Draft, *wanted: Any) -> tuple[Traced, 
     """The trace, and if its shapes are static, why."""
     try:
         traced = trace(job.task, job.axes, draft.constants, *wanted)
+        if job.flexible and not traced.signature.dims and len(job.axes) > 1:  # one input may only look like a batch
+            traced = trace(job.task, shapes.batch_axes(job.task.batch.tensors, tied=False), draft.constants, *wanted)
     except BuildError as error:
         if not (job.flexible and job.axes):
             raise
@@ -145,7 +147,7 @@ def add_training(
     per_batch = [draft.graphs[name] for name in (("forward", "backward") if plan.is_stage else ("step",))]
     against: Any = "program" if job.source.program is not None and job.reference is None else "model"
     try:
-        draft.signatures["train"] = comparison.settled_signature(job.unverifiable(signature))
+        draft.signatures["train"] = comparison.settled_signature(traced.floors, job.unverifiable(signature))
         steps = check_training(comparison, plan, per_batch, writing.get("flush"))
     except Mismatch as mismatch:
         remedy = "Look for Python-side state, or a branch on anything but shapes, in the model's code."

@@ -1,13 +1,17 @@
 """The native backend: entry points compiled ahead of time by AOTInductor. It needs no compiler to load.
 
-The entry points that were not compiled run as on the fx backend, over the same state.
+Entry points that were not compiled, and sizes that the compiler assumed away, run as on the fx backend,
+over the same state.
 """
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 
+from trainexport.artifact import sizes
+from trainexport.artifact.graph import bare_dims
 from trainexport.artifact.reader import Artifact
 from trainexport.errors import ArtifactError, first_line
 from trainexport.lowering import torch_internals
@@ -30,32 +34,43 @@ class NativeBackend(FxBackend):
             raise ArtifactError(f"{artifact.path} has no native library for {device.type}. {remedy}")
         if why := machine.why_unusable(native, str(torch.__version__), gpu_capability(device)):
             raise ArtifactError(f"Cannot load the native library of {artifact.path}: {why}. {remedy}")
-        self._files: dict[str, str] = dict(native.files.items())
-        self._libraries: dict[str, Any] = {}
+        self._libraries = native.libraries
+        self._loaded: dict[str, Any] = {}
         self._remedy = remedy
         super().__init__(artifact, device)
 
     def prepare(self, name: str) -> None:
         super().prepare(name)
-        if name not in self._files:
-            return
-        path = self.artifact.checked_path(self._files[name])
-        try:
-            self._libraries[name] = torch_internals.load_native(
-                str(path), self.device.index if self.device.type == "cuda" else -1
-            )
-        except RuntimeError as error:
-            raise ArtifactError(f"Cannot load {path}: {first_line(error)}. {self._remedy}") from error
+        for library in (library for library in self._libraries if library.entry == name):
+            path = self.artifact.checked_path(library.file)
+            try:
+                index = self.device.index if self.device.type == "cuda" else -1
+                self._loaded[library.file] = torch_internals.load_native(str(path), index)
+            except RuntimeError as error:
+                raise ArtifactError(f"Cannot load {path}: {first_line(error)}. {self._remedy}") from error
 
     def entry(self, name: str) -> Run:
-        if name not in self._libraries:
+        libraries = [library for library in self._libraries if library.entry == name]
+        if not libraries:
             return super().entry(name)
-        library = self._libraries[name]
-        state = [self.state[port.key] for port in self.artifact.graph(name).inputs if port.role == "state"]
+        graph = self.artifact.graph(name)
+        state = [self.state[port.key] for port in graph.inputs if port.role == "state"]
+        axes = {dim: (n, axis) for n, port in enumerate(graph.arguments()) for axis, dim in bare_dims(port.value)}
+        places, kernels_only = list(axes.values()), torch_internals.kernels_only
+        generated = functools.cache(functools.partial(super().entry, name))
+
+        @functools.lru_cache(maxsize=1024)
+        def compiled_for(*lengths: int) -> Any:
+            dims = dict(zip(axes, lengths, strict=True))
+            fitting = (each for each in libraries if all(sizes.evaluate(c, dims) for c in each.conditions))
+            return next((self._loaded[library.file].boxed_run for library in fitting), None)
 
         def run(*tensors: torch.Tensor) -> Sequence[torch.Tensor]:
-            with torch_internals.kernels_only():
-                results: Sequence[torch.Tensor] = library.boxed_run([*state, *tensors])
+            compiled = compiled_for(*[tensors[n].shape[axis] for n, axis in places])
+            if compiled is None:
+                return generated()(*tensors)
+            with kernels_only():
+                results: Sequence[torch.Tensor] = compiled([*state, *tensors])
                 return results
 
         return run

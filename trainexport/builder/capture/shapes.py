@@ -29,13 +29,17 @@ class Axis:
     offset: int = 0
     required: bool = False
 
+    @property
+    def smallest(self) -> int:
+        return self.low * self.scale + self.offset
+
 
 Axes = dict[tuple[str, int], Axis]
 
 
-def batch_axes(tensors: Tensors) -> Axes:
-    """The first axis of every input. Tracing finds out which of them are equal, and which are fixed."""
-    return {(key, 0): Axis(f"{key}/0") for key, tensor in tensors.items() if tensor.dim()}
+def batch_axes(tensors: Tensors, tied: bool = True) -> Axes:
+    """The first axis of every input: ``tied`` where the example's sizes are equal, or else left for tracing to tie."""
+    return {(key, 0): Axis(str(len(tensor)) if tied else key) for key, tensor in tensors.items() if tensor.dim()}
 
 
 def _axis(key: str, axis: int, spec: Any) -> Axis | None:

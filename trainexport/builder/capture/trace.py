@@ -36,11 +36,15 @@ _LOGS = [logging.getLogger(name) for name in ("torch._subclasses.fake_tensor", "
 
 @dataclass
 class Traced:
-    """A canonical graph, not yet guarded or named. ``example`` is the batch that it was traced on."""
+    """A canonical graph, not yet guarded or named. ``example`` is the batch that it was traced on.
+
+    ``floors`` has the smallest size that was asked for in each dimension, which the trace may have raised.
+    """
 
     graph: Graph
     signature: Signature
     example: Tensors
+    floors: dict[str, int]
 
 
 @dataclass
@@ -62,7 +66,7 @@ class _Call:
         batch = {key: given["batch", key].requires_grad_(key in self.differentiable) for key in self.task.batch.tensors}
         draws = ExplicitRandomness(ops.random_key(given["state", SEED], given["state", COUNTER]))
         mends = Mends({id(held.tensor): state[key] for key, held in model.held.items()})
-        with model.restoring(), self.layers.watching(model.module), torch.set_grad_enabled(self.trained is not None):
+        with model.restoring(), self.layers.watching(model.module), torch.enable_grad():
             for key, held in model.held.items():
                 held.put(state[key])
             mend_layers(model.module)
@@ -94,7 +98,7 @@ class _Call:
         self.tree = describe(output, "output", outputs, strict=False)
         roots = [(tensor, given["tangent", key]) for key, tensor in outputs.items() if ("tangent", key) in given]
         self.layers.phase = "backward"
-        if loss is not None and loss.requires_grad:
+        if loss is not None and loss.requires_grad and self.trained is not None:
             roots.append((loss, torch.ones_like(loss)))
         if roots:
             torch_internals.run_backward(*zip(*roots, strict=True))
@@ -154,7 +158,7 @@ def trace(
     graph = _without_idle_state(canonicalise(graph), task)
     tensors = {p.key: TensorType(p.value.dtype, p.value.dims) for p in graph.inputs if p.role == "batch"}
     signature = Signature(task.batch.parameters, tensors, dims, tuple(constraints), (), task.batch.target, call.tree)
-    return Traced(graph, signature, example)
+    return Traced(graph, signature, example, {name: axes[at].smallest for at, name in naming.items()})
 
 
 def _with_named_axes(graph: Graph, naming: Mapping[tuple[str, int], str]) -> Graph:

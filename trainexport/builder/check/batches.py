@@ -66,3 +66,14 @@ def breaking(signature: Signature, constraint: str) -> Dims | None:
 def is_exception(constraint: str) -> bool:
     """Whether a constraint only rules out an equality, as those that torch's layout shortcuts add do."""
     return constraint.count("!=") == 1 and not any(sign in constraint for sign in ("<", ">", "==", " and ", " or "))
+
+
+def made_up(signature: Signature, seed: int) -> Tensors:
+    """A batch for when the example is gone. Its integers are 0 and 1, which suit labels, ids and masks alike."""
+    generator, dims = torch.Generator().manual_seed(seed), example_dims(signature)
+    found = {}
+    for key, declared in signature.tensors.items():
+        dtype = getattr(torch, declared.dtype)
+        values = torch.rand([sizes.evaluate(size, dims) for size in declared.shape], generator=generator)
+        found[key] = (values if dtype.is_floating_point or dtype.is_complex else values < 0.75).to(dtype)
+    return found

@@ -42,13 +42,13 @@ class Oracle:
         draws = (
             ExplicitRandomness(ops.random_key(state[SEED], state[COUNTER])) if self.draws else contextlib.nullcontext()
         )
-        with torch.set_grad_enabled(self.trained is not None), draws:
+        with torch.enable_grad(), draws:
             loss, output = self.task.run({key: tensor.clone() for key, tensor in leaves.items()})
             describe(output, "output", outputs, strict=False)
             roots = [
                 (t, given["tangent", k]) for k, t in outputs.items() if ("tangent", k) in given and t.requires_grad
             ]
-            if loss is not None and loss.requires_grad:
+            if loss is not None and loss.requires_grad and self.trained is not None:
                 roots.append((loss, torch.ones_like(loss)))
             if roots:
                 torch.autograd.backward(*zip(*roots, strict=True))

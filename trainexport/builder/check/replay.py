@@ -24,6 +24,7 @@ from trainexport.lowering import pipeline
 from trainexport.lowering.torch_internals import kernels_only
 
 STEPS = 3
+_SMALL = 5
 _CPU = torch.device("cpu")
 _FAILURES = (ArithmeticError, Fault, IndexError, RuntimeError)
 
@@ -147,19 +148,27 @@ class Comparison:
             )
         return None
 
-    def settled_signature(self, unverifiable: Mapping[str, str]) -> Signature:
+    def settled_signature(self, floors: Mapping[str, int], unverifiable: Mapping[str, str]) -> Signature:
         """The signature, allowing the sizes that tracing assumed away only where the graph proves right."""
         signature, example = self.signature, batches.example_dims(self.signature)
         dims, constraints = dict(signature.dims), list(signature.constraints)
-        for name in (name for name, dim in signature.dims.items() if dim.min < 2):
-            together = {
-                other: 1 for other, size in example.items() if size == example[name] and signature.dims[other].min < 2
-            }
-            note = unverifiable.get(name) or self._verdict(example | {name: 1})
-            if note and name not in unverifiable and len(together) > 1 and note.startswith("The model itself"):
-                note = self._verdict(example | together)
-            if note:
-                dims[name] = replace(dims[name], min=2, note=note)
+        for name in dims:  # a slice such as x[:, 1:] makes tracing assume that size 2 away as well
+            while floors[name] < dims[name].min <= _SMALL and dims[name].min > 2:
+                group = [other for other, size in example.items() if size == example[name]]
+                if self._verdict(example | dict.fromkeys(group, dims[name].min - 1)):
+                    break
+                dims[name] = replace(dims[name], min=floors[name] if dims[name].min == 3 else dims[name].min - 1)
+        doubtful = [name for name, dim in dims.items() if dim.min < 2]
+        for size in dict.fromkeys(example[name] for name in doubtful):
+            # Dimensions that are equal in the example probably shrink together, even if tracing never tied them.
+            group = [name for name in doubtful if example[name] == size]
+            together = next((unverifiable[name] for name in group if name in unverifiable), None)
+            together = together or self._verdict(example | dict.fromkeys(group, 1))
+            alone = {n: unverifiable.get(n) or self._verdict(example | {n: 1}) if group[1:] else together for n in group}
+            if together:
+                dims |= {name: replace(dims[name], min=2, note=note) for name, note in alone.items() if note}
+            elif any(alone.values()):
+                constraints += [f"({group[0]} == 1) == ({name} == 1)" for name in group[1:]]
         ones = [name for name, dim in dims.items() if dim.min < 2]
         if len(ones) > 1 and self._verdict(example | dict.fromkeys(ones, 1)):
             constraints.append(" or ".join(f"{name} > 1" for name in ones))

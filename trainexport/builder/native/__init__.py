@@ -1,0 +1,56 @@
+"""The native library: entry points compiled by AOTInductor, from an artifact's graphs alone."""
+
+import os
+import shutil
+import sys
+from pathlib import Path
+from typing import Any
+
+import torch
+from msgspec.structs import replace
+
+from trainexport.artifact import writer
+from trainexport.artifact.manifest import Native
+from trainexport.artifact.reader import Artifact, StrPath
+from trainexport.errors import BuildError
+from trainexport.runtime import machine
+from trainexport.runtime.fx import find_device
+from trainexport.runtime.native import gpu_capability
+
+
+def has_compiler() -> bool:
+    return shutil.which(os.environ.get("CXX") or {"darwin": "clang++", "win32": "cl"}.get(sys.platform, "g++")) is not None
+
+
+def require_compiler() -> None:
+    if not has_compiler():
+        raise BuildError(
+            "The native library needs a C++ compiler, and none was found. Install g++ or set CXX. "
+            "The fx backend needs none."
+        )
+
+
+def compile_into(folder: Path, device: Any, example: dict[str, torch.Tensor] | None = None) -> None:
+    """Add a library for this machine to an artifact that is not in place yet, and check it against the graphs."""
+    from trainexport.builder.native import check, compiler
+
+    device, artifact = find_device(device), Artifact(folder)
+    if artifact.manifest.kind != "trainer":
+        raise BuildError("A stage has no single step to compile. It runs on the fx backend.")
+    prefix = f"native/{device.type}/"
+    shutil.rmtree(folder / prefix, ignore_errors=True)
+    (folder / prefix).mkdir(parents=True)
+    libraries = compiler.compile_entry(artifact, "step", device, prefix)
+    native = Native(libraries, str(torch.__version__), machine.platform_name(), machine.cpu_features(), gpu_capability(device))
+    kept = {name: file for name, file in artifact.manifest.files.items() if not name.startswith(prefix)}
+    writer.seal(folder, replace(artifact.manifest, files=kept, native=artifact.manifest.native | {device.type: native}))  # type: ignore[operator]
+    check.against_graphs(Artifact(folder), device, example)
+
+
+def add_native(path: StrPath, device: Any = "cpu") -> None:
+    """Compile an existing artifact for this machine. It is unchanged if that fails."""
+    find_device(device)
+    artifact = Artifact(path)
+    require_compiler()
+    with writer.amending(artifact) as folder:
+        compile_into(folder, device)

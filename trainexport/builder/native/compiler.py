@@ -1,0 +1,66 @@
+"""One stored graph as a compiled library that updates the state in place."""
+
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from trainexport.artifact import sizes
+from trainexport.artifact.graph import Graph
+from trainexport.artifact.manifest import SIGNATURE_OF, Library
+from trainexport.artifact.reader import Artifact
+from trainexport.artifact.signature import Signature
+from trainexport.builder import torch_internals
+from trainexport.builder.capture.expressions import print_size
+from trainexport.builder.native import inductor_internals
+from trainexport.errors import BuildError, first_line
+from trainexport.lowering import aliasing, interpreter, pipeline
+from trainexport.runtime.fx import checked_graph
+
+
+def _in_place(graph: Graph, device: torch.device) -> Any:
+    def run(*tensors: torch.Tensor) -> tuple[torch.Tensor, ...]:
+        state = {port.key: tensor for port, tensor in zip(graph.inputs, tensors, strict=True) if port.role == "state"}
+        results = list(zip(graph.outputs, interpreter.run(graph, tensors, device), strict=True))
+        for port, tensor in results:
+            if port.role == "state":
+                state[port.key].copy_(tensor)
+        return tuple(tensor for port, tensor in results if port.role != "state")
+
+    return run
+
+
+def _conditions(mode: Any, dims: dict[str, Any]) -> tuple[str, ...]:
+    """All that tracing and compiling assumed about the dimensions. The library itself checks none of it."""
+    now = {name: torch_internals.expression_of(size) for name, size in dims.items()}
+    names = {expression: name for name, expression in reversed(now.items()) if expression.is_Symbol}
+    found = [f"{name} == {print_size(each, names)}" for name, each in now.items() if names.get(each) != name]
+    for symbol, name in names.items():
+        low, high = torch_internals.size_range(mode, symbol)
+        found.append(f"{max(low, 2)} <= {name}" + (f" <= {high}" if high else ""))
+    assumed = torch_internals.size_assumptions(mode)
+    return (*found, *(print_size(each, names) for each in assumed if each.free_symbols <= names.keys()))
+
+
+def _compile(graph: Graph, signature: Signature, device: torch.device, path: Path) -> tuple[str, ...]:
+    mode = torch_internals.new_fake_mode()
+    dims = {name: torch_internals.new_size(mode, name, dim.example, 2, dim.max) for name, dim in signature.dims.items()}
+    with mode:
+        fakes = [
+            torch.empty([sizes.evaluate(n, dims) for n in port.value.dims], dtype=getattr(torch, port.value.dtype), device=device)
+            for port in graph.inputs
+        ]
+    inductor_internals.compile_package(inductor_internals.trace(_in_place(graph, device), fakes, mode), fakes, path)
+    return _conditions(mode, dims)
+
+
+def compile_entry(artifact: Artifact, entry: Any, device: torch.device, prefix: str) -> tuple[Library, ...]:
+    graph = aliasing.own_outputs(pipeline.for_device(checked_graph(artifact, entry), device))
+    signature, file = artifact.manifest.signatures[SIGNATURE_OF[entry]], f"{prefix}{entry}.pt2"
+    try:
+        return (Library(entry, file, _compile(graph, signature, device, artifact.folder / file)),)
+    except Exception as error:
+        raise BuildError(
+            f"AOTInductor cannot compile this step ({type(error).__name__}: {first_line(error)}). "
+            "The fx backend does not need it."
+        ) from error

@@ -1,0 +1,37 @@
+"""Every private Inductor name that compiling the native library relies on."""
+
+import tempfile
+import zipfile
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch._inductor
+from torch._inductor.package import package_aoti
+from torch.fx.experimental.proxy_tensor import make_fx
+
+_OPTIONS: dict[str, Any] = {
+    "aot_inductor.package": True,
+    # The thread count is the loader's to choose, not the build machine's.
+    "cpp.dynamic_threads": True,
+    # Parameters are inputs that the graph writes to, so nothing may be folded or repacked.
+    "freezing": False,
+}
+
+
+def trace(function: Callable[..., Any], fakes: Sequence[torch.Tensor], mode: Any) -> torch.fx.GraphModule:
+    with mode, torch.no_grad():
+        return make_fx(function, tracing_mode="symbolic")(*fakes)
+
+
+def compile_package(module: torch.fx.GraphModule, fakes: Sequence[torch.Tensor], path: Path) -> None:
+    """Write an AOTInductor package, less its C++ sources: they hold this machine's paths and are not loaded."""
+    with tempfile.TemporaryDirectory() as scratch, torch.no_grad():
+        files = torch._inductor.aot_compile(module, tuple(fakes), options=dict(_OPTIONS))
+        whole = Path(scratch, "model.pt2")
+        package_aoti(str(whole), files)  # type: ignore[arg-type]
+        with zipfile.ZipFile(whole) as source, zipfile.ZipFile(path, "w") as kept:
+            for name in source.namelist():
+                if not name.endswith((".cpp", ".cu", ".o", "_flags.json")):
+                    kept.writestr(zipfile.ZipInfo(name), source.read(name))
