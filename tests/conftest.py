@@ -3,9 +3,11 @@ import os
 
 import pytest
 import torch
+from helpers import build_small, small_model
 
 import trainexport
 from cases.workloads import WORKLOADS
+from trainexport.cli import main
 
 if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(1)
@@ -34,3 +36,31 @@ def workload(tmp_path_factory):
 @pytest.fixture
 def out(tmp_path):
     return tmp_path / "artifact"
+
+
+@pytest.fixture(scope="session")
+def small(tmp_path_factory):
+    """An artifact with BatchNorm, dropout, a schedule, clipping and accumulation. Do not write to it."""
+    torch.manual_seed(0)
+    return build_small(
+        tmp_path_factory.mktemp("small") / "artifact",
+        small_model(torch.nn.BatchNorm1d(8), torch.nn.Dropout(0.3)),
+        scheduler={"name": "cosine", "T_max": 50},
+        clip_grad_norm=0.5,
+        accumulate=3,
+    )
+
+
+@pytest.fixture
+def cli(capsys, monkeypatch, tmp_path):
+    """`cli("inspect", path)` runs the command in a scratch folder, and gives its exit code and all that it printed."""
+    monkeypatch.chdir(tmp_path)
+
+    def run(*args):
+        monkeypatch.setattr("sys.argv", ["trainexport", *map(str, args)])
+        capsys.readouterr()
+        with pytest.raises(SystemExit) as stopped:
+            main()
+        return stopped.value.code, "".join(capsys.readouterr())
+
+    return run

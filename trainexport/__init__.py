@@ -8,8 +8,10 @@ from trainexport.errors import ArtifactError, BuildError, BuildWarning, Error, I
 if TYPE_CHECKING:
     from trainexport.builder.build import build, build_stage
     from trainexport.inspection.modules import graphs
+    from trainexport.inspection.summary import inspect
+    from trainexport.runtime.result import Result
     from trainexport.runtime.stage import Stage, load_stage
-    from trainexport.runtime.trainer import Result, Trainer, load
+    from trainexport.runtime.trainer import Trainer, load
 
 __version__ = "0.1.0"
 
@@ -25,6 +27,7 @@ __all__ = [
     "build",
     "build_stage",
     "graphs",
+    "inspect",
     "load",
     "load_stage",
 ]
@@ -36,8 +39,9 @@ _HOMES = {
     "load_stage": "runtime.stage",
     "Stage": "runtime.stage",
     "graphs": "inspection.modules",
+    "inspect": "inspection.summary",
     "load": "runtime.trainer",
-    "Result": "runtime.trainer",
+    "Result": "runtime.result",
     "Trainer": "runtime.trainer",
 }
 

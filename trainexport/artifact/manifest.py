@@ -5,7 +5,7 @@ from typing import Annotated, Literal
 
 from msgspec import Meta
 
-from trainexport.artifact.graph import ITEM_SIZE, Count, DType, Int64, Record
+from trainexport.artifact.graph import ITEM_SIZE, Count, DType, Int64, Record, Role
 from trainexport.artifact.signature import Signature
 
 FORMAT_VERSION = 1
@@ -52,12 +52,14 @@ class Group(Record, frozen=True):
     """A parameter group, with its ``torch.optim`` options as they stood at build time.
 
     ``parameters`` gives each trained parameter, with the number of updates it had taken before the build.
+    ``schedule_epoch`` is the scheduler's ``last_epoch`` at the build.
     """
 
     optimizer: str
     options: dict[str, Option]
     parameters: dict[str, Count]
     schedule: str = ""
+    schedule_epoch: Int64 = 0
 
 
 class Recipe(Record, frozen=True):
@@ -99,6 +101,23 @@ class Native(Record, frozen=True):
     gpu_capability: str | None = None
 
 
+class OnnxModel(Record, frozen=True):
+    """An entry point in ONNX. Each of its inputs and outputs, by name, has a role and a key.
+
+    A ``state`` output is the next value of the ``state`` input with the same key; ``feeds`` pairs their names.
+    """
+
+    file: str
+    inputs: dict[str, tuple[Role, str]]
+    outputs: dict[str, tuple[Role, str]]
+    feeds: dict[str, str]
+
+
+class Onnx(Record, frozen=True):
+    opset: Count
+    models: dict[EntryName, OnnxModel]
+
+
 class File(Record, frozen=True):
     size: Count
     sha256: Sha256
@@ -121,6 +140,7 @@ class Manifest(Record, frozen=True):
     unavailable: dict[EntryName, str] = {}
     warnings: tuple[str, ...] = ()
     native: dict[Literal["cpu", "cuda"], Native] = {}
+    onnx: Onnx | None = None
 
 
 # Entry points that take a batch, and the signature that describes it.

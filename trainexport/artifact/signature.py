@@ -13,7 +13,7 @@ class Leaf(Record, frozen=True, tag_field="is", tag="tensor"):
 class Fixed(Record, frozen=True, tag_field="is", tag="fixed"):
     """A Python value that was traced as a constant."""
 
-    value: None | bool | Int64 | float | str
+    value: bool | Int64 | float | str | None
 
 
 class Items(Record, frozen=True, tag_field="is", tag="sequence"):

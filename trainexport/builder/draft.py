@@ -13,7 +13,15 @@ from trainexport import __version__
 from trainexport.artifact import writer
 from trainexport.artifact.graph import Graph
 from trainexport.artifact.manifest import (
-    COUNTER, FORMAT_VERSION, SEED, WEIGHTS, Manifest, Recipe, State, Verification, graph_path,
+    COUNTER,
+    FORMAT_VERSION,
+    SEED,
+    WEIGHTS,
+    Manifest,
+    Recipe,
+    State,
+    Verification,
+    graph_path,
 )  # fmt: skip
 from trainexport.artifact.reader import Artifact
 from trainexport.artifact.signature import Signature

@@ -9,7 +9,6 @@ import torch
 import torch._decomp
 import torch._functorch.config
 from torch import nn
-from torch._dynamo.source import ConstantSource
 from torch._functorch.aot_autograd import aot_export_module
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch._subclasses.functional_tensor import FunctionalTensor
@@ -18,7 +17,9 @@ from torch.fx.experimental.proxy_tensor import get_proxy_mode, make_fx
 from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
-__all__ = ["FakeTensorMode", "TorchDispatchMode", "pytree"]
+from trainexport.inspection.fakes import new_fake_mode, new_size
+
+__all__ = ["FakeTensorMode", "TorchDispatchMode", "new_fake_mode", "new_size", "pytree"]
 
 _C: Any = torch._C
 BatchNorm = nn.modules.batchnorm._BatchNorm
@@ -28,21 +29,6 @@ outside_modes = _disable_current_modes
 keeping_version = torch.autograd._unsafe_preserve_version_counter
 next_sequence_number = _C._autograd._get_sequence_nr
 SLOT_TABLES = ("_parameters", "_buffers")
-
-
-def new_fake_mode() -> FakeTensorMode:
-    return FakeTensorMode(shape_env=symbolic_shapes.ShapeEnv(duck_shape=False), allow_non_fake_inputs=True)
-
-
-def new_size(mode: Any, name: str, example: int, low: int, high: int | None) -> torch.SymInt:
-    """A symbolic size. Tracing takes every size to be at least 2."""
-    source = ConstantSource(name)
-    symbol = mode.shape_env.create_symbol(example, source, symbolic_shapes.DimDynamic.DYNAMIC)
-    size: torch.SymInt = mode.shape_env.create_symintnode(symbol, hint=example, source=source)
-    torch._check(size >= low)
-    if high is not None:
-        torch._check(size <= high)
-    return size
 
 
 def expression_of(number: Any, as_made: bool = False) -> Any:

@@ -37,7 +37,7 @@ class Block:
 
 class _Writer:
     def __init__(self, bound: Mapping[str, Any], device: torch.device) -> None:
-        self.objects: dict[str, Any] = {"__builtins__": {}, **sizes.FUNCTIONS}
+        self.objects: dict[str, Any] = dict(sizes.FUNCTIONS)
         self.variables = {name: self.constant(tensor) for name, tensor in bound.items()}
         self.device = self.constant(device)
         self.lines: list[str] = []

@@ -25,8 +25,10 @@ class Backend(Protocol):
         ...
 
     def accept(self, value: Any, dtype: str) -> Array:
-        """A caller's tensor or array as the backend's own. Raises TypeError, saying what it is, if it is not ``dtype``."""
+        """A caller's tensor or array as the backend's own. Raises TypeError, saying what it is, if not ``dtype``."""
         ...
+
+    def zeros(self, shape: Sequence[int], dtype: str) -> Array: ...
 
     def read(self, key: str) -> Array:
         """A copy of one piece of state, contiguous and on the host."""

@@ -20,6 +20,8 @@ class Entry:
         self.positions: dict[str, dict[str, int]] = {}
         for position, port in enumerate(self.graph.returned()):
             self.positions.setdefault(port.role, {})[port.key] = position
+        self.loss = self.positions.get("loss", {}).get("loss")
+        self.writes = any(port.role == "state" for port in self.graph.outputs)
         self._fault = self.positions.get("fault", {}).get("fault")
 
     def __call__(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Sequence[Array]:

@@ -54,9 +54,7 @@ class FxBackend:
         weights = artifact.weights("pt")
         with torch.inference_mode(False):
             self.state = {
-                key: weights.read(key).to(self.device)
-                if state.stored
-                else torch.zeros(state.shape, dtype=getattr(torch, state.dtype), device=self.device)
+                key: weights.read(key).to(self.device) if state.stored else self.zeros(state.shape, state.dtype)
                 for key, state in artifact.manifest.state.items()
             }
 
@@ -86,6 +84,8 @@ class FxBackend:
         if isinstance(value, np.ndarray | np.generic):
             if value.dtype.name != dtype:
                 raise TypeError(f"a NumPy array of {value.dtype.name}")
+            if dtype == "bfloat16":  # torch does not know NumPy's
+                return self.accept(value.view(np.int16), "int16").view(torch.bfloat16)
             usable = np.require(value, value.dtype.newbyteorder("="), ["C", "A", "W", "E"])
             return torch.from_numpy(usable if min(usable.strides, default=0) >= 0 else usable.copy()).to(self.device)
         if not isinstance(value, torch.Tensor):
@@ -96,6 +96,9 @@ class FxBackend:
             raise TypeError(f"a tensor of {operators.dtype_name(value.dtype)}")
         dense = value.detach().as_subclass(torch.Tensor).resolve_conj().resolve_neg()
         return dense.to(self.device).contiguous()
+
+    def zeros(self, shape: Sequence[int], dtype: str) -> torch.Tensor:
+        return torch.zeros(shape, dtype=getattr(torch, dtype), device=self.device)
 
     def read(self, key: str) -> torch.Tensor:
         return self.state[key].to("cpu", memory_format=torch.contiguous_format, copy=True)

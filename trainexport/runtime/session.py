@@ -1,22 +1,57 @@
 """What a trainer and a stage have in common: an artifact's state on one backend."""
 
+import functools
+import math
 import operator
 import threading
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
-from trainexport.artifact.manifest import SEED
-from trainexport.artifact.reader import Artifact
+from trainexport.artifact import checkpoint
+from trainexport.artifact.manifest import SEED, UPDATES, group_state
+from trainexport.artifact.reader import Artifact, StrPath
 from trainexport.errors import InputError, some, suggest
 from trainexport.runtime.backend import Array, open_backend
 from trainexport.runtime.entry import Entry
 
 
-def _seed_bits(seed: Any) -> int:
+def seed_bits(seed: Any) -> int:
     try:
         return (operator.index(seed) + 2**63) % 2**64 - 2**63
     except TypeError:
         raise InputError(f"Expected the seed to be an integer, and found {seed!r}.") from None
+
+
+def _same(first: Array, second: Array) -> bool:
+    return bool(((first == second) | ((first != first) & (second != second))).all())
+
+
+def _rate(value: Any) -> float:
+    try:
+        rate = math.nan if isinstance(value, str | bool) else float(value)
+    except (TypeError, ValueError, RuntimeError):
+        rate = math.nan
+    if not 0 <= rate < math.inf:
+        raise InputError(f"Expected a learning rate to be a finite number that is not negative, and found {value!r}.")
+    return rate
+
+
+class Rates(list[float]):
+    """The groups' learning rates. Assigning to an item reaches the trainer, and not this copy alone."""
+
+    def __init__(self, rates: Sequence[float], store: Callable[[Sequence[float]], None]) -> None:
+        super().__init__(rates)
+        self._store = store
+
+    def __setitem__(self, index: Any, value: Any) -> None:
+        changed = list(self)
+        changed[index] = value
+        self._store(changed)
+        super().__setitem__(index, value)
+
+    def __reduce__(self) -> Any:
+        return list, (list(self),)
 
 
 class Session:
@@ -25,9 +60,12 @@ class Session:
     def __init__(self, artifact: Artifact, device: Any, backend: str, seed: int) -> None:
         self._artifact, self._manifest = artifact, artifact.manifest
         self._backend = open_backend(artifact, backend, device)
-        self._backend.write(SEED, _seed_bits(seed))
+        self._backend.write(SEED, seed_bits(seed))
         self._lock = threading.RLock()
         self._entries: dict[str, Entry] = {}
+        self._changing = set(checkpoint.changing_keys(self._manifest))
+        self._replaced: set[str] = set()  # frozen weights that are no longer the artifact's
+        self._generation = 0  # counts the changes to the weights that a stage's saved values must not span
         self._state_of = {name: key for key, state in self._manifest.state.items() for name in state.keys}
         for name in self._manifest.entry_points:  # read now: the folder may be replaced while this trains
             self._backend.prepare(name)
@@ -62,10 +100,71 @@ class Session:
                     f"Expected {name!r} to have shape {list(state.shape)}, and found {list(tensor.shape)}."
                 )
             other = accepted.setdefault(key, tensor)
-            if other is not tensor and not ((other == tensor) | ((other != other) & (tensor != tensor))).all():
+            if other is not tensor and not _same(other, tensor):
                 raise InputError(f"{some(state.keys)} are one tied tensor, but were given different values.")
         if missing := [name for name, key in self._state_of.items() if key not in accepted]:
             raise InputError(f"The state dict lacks {some(missing)}.")
         with self._lock:
+            self._generation += 1
             for key, tensor in accepted.items():
+                if key not in self._changing:
+                    held = self._backend.accept(self._backend.read(key), self._manifest.state[key].dtype)
+                    self._replaced |= set() if _same(held, tensor) else {key}
                 self._backend.write(key, tensor)
+
+    @property
+    def updates(self) -> int:
+        """The number of optimizer updates since the build."""
+        with self._lock:
+            return int(self._backend.read(UPDATES))
+
+    @property
+    def lr(self) -> Any:
+        """The next update's learning rate: a number, or a list of them if there are several parameter groups.
+
+        Set it to one number for all groups, or to a list with one for each.
+        """
+        with self._lock:
+            rates = [float(self._backend.read(group_state(n, "lr"))) for n in range(len(self._manifest.recipe.groups))]
+        return rates[0] if len(rates) == 1 else Rates(rates, functools.partial(setattr, self, "lr"))
+
+    @lr.setter
+    def lr(self, value: float | Sequence[float]) -> None:
+        groups = len(self._manifest.recipe.groups)
+        several = isinstance(value, list | tuple) or getattr(value, "ndim", 0) == 1
+        rates = [*map(_rate, value)] if several else [_rate(value)] * groups  # type: ignore[arg-type]
+        if len(rates) != groups:
+            raise InputError(f"Expected one learning rate, or one for each of {groups} groups, and found {len(rates)}.")
+        with self._lock:
+            for number, rate in enumerate(rates):
+                self._backend.write(group_state(number, "lr"), rate)
+
+    def save_checkpoint(self, path: StrPath, notes: Mapping[str, Any] | None = None) -> None:
+        """Write all that resuming needs to one file, atomically. ``notes`` is JSON of your own, such as a position."""
+        with self._lock:
+            keys = {key: key for key in self._manifest.state if key in self._changing or key in self._replaced}
+            checkpoint.write(Path(path), self._manifest, notes or {}, functools.partial(self._backend.save, keys))
+
+    def load_checkpoint(self, path: StrPath) -> dict[str, Any]:
+        """Continue from a checkpoint of this artifact, and return its notes. If it is refused, nothing has changed."""
+        with self._lock:
+            file, header = checkpoint.read(Path(path), self._manifest, self._backend.framework)
+            values = {key: file.read(key) for key in file.keys}
+            if reverted := self._replaced - values.keys():
+                weights = self._artifact.weights(self._backend.framework)
+                values |= {key: weights.read(key) for key in reverted}
+            self._generation += 1
+            self._replaced = set(file.keys) - self._changing
+            for key, value in values.items():
+                self._backend.write(key, value)
+            return header.notes
+
+    def copy_to(self, model: Any, optimizer: Any = None, scheduler: Any = None) -> None:
+        """Put the weights into a PyTorch model, and the training state into its optimizers and schedulers.
+
+        They must be of the kinds, and have the groups, that the artifact was built with.
+        """
+        from trainexport.runtime import handback
+
+        with self._lock:
+            handback.copy_to(self._manifest, self._backend.read, self.state_dict(), model, optimizer, scheduler)

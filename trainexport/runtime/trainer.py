@@ -1,35 +1,12 @@
 """The Trainer: an artifact's training step, ready to run."""
 
-from collections.abc import Sequence
 from typing import Any
 
 from trainexport.artifact.reader import Artifact, StrPath
 from trainexport.errors import ArtifactError
 from trainexport.runtime.backend import Array
-from trainexport.runtime.entry import Entry
+from trainexport.runtime.result import Result
 from trainexport.runtime.session import Session
-
-
-class Result:
-    """What a step or an evaluation gives."""
-
-    __slots__ = ("_entry", "_values")
-
-    def __init__(self, entry: Entry, values: Sequence[Array]) -> None:
-        self._entry, self._values = entry, values
-
-    @property
-    def loss(self) -> Array:
-        """The batch's loss, before any update, as a scalar tensor."""
-        return self._values[self._entry.positions["loss"]["loss"]]
-
-    @property
-    def outputs(self) -> Any:
-        """The model's outputs as plain dicts and tuples, or None where the build did not keep them."""
-        return self._entry.outputs(self._values)
-
-    def __repr__(self) -> str:
-        return f"Result(loss={float(self.loss):.6g})"
 
 
 class Trainer(Session):
@@ -39,14 +16,31 @@ class Trainer(Session):
     raises InputError and changes nothing.
     """
 
+    _STEP = "step"
+
     def __init__(self, artifact: Artifact, device: Any, backend: str, seed: int) -> None:
         super().__init__(artifact, device, backend, seed)
-        self._step = self._entry("step")
+        self._step = self._entry(self._STEP)
 
     def step(self, /, *args: Any, **kwargs: Any) -> Result:
         """Forward, backward and update on one batch."""
         with self._lock:
             return Result(self._step, self._step(args, kwargs))
+
+    def flush(self) -> Result | None:
+        """Update with the mean of a partial accumulation, as at an epoch's end. Returns None if there is none."""
+        if "flush" not in self._manifest.entry_points:
+            return None
+        with self._lock:
+            entry = self._entry("flush")
+            result = Result(entry, entry.run())
+            return result if result.updated else None
+
+    def join(self) -> None:
+        """With a process group: call this on every rank after its last batch, if ranks may differ in their counts.
+
+        It adds zero gradients to the others' steps until all have joined. Without a group it does nothing.
+        """
 
     def gradients(self, /, *args: Any, **kwargs: Any) -> dict[str, Array]:
         """The gradient of each trained parameter, as the next step on this batch would find it. Changes no state."""
@@ -67,13 +61,20 @@ class Trainer(Session):
             return entry.outputs(entry(args, kwargs))
 
 
-def load(path: StrPath, device: Any = "cpu", backend: str = "fx", seed: int = 0) -> Trainer:
+def load(
+    path: StrPath, device: Any = "cpu", backend: str = "fx", seed: int = 0, *, process_group: Any = None
+) -> Trainer:
     """Open an artifact for training.
 
-    ``backend`` is "fx" or "native". Only "native" runs code from the artifact. ``seed`` starts the
-    trainer's own random stream, which dropout draws from.
+    ``backend`` is "fx", "native" or "onnx". Only "native" runs code from the artifact. ``seed`` starts the
+    trainer's own random stream, which dropout draws from. With a ``torch.distributed`` process group, such as
+    ``torch.distributed.group.WORLD``, each step averages the gradients of all its ranks.
     """
     artifact = Artifact(path)
     if artifact.manifest.kind != "trainer":
         raise ArtifactError(f"{artifact.path} is a stage, which has no loss. Open it with trainexport.load_stage.")
+    if process_group is not None:
+        from trainexport.runtime.parallel import ParallelTrainer
+
+        return ParallelTrainer(artifact, device, backend, seed, process_group)
     return Trainer(artifact, device, backend, seed)

@@ -124,8 +124,8 @@ def probe(task: Task, differentiable: Collection[str]) -> Probe:
         found.outputs = {k: t.new_empty(0).requires_grad_(t.requires_grad) for k, t in found.outputs.items()}
         if _generator_states(task) != generators:
             raise BuildError(
-                f"The model draws from Python's or NumPy's random generator{_drawing_line(task)}, and a graph would keep "
-                "one draw for ever. Draw with torch (torch.rand and torch.where), or turn that feature off "
+                f"The model draws from Python's or NumPy's random generator{_drawing_line(task)}, and a graph would "
+                "keep one draw for ever. Draw with torch (torch.rand and torch.where), or turn that feature off "
                 "(layerdrop and mask_time_prob in a Hugging Face config)."
             )
         if loss is not None and not loss.isfinite():
@@ -137,8 +137,8 @@ def probe(task: Task, differentiable: Collection[str]) -> Probe:
             for (layer, name), value in _numbers(task).items():
                 if once.get((layer, name)) != value:
                     raise BuildError(
-                        f"The Python attribute {name!r} of {place(layer)} changes at every call, and a graph would keep "
-                        f"its first value for ever. Make it a tensor with register_buffer({name!r}, ...), or remove it."
+                        f"The Python attribute {name!r} of {place(layer)} changes at every call, and a graph would "
+                        f"keep its first value. Make it a tensor with register_buffer({name!r}, ...), or remove it."
                     )
     return found
 

@@ -54,9 +54,8 @@ def _switch(node: Any) -> None:
     if name is None or ("running_mean" in declared and given.get("running_mean") is None) or given.get("dropout") == 0:
         return
     if not _follows_mode(node):
-        raise _refuse(
-            f"{place(layer_of(node)[0])} calls {node.target.overloadpacket.__name__} in a way that may not follow the mode"
-        )
+        called = node.target.overloadpacket.__name__
+        raise _refuse(f"{place(layer_of(node)[0])} calls {called} in a way that may not follow the mode")
     off = 0.0 if name == "dropout_p" else False
     node.update_kwarg(name, off) if name in node.kwargs else node.update_arg(declared.index(name), off)
 
@@ -83,6 +82,5 @@ def switch_to_eval(module: torch.nn.Module) -> bool:
 def require_inert(changes_state: bool, draws: bool) -> None:
     """What is left of training after the switch means that the model has a mode of its own."""
     if changes_state or draws:
-        raise _refuse(
-            f"with dropout and batch statistics off it still {'changes its state' if changes_state else 'draws random numbers'}"
-        )
+        left = "changes its state" if changes_state else "draws random numbers"
+        raise _refuse(f"with dropout and batch statistics off it still {left}")

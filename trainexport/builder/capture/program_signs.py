@@ -2,6 +2,7 @@
 
 import ast
 import functools
+import itertools
 import linecache
 import re
 from collections.abc import Iterator
@@ -66,7 +67,7 @@ def scopes(frame: Frame) -> list[ast.AST] | None:
 
 
 def user_code(module: torch.nn.Module) -> tuple[dict[ast.AST, str], bool]:
-    """The classes and functions of the user's that the program ran through, with a layer each; and if all were found."""
+    """The user's classes and functions that the program ran through, with a layer each; and if all were found."""
     seen = {frame: layer_of(node)[0] for node in nodes(module) for frame in frames(node) if not frame.is_torch}
     found = {frame: scopes(frame) for frame in seen}
     code = {scope: seen[frame] for frame, around in found.items() for scope in (around or [])[-2:]}
@@ -76,7 +77,7 @@ def user_code(module: torch.nn.Module) -> tuple[dict[ast.AST, str], bool]:
 def _custom_function(node: fx.Node) -> bool:
     """A Function's forward is a frame that no module accounts for."""
     stack = frames(node)
-    called = [inner for outer, inner in zip(stack, stack[1:], strict=False) if "super(" not in outer.text]
+    called = [inner for outer, inner in itertools.pairwise(stack) if "super(" not in outer.text]
     extra = sum(frame.function == "forward" for frame in stack[:1] + called) > len(
         node.meta.get("nn_module_stack") or ()
     )
@@ -90,26 +91,16 @@ def _erased_in_source(scope: ast.AST) -> Iterator[str]:
                 yield _ERASED.get(part.attr, "a backward hook")
             elif part.attr == "data":
                 yield "a use of .data"
-        elif (
-            isinstance(part, ast.Assign | ast.AugAssign)
-            and isinstance(scope, ast.FunctionDef)
-            and scope.name != "__init__"
-        ):
-            if (
-                isinstance(part, ast.AugAssign)
-                and isinstance(part.target, ast.Attribute)
-                and isinstance(part.value, ast.Constant)
-            ):
-                yield "a counter"
+        elif isinstance(part, ast.AugAssign) and getattr(scope, "name", "__init__") != "__init__":
+            counts = isinstance(part.target, ast.Attribute) and isinstance(part.value, ast.Constant)
+            yield from ["a counter"] * counts
 
 
 def lost_behaviour(module: torch.nn.Module) -> list[str]:
     """A warning for each sign that ``torch.export`` erased something that training depends on."""
-    signs = {
-        "a custom autograd.Function, whose backward it drops": layer_of(n)[0]
-        for n in nodes(module)
-        if _custom_function(n)
-    }
+    signs = {}
+    for node in filter(_custom_function, nodes(module)):
+        signs["a custom autograd.Function, whose backward it drops"] = layer_of(node)[0]
     for scope, layer in user_code(module)[0].items():
         if not isinstance(scope, ast.ClassDef):
             signs |= {f"{sign}, which it does not keep": layer for sign in _erased_in_source(scope)}
@@ -117,7 +108,7 @@ def lost_behaviour(module: torch.nn.Module) -> list[str]:
     if regions:
         signs["an autocast region, in which it drops any no_grad"] = layer_of(regions[0])[0]
     return [
-        f"torch.export seems to have met {sign}, in {place(layer)}. The gradients may differ from the model's. {_REMEDY}"
+        f"torch.export seems to have met {sign}, in {place(layer)}. The gradients may not be the model's. {_REMEDY}"
         for sign, layer in signs.items()
     ]
 

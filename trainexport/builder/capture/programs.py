@@ -72,8 +72,8 @@ def load_program(path: Path) -> ExportedProgram:
         if "transformers" in cause and _import_output_classes(cause):
             return load_program(path)
         raise BuildError(
-            f"Cannot read {path} with torch {torch.__version__}: {cause.rstrip('.')}. If another torch version wrote it, "
-            "export it again with this one. If it names a class or an operator of yours, import that module first."
+            f"Cannot read {path} with torch {torch.__version__}: {cause.rstrip('.')}. If another torch version "
+            "wrote it, export it again with this one. If it names a class or an operator of yours, import that first."
         ) from error
     finally:
         log.handlers, log.propagate = handlers, propagates

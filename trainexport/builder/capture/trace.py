@@ -173,11 +173,8 @@ def _asserting(graph: Graph, condition: str) -> Graph:
     """The graph, checking a condition on sizes as soon as they are known."""
     names = edit.sizes.names(condition)
     defining = [n for n, defined in enumerate(edit.definitions(graph)) if not names.isdisjoint(defined)]
-    if (
-        not defining
-        or condition.endswith(">= 0")
-        and graph.values().keys().isdisjoint(names)
-        and len(condition.split()) == 3
+    if not defining or (
+        condition.endswith(">= 0") and graph.values().keys().isdisjoint(names) and len(condition.split()) == 3
     ):
         return graph
     position, flag = defining[-1] + 1, Value(edit.Namer(edit.names_in(graph))("size_fits"), "bool", ())
@@ -214,6 +211,6 @@ def _without_idle_state(graph: Graph, task: Task) -> Graph:
         if (f"torch.{after.dtype}", after.shape) != (str(before.dtype), tuple(before.shape)):
             raise BuildError(
                 f"The model replaces {port.key!r} ({before.dtype}, {list(before.shape)}) with a tensor of another type "
-                f"({after.dtype}, {list(after.dims)}). State must keep its dtype and shape: give it its final ones first."
+                f"({after.dtype}, {list(after.dims)}). State must keep its dtype and shape from the start."
             )
     return edit.prune(replace(graph, outputs=tuple(kept)))

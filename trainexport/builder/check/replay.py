@@ -15,11 +15,12 @@ from trainexport.artifact.signature import Signature
 from trainexport.builder.capture.batch import Tensors
 from trainexport.builder.capture.encode import Port
 from trainexport.builder.capture.probe import explained
-from trainexport.builder.check import batches, compare
+from trainexport.builder.check import compare
 from trainexport.builder.check.oracle import EagerUpdate, Oracle
 from trainexport.builder.check.precision import InFloat64, widen
 from trainexport.builder.recipe.plan import Plan
 from trainexport.errors import BuildError, Fault, first_line
+from trainexport.inspection import batches
 from trainexport.lowering import pipeline
 from trainexport.lowering.torch_internals import kernels_only
 
@@ -164,7 +165,9 @@ class Comparison:
             group = [name for name in doubtful if example[name] == size]
             together = next((unverifiable[name] for name in group if name in unverifiable), None)
             together = together or self._verdict(example | dict.fromkeys(group, 1))
-            alone = {n: unverifiable.get(n) or self._verdict(example | {n: 1}) if group[1:] else together for n in group}
+            alone = {
+                n: unverifiable.get(n) or self._verdict(example | {n: 1}) if group[1:] else together for n in group
+            }
             if together:
                 dims |= {name: replace(dims[name], min=2, note=note) for name, note in alone.items() if note}
             elif any(alone.values()):

@@ -19,7 +19,9 @@ from trainexport.runtime.native import gpu_capability
 
 
 def has_compiler() -> bool:
-    return shutil.which(os.environ.get("CXX") or {"darwin": "clang++", "win32": "cl"}.get(sys.platform, "g++")) is not None
+    return (
+        shutil.which(os.environ.get("CXX") or {"darwin": "clang++", "win32": "cl"}.get(sys.platform, "g++")) is not None
+    )
 
 
 def require_compiler() -> None:
@@ -30,7 +32,9 @@ def require_compiler() -> None:
         )
 
 
-def compile_into(folder: Path, device: Any, example: dict[str, torch.Tensor] | None = None) -> None:
+def compile_into(
+    folder: Path, device: Any, example: dict[str, torch.Tensor] | None = None, parallel: bool = False
+) -> None:
     """Add a library for this machine to an artifact that is not in place yet, and check it against the graphs."""
     from trainexport.builder.native import check, compiler
 
@@ -40,17 +44,20 @@ def compile_into(folder: Path, device: Any, example: dict[str, torch.Tensor] | N
     prefix = f"native/{device.type}/"
     shutil.rmtree(folder / prefix, ignore_errors=True)
     (folder / prefix).mkdir(parents=True)
-    libraries = compiler.compile_entry(artifact, "step", device, prefix)
-    native = Native(libraries, str(torch.__version__), machine.platform_name(), machine.cpu_features(), gpu_capability(device))
+    entries = ("step", "gradients", "update") if parallel else ("step",)
+    libraries = tuple(each for entry in entries for each in compiler.compile_entry(artifact, entry, device, prefix))
+    native = Native(
+        libraries, str(torch.__version__), machine.platform_name(), machine.cpu_features(), gpu_capability(device)
+    )
     kept = {name: file for name, file in artifact.manifest.files.items() if not name.startswith(prefix)}
     writer.seal(folder, replace(artifact.manifest, files=kept, native=artifact.manifest.native | {device.type: native}))  # type: ignore[operator]
-    check.against_graphs(Artifact(folder), device, example)
+    check.against_graphs(Artifact(folder), device, example, parallel)
 
 
-def add_native(path: StrPath, device: Any = "cpu") -> None:
+def add_native(path: StrPath, device: Any = "cpu", parallel: bool = False) -> None:
     """Compile an existing artifact for this machine. It is unchanged if that fails."""
     find_device(device)
     artifact = Artifact(path)
     require_compiler()
     with writer.amending(artifact) as folder:
-        compile_into(folder, device)
+        compile_into(folder, device, None, parallel)

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from trainexport.artifact import sizes
+from trainexport.artifact import edit, sizes
 from trainexport.artifact.graph import Graph
 from trainexport.artifact.manifest import SIGNATURE_OF, Library
 from trainexport.artifact.reader import Artifact
@@ -44,10 +44,18 @@ def _conditions(mode: Any, dims: dict[str, Any]) -> tuple[str, ...]:
 
 def _compile(graph: Graph, signature: Signature, device: torch.device, path: Path) -> tuple[str, ...]:
     mode = torch_internals.new_fake_mode()
-    dims = {name: torch_internals.new_size(mode, name, dim.example, 2, dim.max) for name, dim in signature.dims.items()}
+    dims = {
+        name: torch_internals.new_size(mode, name, dim.example, 2, dim.max)
+        for name, dim in signature.dims.items()
+        if name in edit.names_in(graph)
+    }
     with mode:
         fakes = [
-            torch.empty([sizes.evaluate(n, dims) for n in port.value.dims], dtype=getattr(torch, port.value.dtype), device=device)
+            torch.empty(
+                [sizes.evaluate(n, dims) for n in port.value.dims],
+                dtype=getattr(torch, port.value.dtype),
+                device=device,
+            )
             for port in graph.inputs
         ]
     inductor_internals.compile_package(inductor_internals.trace(_in_place(graph, device), fakes, mode), fakes, path)
@@ -56,7 +64,7 @@ def _compile(graph: Graph, signature: Signature, device: torch.device, path: Pat
 
 def compile_entry(artifact: Artifact, entry: Any, device: torch.device, prefix: str) -> tuple[Library, ...]:
     graph = aliasing.own_outputs(pipeline.for_device(checked_graph(artifact, entry), device))
-    signature, file = artifact.manifest.signatures[SIGNATURE_OF[entry]], f"{prefix}{entry}.pt2"
+    signature, file = artifact.manifest.signatures[SIGNATURE_OF.get(entry, "train")], f"{prefix}{entry}.pt2"
     try:
         return (Library(entry, file, _compile(graph, signature, device, artifact.folder / file)),)
     except Exception as error:

@@ -1,6 +1,7 @@
 """Every private Inductor name that compiling the native library relies on."""
 
 import tempfile
+import warnings
 import zipfile
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -27,7 +28,8 @@ def trace(function: Callable[..., Any], fakes: Sequence[torch.Tensor], mode: Any
 
 def compile_package(module: torch.fx.GraphModule, fakes: Sequence[torch.Tensor], path: Path) -> None:
     """Write an AOTInductor package, less its C++ sources: they hold this machine's paths and are not loaded."""
-    with tempfile.TemporaryDirectory() as scratch, torch.no_grad():
+    with tempfile.TemporaryDirectory() as scratch, torch.no_grad(), warnings.catch_warnings():
+        warnings.simplefilter("ignore", FutureWarning)  # torch's, about its own code
         files = torch._inductor.aot_compile(module, tuple(fakes), options=dict(_OPTIONS))
         whole = Path(scratch, "model.pt2")
         package_aoti(str(whole), files)  # type: ignore[arg-type]

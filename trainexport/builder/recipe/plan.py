@@ -63,6 +63,7 @@ class Plan:
                 },
                 {key: group.steps_taken(key) for key in group.parameters},
                 schedule.description if (schedule := self.schedule_of(group)) else "",
+                schedule.scheduler.last_epoch if schedule else 0,
             )
             for group in self.groups
         )

@@ -167,7 +167,8 @@ def rmsprop(
 
 def adafactor(
     param: Tensor, grad: Tensor, row_var: Tensor | None, col_var: Tensor | None, variance: Tensor | None,
-    step: Tensor, lr: Tensor, beta2_decay: float, eps1: float, eps2: float, d: float, weight_decay: float, maximize: bool,
+    step: Tensor, lr: Tensor,
+    beta2_decay: float, eps1: float, eps2: float, d: float, weight_decay: float, maximize: bool,
 ) -> list[Tensor]:  # fmt: skip
     """A matrix has a ``row_var`` and a ``col_var``; a vector has a ``variance``."""
     grad, count = -grad if maximize else grad, step.to(torch.float64)

@@ -3,13 +3,15 @@
 import itertools
 from collections.abc import Iterator, Mapping
 
-import torch
+import numpy as np
 
 from trainexport.artifact import sizes
 from trainexport.artifact.signature import Signature
-from trainexport.builder.capture.batch import Tensors
+from trainexport.artifact.tensors import numpy_dtype
+from trainexport.runtime.backend import Array
 
 Dims = dict[str, int]
+Tensors = dict[str, Array]
 _MAX_GROWTH = 64  # a size this many times the example's is too costly to try
 
 
@@ -25,8 +27,8 @@ def resampled(signature: Signature, example: Tensors, dims: Mapping[str, int], s
         for axis, size in enumerate(declared.shape):
             if isinstance(size, str):
                 wanted, had = int(sizes.evaluate(size, dims)), tensor.shape[axis]
-                tensor = tensor.index_select(axis, (torch.arange(wanted) + (0 if axis else shift)) % had)
-        found[key] = tensor
+                tensor = tensor[(*[slice(None)] * axis, [(n + (0 if axis else shift)) % had for n in range(wanted)])]
+        found[key] = tensor.contiguous() if hasattr(tensor, "contiguous") else tensor
     return found
 
 
@@ -70,10 +72,10 @@ def is_exception(constraint: str) -> bool:
 
 def made_up(signature: Signature, seed: int) -> Tensors:
     """A batch for when the example is gone. Its integers are 0 and 1, which suit labels, ids and masks alike."""
-    generator, dims = torch.Generator().manual_seed(seed), example_dims(signature)
+    generator, dims = np.random.RandomState(seed), example_dims(signature)
     found = {}
     for key, declared in signature.tensors.items():
-        dtype = getattr(torch, declared.dtype)
-        values = torch.rand([sizes.evaluate(size, dims) for size in declared.shape], generator=generator)
-        found[key] = (values if dtype.is_floating_point or dtype.is_complex else values < 0.75).to(dtype)
+        values = generator.random_sample([sizes.evaluate(size, dims) for size in declared.shape])
+        is_whole = "float" not in declared.dtype and "complex" not in declared.dtype
+        found[key] = np.asarray(values < 0.75 if is_whole else values).astype(numpy_dtype(declared.dtype))
     return found

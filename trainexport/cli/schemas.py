@@ -1,6 +1,6 @@
 """JSON Schemas, generated from the classes that the code reads and writes.
 
-``python -m trainexport.artifact.schemas FOLDER`` writes them.
+``python -m trainexport.cli.schemas FOLDER`` writes them.
 """
 
 import json
@@ -9,10 +9,19 @@ from pathlib import Path
 
 import msgspec
 
+from trainexport.artifact.checkpoint import Header
 from trainexport.artifact.graph import Graph
 from trainexport.artifact.manifest import Manifest
+from trainexport.cli.recipe_file import RecipeFile
+from trainexport.inspection.summary import Summary
 
-DOCUMENTS: dict[str, type] = {"manifest": Manifest, "graph": Graph}
+DOCUMENTS: dict[str, type] = {
+    "manifest": Manifest,
+    "graph": Graph,
+    "checkpoint": Header,
+    "recipe": RecipeFile,
+    "inspect": Summary,
+}
 
 
 def render(kind: type) -> str:

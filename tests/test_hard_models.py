@@ -1,0 +1,52 @@
+import pytest
+from fake_cuda import run_on_fake_cuda
+
+from cases.hard_models import CASES
+from cases.survey import outcome
+
+REFUSED = {
+    "python_counter": "'calls'",
+    "python_random": "hard_models.py",
+    "custom_op": "custom operator",
+    "cond": "torch.where",
+    "ctc": "build_stage",
+    "embedding_sparse": "sparse=False",
+    "input_int_varies": "as a tensor",
+    "dyn_gru_time": "pins its batch size",
+    "dyn_branch": "another path at size 1",
+}
+# Their own forward passes need a value on the host.
+SYNCHRONISING = {"mask_rows", "item_scale"}
+# torch.export erases these and leaves no sign in the program or in the code that it ran through.
+TRACELESS = {"hook_parameter", "hook_post_accumulate", "hook_module_backward", "python_random"}
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_module_matches_eager_or_is_refused(name, out):
+    found = outcome(name, "module", out)
+    if name in REFUSED:
+        assert found.verdict.startswith("refused") and REFUSED[name] in found.detail, found
+        return
+    assert found.verdict == "matches", found
+    assert run_on_fake_cuda(out).synchronisations == 1 or name in SYNCHRONISING
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", CASES)
+def test_program_is_never_silently_wrong_where_there_is_a_sign(name, out):
+    found = outcome(name, "program", out)
+    assert found.verdict != "WRONG" or name in TRACELESS, found
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", CASES)
+def test_program_with_a_reference_is_never_wrong(name, out):
+    found = outcome(name, "reference", out)
+    assert found.verdict in ("matches", "refused", "refused a batch", "not exported"), found
+
+
+@pytest.mark.parametrize("name", ["fn_straight_through", "hook_tensor"])
+def test_what_export_erased_draws_a_warning_and_with_a_reference_a_refusal(name, out):
+    assert outcome(name, "program", out).verdict == "warned"
+    found = outcome(name, "reference", out)
+    assert found.verdict == "refused" and "the gradient of 'first." in found.detail

@@ -1,0 +1,209 @@
+import copy
+from functools import partial
+
+import pytest
+import torch
+from helpers import build_small, cross_entropy, labelled, small_model, snapshot
+from torch import nn, optim
+from torch.optim import lr_scheduler as schedules
+
+import trainexport
+from cases.oracle import assert_close, assert_gradients, weights_of
+from trainexport import BuildError, InputError
+
+
+def over_all(kind, **options):
+    return lambda model, lr: [kind(model.parameters(), lr=lr, **options)]
+
+
+def split(model):
+    return [[p for p in model.parameters() if (p.dim() == 2) == matrix] for matrix in (True, False)]
+
+
+def grouped(model, lr):
+    matrices, rest = split(model)
+    return [
+        optim.AdamW([{"params": matrices}, {"params": rest, "weight_decay": 0, "lr": lr / 3, "betas": (0.5, 0.9)}], lr)
+    ]
+
+
+def muon(model, lr, **options):
+    return [optim.Muon(split(model)[0], lr, **options), optim.AdamW(split(model)[1], lr)]
+
+
+def warm_up(optimizer):
+    from transformers import get_cosine_schedule_with_warmup
+
+    return get_cosine_schedule_with_warmup(optimizer, 5, 25)
+
+
+def sequential(optimizer):
+    parts = [schedules.LinearLR(optimizer, 0.1, total_iters=6), schedules.CosineAnnealingLR(optimizer, 20)]
+    return schedules.SequentialLR(optimizer, parts, [6])
+
+
+ADAMW, MOMENTUM = over_all(optim.AdamW), over_all(optim.SGD, momentum=0.9)
+RECIPES = {
+    "sgd": {"make": over_all(optim.SGD, weight_decay=0.01)},
+    "sgd dampened": {"make": over_all(optim.SGD, momentum=0.8, dampening=0.3, maximize=True)},
+    "sgd nesterov": {"make": over_all(optim.SGD, momentum=0.9, nesterov=True, weight_decay=0.01)},
+    "adam": {"make": over_all(optim.Adam, betas=(0.8, 0.9), eps=1e-3, weight_decay=0.1, amsgrad=True)},
+    "adamw groups": {"make": grouped},
+    "adagrad": {"make": over_all(optim.Adagrad, lr_decay=0.1, weight_decay=0.01, initial_accumulator_value=0.2)},
+    "adadelta": {"make": over_all(optim.Adadelta, rho=0.8, weight_decay=0.01, maximize=True)},
+    "adamax": {"make": over_all(optim.Adamax, weight_decay=0.01)},
+    "nadam": {"make": over_all(optim.NAdam, weight_decay=0.01, momentum_decay=0.05, decoupled_weight_decay=True)},
+    "radam": {"make": over_all(optim.RAdam, betas=(0.9, 0.95), weight_decay=0.01)},
+    "rmsprop": {"make": over_all(optim.RMSprop)},
+    "rmsprop centred": {"make": over_all(optim.RMSprop, momentum=0.5, centered=True, weight_decay=0.01)},
+    "adafactor": {"make": over_all(optim.Adafactor, weight_decay=0.01)},
+    "muon with adamw": {"make": muon},
+    "muon matched": {"make": partial(muon, nesterov=False, adjust_lr_fn="match_rms_adamw")},
+    "adamw that has stepped": {"earlier": 4, "schedule": lambda o: schedules.StepLR(o, 3, 0.8)},
+    "sgd that has stepped": {"make": over_all(optim.SGD, momentum=0.8, dampening=0.3), "earlier": 2},
+    "multi-step": {"schedule": lambda o: schedules.MultiStepLR(o, [4, 9, 9], 0.5)},
+    "exponential": {"make": grouped, "schedule": lambda o: schedules.ExponentialLR(o, 0.9)},
+    "linear": {"schedule": lambda o: schedules.LinearLR(o, 0.2, 0.9, 12)},
+    "cosine": {"schedule": lambda o: schedules.CosineAnnealingLR(o, 12, 1e-3)},
+    "one-cycle": {"schedule": lambda o: schedules.OneCycleLR(o, o.defaults["lr"], 31)},
+    "one-cycle sgd": {
+        "make": MOMENTUM,
+        "schedule": lambda o: schedules.OneCycleLR(o, o.defaults["lr"], 31, three_phase=True),
+    },
+    "sequential": {"schedule": sequential},
+    "lambda": {"schedule": lambda o: schedules.LambdaLR(o, lambda n: 1 / (1 + n % 7)), "total_steps": 40},
+    "warm-up": {"schedule": warm_up},
+    "clip by norm": {"make": MOMENTUM, "clip_grad_norm": 0.1},
+    "clip by value": {"make": MOMENTUM, "clip_grad_value": 0.02},
+    "accumulate": {"accumulate": 4, "clip_grad_norm": 0.2, "schedule": lambda o: schedules.ExponentialLR(o, 0.8)},
+    "skip": {"skip_nonfinite": True, "accumulate": 2},
+    "autocast": {"autocast": "bfloat16"},
+}
+
+
+def eager_update(model, optimizers, schedulers, sums, count, options):
+    for name, parameter in model.named_parameters():
+        parameter.grad = sums[name] / count
+    if "clip_grad_value" in options:
+        nn.utils.clip_grad_value_(model.parameters(), options["clip_grad_value"])
+    total = (
+        nn.utils.clip_grad_norm_(model.parameters(), options["clip_grad_norm"]) if "clip_grad_norm" in options else None
+    )
+    for each in (*optimizers, *schedulers):
+        each.step()
+    return total
+
+
+@pytest.mark.parametrize(
+    "backend", ["fx", pytest.param("onnx", marks=pytest.mark.slow), pytest.param("native", marks=pytest.mark.slow)]
+)
+@pytest.mark.parametrize("name", RECIPES)
+def test_thirty_steps_match_the_eager_loop(name, backend, out):
+    for lr in (0.01, 3.0) if backend != "native" else (3.0,):
+        options = dict(RECIPES[name])
+        model, schedule = small_model(), options.pop("schedule", None)
+        optimizers = options.pop("make", ADAMW)(model, lr)
+        schedulers = [schedule(optimizers[0])] if schedule else []
+        for _ in range(options.pop("earlier", 0)):
+            model.zero_grad()
+            cross_entropy(model, *labelled()).backward()
+            for each in (*optimizers, *schedulers):
+                each.step()
+        build_small(
+            out,
+            model,
+            optimizer=optimizers,
+            scheduler=schedulers,
+            **options,
+            **({} if backend == "fx" else {backend: True}),
+        )
+        follow(trainexport.load(out, backend=backend), model, optimizers, schedulers, options, backend, name)
+
+
+def follow(trainer, model, optimizers, schedulers, options, backend, name):
+    sums, count, start = {}, 0, weights_of(trainer)
+    # Where bfloat16 rounds depends on how a backend fuses operators.
+    rounded = backend != "fx" and ("autocast" in options or "muon" in name)
+    for step in range(30):
+        x, y = labelled(3 + step % 5)
+        # The weights start afresh, so that a huge rate cannot saturate the model. The optimizer's state runs on.
+        for side in (model, trainer):
+            side.load_state_dict(start)
+        if "skip_nonfinite" in options and step % 7 == 3:
+            result = trainer.step(x * float("inf"), y)
+            assert result.skipped and not result.updated
+        model.zero_grad()
+        with torch.autocast("cpu", enabled="autocast" in options):
+            loss = cross_entropy(model, x, y)
+        loss.backward()
+        gradients = {key: torch.as_tensor(value) for key, value in trainer.gradients(x, y).items()}
+        assert_gradients(gradients, model, 0.05 if rounded else 1e-4)
+        sums, count = {key: value + sums.get(key, 0) for key, value in gradients.items()}, count + 1
+        result = trainer.step(x, y)
+        assert_close("the loss", result.loss, loss, relative=0.01 if rounded else 1e-5)
+        assert result.updated == (count == options.get("accumulate", 1))
+        if step == 29 and not result.updated:
+            result = trainer.flush()
+        if result.updated:
+            total, sums, count = eager_update(model, optimizers, schedulers, sums, count, options), {}, 0
+            assert (
+                result.grad_norm is None
+                if total is None
+                else float(result.grad_norm) == pytest.approx(float(total), 1e-4)
+            )
+        rates = [group["lr"] for each in optimizers for group in each.param_groups]
+        assert trainer.lr == pytest.approx(rates if len(rates) > 1 else rates[0], rel=1e-9, abs=1e-15)
+        for key, value in weights_of(trainer).items():
+            assert_close(key, value - start[key], model.state_dict()[key] - start[key], 5e-7, 0.25 if rounded else 2e-4)
+    assert trainer.flush() is None
+
+
+def test_the_learning_rate_can_be_set_for_each_group(out, tmp_path):
+    model = small_model()
+    trainer = trainexport.load(build_small(out, model, optimizer=grouped(model, 0.3)))
+    trainer.lr = 0.5
+    trainer.lr[1] = 0
+    assert trainer.lr == [0.5, 0.0]
+    trainer.step(*labelled())
+    moved = {key for key, value in trainer.state_dict().items() if not torch.equal(value, model.state_dict()[key])}
+    assert moved == {"0.weight", "2.weight"}
+    before = snapshot(trainer, tmp_path)
+    for bad in ([0.1], [0.1, -1], float("nan"), "0.1", None):
+        with pytest.raises(InputError):
+            trainer.lr = bad
+    assert snapshot(trainer, tmp_path) == before
+
+
+def test_other_optimizers_are_refused_by_name(out):
+    class Lookahead(optim.AdamW):
+        def step(self, closure=None):
+            return super().step(closure)
+
+    model = small_model()
+    for kind in (optim.LBFGS, optim.Rprop, Lookahead):
+        with pytest.raises(BuildError, match=kind.__name__):
+            build_small(out, model, optimizer=kind(model.parameters()))
+
+
+@pytest.mark.parametrize("name", ["adamw that has stepped", "one-cycle sgd", "nadam", "adafactor", "muon with adamw"])
+def test_training_state_goes_back_into_torch(name, out):
+    def made(model):
+        optimizers = RECIPES[name].get("make", ADAMW)(model, 0.05)
+        return optimizers, [RECIPES[name]["schedule"](optimizers[0])] if "schedule" in RECIPES[name] else []
+
+    model = small_model()
+    trainer = trainexport.load(
+        build_small(out, model, **dict(zip(("optimizer", "scheduler"), made(model), strict=True)))
+    )
+    for _ in range(5):
+        trainer.step(*labelled())
+    model = copy.deepcopy(model)
+    optimizers, schedulers = made(model)
+    trainer.copy_to(model, optimizers, schedulers)
+    for _ in range(3):
+        batch = labelled()
+        eager_update(model, optimizers, schedulers, trainer.gradients(*batch), 1, {})
+        trainer.step(*batch)
+    torch.testing.assert_close(trainer.state_dict(), dict(model.state_dict()))
+    with pytest.raises(InputError, match="group"):
+        trainer.copy_to(model, optim.Adagrad(model.parameters()))

@@ -1,0 +1,111 @@
+"""A checkpoint: one safetensors file with the state that training changes, and a header in its metadata."""
+
+import hashlib
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any, Literal
+
+import msgspec
+from safetensors import SafetensorError
+
+from trainexport.artifact import atomic
+from trainexport.artifact.graph import Record
+from trainexport.artifact.manifest import FORMAT_VERSION, MANIFEST, Manifest, Sha256
+from trainexport.artifact.tensors import TensorFile
+from trainexport.errors import ArtifactError, InputError, first_line
+
+KEY = "trainexport"
+_UNSEALED = "0" * 64
+
+
+class Header(Record, frozen=True):
+    """``sha256`` is the digest of the whole file as it was while this field held 64 zeros."""
+
+    format: Literal["trainexport-checkpoint"]
+    version: int
+    artifact: Sha256
+    sha256: Sha256
+    notes: dict[str, Any] = {}
+
+
+def changing_keys(manifest: Manifest) -> list[str]:
+    """The state that every checkpoint holds. It may also hold frozen weights that were replaced."""
+    return [key for key, state in manifest.state.items() if state.written or state.role in ("optimizer", "random")]
+
+
+def _digest(path: Path, recorded: str) -> tuple[str, int]:
+    """The digest with zeros in place of the recorded one, and where that stands."""
+    with path.open("rb") as file:
+        start = file.read(8)
+        start += file.read(int.from_bytes(start, "little"))
+        at = max(start.find(recorded.encode(), start.find(b"sha256")), 0)
+        digest = hashlib.sha256(start[:at] + _UNSEALED.encode() + start[at + 64 :])
+        while chunk := file.read(1 << 20):
+            digest.update(chunk)
+    return digest.hexdigest(), at
+
+
+def check_destination(path: Path) -> None:
+    if path.is_dir():
+        raise InputError(f"Expected the path of a file to write, and {path} is a folder.")
+    if path.name in ("weights.safetensors", MANIFEST) and (path.parent / MANIFEST).exists():
+        raise InputError(f"{path} is part of an artifact, which writing there would destroy. Choose another path.")
+
+
+def write_safetensors(path: Path, save: Callable[[Path], None]) -> None:
+    """``save`` writes a file, which then takes the path's place."""
+    check_destination(path)
+    try:
+        with atomic.replacing_file(path) as file:
+            save(file)
+    except (OSError, SafetensorError) as error:
+        raise ArtifactError(f"Cannot write {path}: {first_line(error)}. What was there before is unchanged.") from error
+
+
+def write(
+    path: Path, manifest: Manifest, notes: Mapping[str, Any], save: Callable[[Path, dict[str, str]], None]
+) -> None:
+    try:
+        header = msgspec.json.encode(
+            Header("trainexport-checkpoint", FORMAT_VERSION, manifest.id, _UNSEALED, {**notes})
+        )
+        msgspec.json.decode(header, type=Header)
+    except (TypeError, msgspec.MsgspecError) as error:
+        raise InputError(f"Expected the notes to be a mapping that JSON can hold: {first_line(error)}.") from None
+
+    def sealed(file: Path) -> None:
+        save(file, {KEY: header.decode()})
+        digest, at = _digest(file, _UNSEALED)
+        with file.open("r+b") as opened:
+            opened.seek(at)
+            opened.write(digest.encode())
+
+    write_safetensors(path, sealed)
+
+
+def _read_header(file: TensorFile) -> Header:
+    if KEY not in file.metadata:
+        raise ArtifactError(f"{file.path} is not a checkpoint. If it holds plain weights, use load_state_dict.")
+    try:
+        version = msgspec.json.decode(file.metadata[KEY], type=dict).get("version")
+        if isinstance(version, int) and version > FORMAT_VERSION:
+            raise ArtifactError(f"{file.path} has format version {version}, which is newer. Upgrade trainexport.")
+        return msgspec.json.decode(file.metadata[KEY], type=Header)
+    except (msgspec.DecodeError, ValueError, RecursionError) as error:
+        raise ArtifactError(f"{file.path} has a damaged header ({first_line(error)}).") from None
+
+
+def read(path: Path, manifest: Manifest, framework: str) -> tuple[TensorFile, Header]:
+    """The file, once it has proved to be whole and to belong to this artifact."""
+    file = TensorFile(path, framework)
+    header = _read_header(file)
+    if header.artifact != manifest.id:
+        raise ArtifactError(
+            f"{path} is a checkpoint of another artifact (id {header.artifact[:12]}, not {manifest.id[:12]}). "
+            "To carry weights over, write them with `trainexport weights` and use load_state_dict."
+        )
+    if _digest(path, header.sha256)[0] != header.sha256:
+        raise ArtifactError(f"{path} does not match its own checksum, so it was altered or damaged.")
+    replaced = [key for key in file.keys if key in manifest.state and manifest.state[key].keys]
+    file.expect({key: manifest.state[key] for key in (*changing_keys(manifest), *replaced)})
+    return file, header

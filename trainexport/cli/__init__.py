@@ -1,0 +1,42 @@
+"""The ``trainexport`` command. Each subcommand imports what it needs when it runs, so that only some load torch."""
+
+import sys
+import warnings
+from typing import Annotated, Any
+
+import typer
+
+import trainexport
+from trainexport.cli import add_onnx, build, compile, inspect, train, verify, weights
+from trainexport.cli.terminal import say
+
+app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
+for _command in (build.build, train.train, inspect.inspect, verify.verify, compile.compile, weights.weights):
+    app.command()(_command)
+app.command("onnx")(add_onnx.add_onnx)
+
+
+@app.callback(invoke_without_command=True)
+def _options(version: Annotated[bool, typer.Option("--version", help="Print the version.")] = False) -> None:
+    """Export a PyTorch model's whole training step, and train from it without the model's code."""
+    if version:
+        print(f"trainexport {trainexport.__version__}")
+        raise typer.Exit
+
+
+def main() -> None:
+    """Exits with 1 after one of our own errors, and with 2 after a mistake in the command line."""
+    usual = warnings.showwarning
+
+    def show(message: Any, category: type[Warning], *rest: Any, **named: Any) -> None:
+        if issubclass(category, trainexport.BuildWarning):
+            return say(f"Warning: {message}")
+        usual(message, category, *rest, **named)
+
+    with warnings.catch_warnings():
+        warnings.showwarning = show
+        try:
+            app(prog_name="trainexport")
+        except trainexport.Error as error:
+            say(f"Error: {error}")
+            sys.exit(1)

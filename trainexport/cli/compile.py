@@ -1,0 +1,19 @@
+"""``trainexport compile``"""
+
+from typing import Annotated
+
+from typer import Option
+
+from trainexport.cli.terminal import ArtifactPath, Device, say
+
+
+def compile(
+    artifact: ArtifactPath,
+    device: Device = "cpu",
+    parallel: Annotated[bool, Option("--parallel", help="Also compile the two halves that several ranks run.")] = False,
+) -> None:
+    """Add the native library for this machine. This needs a C++ compiler, and not the model."""
+    from trainexport.builder.native import add_native
+
+    add_native(artifact, device, parallel)
+    say(f"Compiled {artifact} for {device}. Train with --backend native.")

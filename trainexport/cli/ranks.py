@@ -1,0 +1,56 @@
+"""The other processes of a job that torchrun started, if there are any."""
+
+import contextlib
+import os
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from datetime import timedelta
+from typing import Any
+
+from trainexport.errors import Error, first_line
+
+_PATIENCE = timedelta(minutes=10)  # for a rank that is alive but silent; a dead one closes its connections
+
+
+@dataclass(frozen=True)
+class Ranks:
+    device: str
+    group: Any = None
+    rank: int = 0
+    count: int = 1
+
+    def total(self, numbers: Sequence[float]) -> list[float]:
+        """Each number, summed over the ranks."""
+        if self.group is None:
+            return list(numbers)
+        import torch
+
+        from trainexport.runtime.parallel import talking
+
+        tensor = torch.tensor(numbers, dtype=torch.float64, device=self.device)
+        with talking():
+            torch.distributed.all_reduce(tensor, group=self.group)
+        return tensor.tolist()
+
+
+@contextlib.contextmanager
+def joined(device: str) -> Iterator[Ranks]:
+    if int(os.environ.get("WORLD_SIZE", "1")) < 2:
+        yield Ranks(device)
+        return
+    import torch
+    import torch.distributed as dist
+
+    from trainexport.runtime.fx import find_device
+
+    found = find_device(f"cuda:{os.environ.get('LOCAL_RANK', '0')}" if device == "cuda" else device)
+    if found.type == "cuda":
+        torch.cuda.set_device(found)
+    try:
+        dist.init_process_group("nccl" if found.type == "cuda" else "gloo", timeout=_PATIENCE)
+    except (RuntimeError, ValueError) as error:
+        raise Error(f"WORLD_SIZE is set, but the ranks cannot meet: {first_line(error)}") from error
+    try:
+        yield Ranks(str(found), dist.group.WORLD, dist.get_rank(), dist.get_world_size())
+    finally:
+        dist.destroy_process_group()

@@ -1,0 +1,79 @@
+"""What a training run shows as it goes: a progress bar, a line for each epoch, and a JSON Lines log."""
+
+import contextlib
+import json
+import math
+from collections.abc import Iterator
+from pathlib import Path
+from typing import IO, Any
+
+from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
+
+from trainexport.errors import InputError
+
+
+def _is_before(line: bytes, step: int) -> bool:
+    try:
+        return line.endswith(b"\n") and json.loads(line)["step"] <= step
+    except (ValueError, LookupError, TypeError):
+        return False
+
+
+def _open_log(path: Path, step: int) -> IO[str]:
+    """Records past the resumed step go, as those steps are taken again. Any other earlier file is moved aside."""
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        if path.is_file() and path.stat().st_size:
+            with path.open("r+b") as file:
+                kept = 0
+                while step and _is_before(line := file.readline(), step):
+                    kept += len(line)
+                if kept:
+                    file.truncate(kept)
+            if not kept:
+                path.replace(path.with_name(f"{path.name}.previous"))
+        return path.open("a", buffering=1)
+    except OSError as error:
+        raise InputError(f"Cannot write the log {path}: {error.strerror}.") from None
+
+
+class Reporter:
+    def __init__(self, progress: Progress, log: IO[str] | None, steps: int, done: int) -> None:
+        self._progress, self.log = progress, log
+        self._task = progress.add_task("", total=steps, completed=done)
+
+    def _record(self, record: dict[str, Any]) -> None:
+        if self.log:
+            finite = {k: None if isinstance(v, float) and not math.isfinite(v) else v for k, v in record.items()}
+            try:
+                self.log.write(json.dumps(finite) + "\n")
+            except OSError as error:
+                raise InputError(f"Cannot write the log {self.log.name}: {error.strerror}.") from None
+
+    def step(self, **record: Any) -> None:
+        self._record(record)
+        text = f"epoch {record['epoch']}  loss {record['loss']:.4f}"
+        self._progress.update(self._task, completed=record["step"], description=text)
+
+    def epoch(self, **record: Any) -> None:
+        self._record(record)
+        figures = (
+            f"{name.replace('_', ' ')} {value:.4f}" for name, value in record.items() if isinstance(value, float)
+        )
+        print(f"epoch {record['epoch']}: {', '.join(figures)}", flush=True)
+
+
+@contextlib.contextmanager
+def reporting(log: Path | None, steps: int, done: int, shown: bool) -> Iterator[Reporter]:
+    columns = (TextColumn("{task.description}"), BarColumn(), MofNCompleteColumn(), TimeRemainingColumn())
+    console = Console(stderr=True)
+    with contextlib.ExitStack() as stack:
+        file = _open_log(log, done) if log and shown else None
+        if file:
+            stack.enter_context(contextlib.suppress(OSError))  # a failed write has been reported already
+            stack.enter_context(file)
+        bar = Progress(
+            *columns, console=console, disable=not shown, refresh_per_second=4, redirect_stdout=Console().is_terminal
+        )
+        yield Reporter(stack.enter_context(bar), file, steps, done)

@@ -1,0 +1,50 @@
+"""``trainexport train``"""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from typer import Option
+
+from trainexport.cli.terminal import ArtifactPath, Decimal, Device, Mapped, decimal_mark, pairs
+
+
+def train(
+    artifact: ArtifactPath,
+    data: Annotated[list[Path], Option(help="A .npz, .npy, safetensors or CSV file. Repeat it for one file an input.")],
+    epochs: Annotated[int, Option(min=1, help="Passes over the data, counting those before --resume.")] = 1,
+    batch_size: Annotated[
+        int | None, Option(min=1, help="Rows for each step and rank. 32 if the artifact allows.")
+    ] = None,
+    validation: Annotated[
+        list[Path] | None, Option("--validation", "--val-data", help="Data to evaluate on after each epoch.")
+    ] = None,
+    checkpoint: Annotated[
+        Path | None, Option(help="Where the result goes. By default ARTIFACT.checkpoint.safetensors, here.")
+    ] = None,
+    checkpoint_every: Annotated[
+        int | None, Option(min=1, help="Save after this many steps. By default every minute, and at the end.")
+    ] = None,
+    resume: Annotated[bool, Option("--resume", help="Continue from the checkpoint, at its place in the data.")] = False,
+    log: Annotated[Path | None, Option(help="A JSON Lines file, with a record for each step and epoch.")] = None,
+    lr: Annotated[float | None, Option(help="Set the learning rate before the first step.")] = None,
+    seed: Annotated[int | None, Option(help="For dropout and the order of the rows. 0 by default.")] = None,
+    shuffle: Annotated[bool, Option(help="Take the rows in a new order in each epoch.")] = True,
+    backend: Annotated[str, Option(help="fx, native or onnx.")] = "fx",
+    device: Device = "cpu",
+    map_: Mapped = None,
+    decimal: Decimal = None,
+) -> None:
+    """Train an artifact on a data file. Under torchrun, each rank takes its share of every batch."""
+    from trainexport.cli.loop import Run, Settings
+    from trainexport.cli.ranks import joined
+
+    settings = Settings(
+        artifact, data, validation or [], pairs(map_, "--map"), decimal_mark(decimal), epochs, batch_size,
+        checkpoint or Path(f"{artifact.absolute().name.removesuffix('.zip')}.checkpoint.safetensors"),
+        checkpoint_every, resume, log, lr, seed, shuffle, backend,
+    )  # fmt: skip
+    with joined(device) as ranks:
+        stopped_by = Run(settings, ranks).train()
+    if stopped_by:
+        raise typer.Exit(128 + stopped_by)

@@ -1,0 +1,107 @@
+"""``trainexport verify``"""
+
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+from typer import Option
+
+from trainexport.artifact.reader import Artifact
+from trainexport.cli.terminal import ArtifactPath, Decimal, Device, Mapped, decimal_mark, pairs
+from trainexport.errors import ArtifactError
+from trainexport.inspection.code import plain
+
+DISAGREES = 3
+_BATCHES = 3
+
+
+def _check_files(artifact: Artifact, has_torch: bool) -> None:
+    for name in artifact.manifest.files:
+        artifact.checked_path(name)
+    artifact.weights("numpy")
+    for entry in artifact.manifest.entry_points:
+        artifact.graph(entry)
+        if has_torch:
+            from trainexport.runtime.fx import checked_graph
+
+            checked_graph(artifact, entry)
+
+
+def _batches(artifact: Artifact, data: list[Path], chosen: dict[str, str], decimal: str | None) -> list[Any]:
+    """The first few, as tensors by input and as a step's arguments."""
+    from trainexport.data.batches import Batches, allowed_sizes
+    from trainexport.data.dataset import open_dataset
+
+    signature = artifact.manifest.signatures["train"]
+    dataset, (smallest, example, _) = open_dataset(data, signature, chosen, decimal), allowed_sizes(signature)
+    batches = Batches.of(signature, len(dataset), max(smallest, min(example, len(dataset))))
+    rows = [batches.take(batches.order(None, 0), number) for number in range(min(_BATCHES, len(batches)))]
+    return [(dataset.tensors(each), dataset.batch(each)) for each in rows]
+
+
+def _verdicts(artifact: Artifact, batches: list[Any], device: str, native: bool) -> Iterator[tuple[str, bool, str]]:
+    from trainexport.inspection import agreement, availability
+    from trainexport.runtime.backend import open_backend
+    from trainexport.runtime.trainer import load
+
+    reasons = availability.why_not(artifact.manifest, device)
+    if reasons["fx"] and reasons["onnx"]:
+        raise ArtifactError(f"No backend can run {artifact.path} here: {reasons['fx']}, and {reasons['onnx']}.")
+    first = "onnx" if reasons["fx"] else "fx"
+    loss = float(load(artifact.path, backend=first).step(**batches[0][1]).loss)
+    yield f"{first} on cpu", loss == loss and abs(loss) != float("inf"), f"the reference, with a loss of {loss:.6g}"
+    reference = open_backend(artifact, first, "cpu")
+    reasons |= {} if native else {"native": "left out by --no-native"}
+    for name, reason in reasons.items():
+        if (name, device) == (first, "cpu"):
+            continue
+        if reason:
+            yield f"{name} on {device}", True, f"skipped: {reason}"
+            continue
+        pair, problem = agreement.Pair(artifact, open_backend(artifact, name, device), reference), None
+        for tensors, _ in batches:  # a ReLU on its edge may flip in one batch, and a wrong backend is wrong in all
+            try:
+                if (problem := pair.everything(tensors)) is None:
+                    break
+            except agreement.Refused as error:
+                problem = problem or f"the reference refuses the batch ({error})"
+        yield f"{name} on {device}", problem is None, f"DISAGREES: {problem}" if problem else "agrees"
+
+
+def verify(
+    artifact: ArtifactPath,
+    data: Annotated[
+        list[Path] | None, Option(help="A batch, in any format that train reads, to compare backends on.")
+    ] = None,
+    device: Device = "cpu",
+    native: Annotated[
+        bool, Option(help="With --data, run the native library too. It is code from the artifact.")
+    ] = True,
+    map_: Mapped = None,
+    decimal: Decimal = None,
+) -> None:
+    """Check an artifact's files and, given a batch, that its backends agree.
+
+    Exits with 0 if all is well, 1 for a damaged artifact or unusable data, 2 for a usage error, 3 for a disagreement.
+    """
+    from trainexport.inspection import availability
+
+    opened = Artifact(artifact)
+    has_torch = not availability.why_not(opened.manifest)["fx"]
+    _check_files(opened, has_torch)
+    if has_torch:
+        from trainexport.runtime.fx import find_device
+
+        find_device(device)
+    print(f"files: all {len(opened.manifest.files)} match their checksums, and the graphs are valid")
+    agreed = True
+    for where, passed, verdict in (
+        _verdicts(opened, _batches(opened, data, pairs(map_, "--map"), decimal_mark(decimal)), device, native)
+        if data
+        else ()
+    ):
+        print(plain(f"{where}: {verdict}"))
+        agreed = agreed and passed
+    if not agreed:
+        raise typer.Exit(DISAGREES)

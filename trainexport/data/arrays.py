@@ -1,0 +1,103 @@
+"""Named arrays from .npy, .npz and safetensors files, mapped into memory."""
+
+import json
+import math
+import shutil
+import struct
+import tempfile
+import tokenize
+import zipfile
+import zlib
+from pathlib import Path
+from typing import IO, Any
+
+import numpy as np
+from numpy.lib import format as npy
+
+from trainexport.artifact.tensors import DTYPES, TensorFile
+from trainexport.errors import ArtifactError, InputError, first_line
+
+_DAMAGE = (
+    OSError,
+    ValueError,
+    EOFError,
+    SyntaxError,
+    RuntimeError,
+    zipfile.BadZipFile,
+    zlib.error,
+    tokenize.TokenError,
+)
+
+
+def mapped(file: IO[bytes], dtype: Any, shape: tuple[int, ...], offset: int = 0, order: Any = "C") -> np.ndarray:
+    if not math.prod(shape):
+        return np.empty(shape, dtype)
+    return np.asarray(np.memmap(file, dtype, "r", offset, shape or (1,), order)).reshape(shape, order=order)  # type: ignore[call-overload]
+
+
+def _npy_at(file: IO[bytes], name: str) -> np.ndarray:
+    read_header = npy.read_array_header_1_0 if npy.read_magic(file) == (1, 0) else npy.read_array_header_2_0
+    shape, fortran, dtype = read_header(file)
+    if dtype.hasobject:
+        raise ValueError(f"{name!r} holds pickled Python objects, as rows of unequal length do; pad them to one length")
+    return mapped(file, dtype, shape, file.tell(), "F" if fortran else "C")
+
+
+def _npz(path: Path) -> dict[str, np.ndarray]:
+    found = {}
+    with zipfile.ZipFile(path) as archive, path.open("rb") as file:
+        for member in archive.infolist():
+            name = member.filename.removesuffix(".npy")
+            if name == member.filename or name.startswith("__MACOSX/"):
+                continue
+            if member.compress_type == zipfile.ZIP_STORED:
+                with archive.open(member) as packed:  # reading to the end checks the CRC
+                    while packed.read(1 << 22):
+                        pass
+                file.seek(member.header_offset + 26)  # the lengths of the local header's name and extra field
+                file.seek(sum(struct.unpack("<HH", file.read(4))), 1)
+                found[name] = _npy_at(file, name)
+                continue
+            with archive.open(member) as packed, tempfile.TemporaryFile() as unpacked:
+                shutil.copyfileobj(packed, unpacked)
+                unpacked.seek(0)
+                found[name] = _npy_at(unpacked, name)
+    if not found:
+        raise ValueError("it is a zip archive with no arrays, such as a spreadsheet or a torch.save file")
+    return found
+
+
+def _safetensors(path: Path) -> dict[str, np.ndarray]:
+    TensorFile(path, "numpy")  # the library checks the layout, but would copy each tensor
+    with path.open("rb") as file:
+        start = 8 + int.from_bytes(file.read(8), "little")
+        entries = json.loads(file.read(start - 8))
+        entries.pop("__metadata__", None)
+        for name, entry in entries.items():
+            if DTYPES.get(entry["dtype"]) in (None, "bfloat16"):
+                raise ValueError(f"{name!r} is of type {entry['dtype']}, which NumPy lacks; save it as float32")
+        return {
+            name: mapped(file, DTYPES[entry["dtype"]], tuple(entry["shape"]), start + entry["data_offsets"][0])
+            for name, entry in entries.items()
+        }
+
+
+def read_arrays(path: Path) -> dict[str, np.ndarray] | None:
+    """The file's arrays, or None if it is in none of these formats. A .npy file's one array has the file's name."""
+    try:
+        with path.open("rb") as file:
+            start = file.read(9)
+            file.seek(0)
+            if start.startswith(npy.MAGIC_PREFIX):
+                array = _npy_at(file, path.stem)
+                return {name: array[name] for name in array.dtype.names} if array.dtype.names else {path.stem: array}
+        if start.startswith(b"PK\x03\x04") or path.suffix.lower() == ".npz":
+            return _npz(path)
+        if start[6:] == b"\0\0{" or path.suffix.lower() == ".safetensors":
+            return _safetensors(path)
+        if path.suffix.lower() == ".npy":
+            raise ValueError("it does not start as a .npy file does")
+        return None
+    except (*_DAMAGE, ArtifactError) as error:
+        why = error.strerror if isinstance(error, OSError) and error.strerror else first_line(error).rstrip(".")
+        raise InputError(f"Cannot read {path}: {why}. Expected a .npz, .npy, safetensors or CSV file.") from None

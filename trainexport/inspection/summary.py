@@ -1,0 +1,221 @@
+"""What someone who is handed an artifact asks of it. No weights are read, unless there is a checkpoint to compare."""
+
+import math
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+import msgspec
+import numpy as np
+
+from trainexport.artifact import checkpoint as checkpoints
+from trainexport.artifact.graph import Graph, Node
+from trainexport.artifact.manifest import (
+    ACCUMULATED,
+    COUNTER,
+    SIGNATURE_OF,
+    UPDATES,
+    Recipe,
+    Verification,
+    graph_path,
+    group_state,
+)
+from trainexport.artifact.reader import Artifact, StrPath
+from trainexport.artifact.signature import Dim, TensorType
+from trainexport.errors import InputError, first_line
+from trainexport.inspection import availability, costs, memory, views
+
+_TIMELINE_POINTS = 400
+
+
+class Call(msgspec.Struct):
+    """What an entry point takes and gives."""
+
+    arguments: list[str]
+    inputs: dict[str, TensorType]
+    outputs: dict[str, TensorType]
+    dims: dict[str, Dim]
+    constraints: tuple[str, ...]
+
+
+class Weight(msgspec.Struct):
+    """A parameter or a buffer. ``tied_to`` has its other names."""
+
+    name: str
+    dtype: str
+    shape: tuple[int, ...]
+    size: int
+    trained: bool
+    why_untrained: str
+    tied_to: list[str]
+
+
+class Cost(msgspec.Struct):
+    """``bytes`` is what the operators read and write."""
+
+    operators: int = 0
+    flops: int = 0
+    bytes: int = 0
+
+
+class Memory(msgspec.Struct):
+    """An estimate, in bytes. ``timeline`` has the phase and the bytes above the resting state, through one step."""
+
+    resting: int
+    peak: int
+    timeline: list[tuple[str, int]]
+
+
+class Backend(msgspec.Struct):
+    available: bool
+    reason: str
+
+
+class Movement(msgspec.Struct):
+    """The norm of a layer's change since the build, and that over the norm of its weights then."""
+
+    distance: float | None
+    relative: float | None
+
+
+class Progress(msgspec.Struct):
+    """``step`` counts batches, and ``updates`` the optimizer's steps."""
+
+    step: int
+    updates: int
+    accumulated: int
+    lr: list[float | None]
+    notes: dict[str, Any]
+    moved: dict[str, Movement]
+
+
+class Summary(msgspec.Struct):
+    """The output of ``trainexport inspect --json``. Costs and memory are for one step at ``dims``."""
+
+    id: str
+    kind: str
+    format_version: int
+    built_with: dict[str, str]
+    signatures: dict[str, Call]
+    unavailable: dict[str, str]
+    parameters: list[Weight]
+    buffers: list[Weight]
+    recipe: Recipe
+    verification: Verification
+    warnings: tuple[str, ...]
+    backends: dict[str, Backend]
+    dims: dict[str, int]
+    phases: dict[str, Cost]
+    layers: dict[str, Cost]
+    operators: dict[str, Cost]
+    memory: Memory
+    files: dict[str, int]
+    checkpoint: Progress | None
+
+
+def _call(artifact: Artifact, entry: str) -> Call:
+    signature, graph = artifact.manifest.signatures[SIGNATURE_OF[entry]], artifact.graph(entry)
+    values = graph.values()
+    shown = (port for port in graph.outputs if port.role in ("loss", "output", "metric"))
+    outputs = {port.key: TensorType(values[port.value].dtype, values[port.value].dims) for port in shown}
+    arguments = [parameter.name for parameter in signature.parameters if not parameter.optional]
+    return Call(arguments, signature.tensors, outputs, signature.dims, signature.constraints)
+
+
+def _weights(artifact: Artifact, role: str) -> list[Weight]:
+    return [
+        Weight(key, s.dtype, s.shape, s.size, s.trained, s.why_untrained, [name for name in s.keys if name != key])
+        for key, s in artifact.manifest.state.items()
+        if s.role == role
+    ]
+
+
+def _dims(declared: Mapping[str, Dim], batch_size: int | None, others: Mapping[str, int]) -> dict[str, int]:
+    """The example's, where none is asked for. Dimensions that were equal to the first there follow ``batch_size``."""
+    found = {name: dim.example for name, dim in declared.items()}
+    if batch_size is not None:
+        if not found:
+            raise InputError("This artifact has static shapes, so it has no other batch size.")
+        first = found.get("batch", next(iter(found.values())))
+        found |= {name: batch_size for name in found if name.startswith("batch") and found[name] == first} or {
+            next(iter(found)): batch_size
+        }
+    for name, size in (found := found | dict(others)).items():
+        if name not in declared or not declared[name].min <= size <= (declared[name].max or size):
+            ranges = ", ".join(f"{key} from {dim.min} to {dim.max or 'any'}" for key, dim in declared.items())
+            raise InputError(f"This artifact does not take {name} = {size}. It has {ranges or 'static shapes'}.")
+    return found
+
+
+def _totals(graph: Graph, at: costs.Sizes) -> list[dict[str, Cost]]:
+    """By phase, by layer and by operator."""
+    tables: list[dict[str, Cost]] = [defaultdict(Cost) for _ in range(3)]
+    for node in graph.nodes:
+        flops, traffic = at.flops(node), at.traffic(node)
+        for table, name in zip(tables, (node.phase, node.layer, costs.operator_name(node)), strict=True):
+            cost = table[name]
+            cost.operators, cost.flops, cost.bytes = cost.operators + 1, cost.flops + flops, cost.bytes + traffic
+    return [dict(table) for table in tables]
+
+
+def _thinned(nodes: Iterable[Node], levels: list[int]) -> list[tuple[str, int]]:
+    points = [(str(node.phase), level) for node, level in zip(nodes, levels, strict=True)]
+    stride = math.ceil(len(points) / _TIMELINE_POINTS) or 1
+    return [max(points[start : start + stride], key=lambda point: point[1]) for start in range(0, len(points), stride)]
+
+
+def _finite(number: Any) -> float | None:
+    return float(number) if math.isfinite(number) else None
+
+
+def _progress(artifact: Artifact, path: Path) -> Progress:
+    manifest = artifact.manifest
+    file, header = checkpoints.read(path, manifest, "numpy")
+    weights = artifact.weights("numpy")
+    squares: dict[str, list[float]] = defaultdict(lambda: [0.0, 0.0])
+    for key, state in manifest.state.items():
+        if state.role == "parameter" and state.stored and key in file.keys:
+            kind = np.complex64 if state.dtype == "complex64" else np.float32
+            with np.errstate(all="ignore"):
+                before = weights.read(key).astype(kind)
+                for n, array in enumerate((file.read(key).astype(kind) - before, before)):
+                    squares[key.rpartition(".")[0] or key][n] += float(np.sum(np.abs(array) ** 2, dtype=np.float64))
+    moved = {
+        layer: Movement(_finite(change**0.5), _finite((change / size) ** 0.5) if size else None)
+        for layer, (change, size) in squares.items()
+    }
+    counts = [int(file.read(key)) if key in file.keys else 0 for key in (COUNTER, UPDATES, ACCUMULATED)]
+    rates = [_finite(file.read(group_state(number, "lr"))) for number in range(len(manifest.recipe.groups))]
+    return Progress(counts[0], counts[1], counts[2], rates, header.notes, moved)
+
+
+def summarize(
+    artifact: Artifact, checkpoint: StrPath | None = None, batch_size: int | None = None, dims: Mapping[str, int] = {}
+) -> Summary:
+    manifest, entry = artifact.manifest, "step" if artifact.manifest.kind == "trainer" else "forward"
+    graph = views.view(artifact, "step" if entry == "step" else "joint")
+    chosen = _dims(manifest.signatures["train"].dims, batch_size, dims)
+    try:
+        at = costs.Sizes(graph, chosen)
+        (phases, layers, operators), levels = _totals(graph, at), memory.timeline(graph, at)
+    except (ArithmeticError, AssertionError, LookupError, TypeError, ValueError) as error:
+        raise artifact.damaged(graph_path(entry), f"its shapes make no sense ({first_line(error)})") from error
+    resting = sum(state.bytes for state in manifest.state.values())
+    calls = [name for name in (entry, "evaluate", "predict") if name in manifest.entry_points]
+    return Summary(
+        manifest.id, manifest.kind, manifest.version, manifest.built_with,
+        {name: _call(artifact, name) for name in calls}, {str(k): why for k, why in manifest.unavailable.items()},
+        _weights(artifact, "parameter"), _weights(artifact, "buffer"),
+        manifest.recipe, manifest.verification, manifest.warnings,
+        {name: Backend(not why, why) for name, why in availability.why_not(manifest).items()},
+        chosen, phases, layers, operators,
+        Memory(resting, resting + max(levels, default=0), _thinned(graph.nodes, levels)),
+        {name: file.size for name, file in manifest.files.items()},
+        None if checkpoint is None else _progress(artifact, Path(checkpoint)),
+    )  # fmt: skip
+
+
+def inspect(path: StrPath, checkpoint: StrPath | None = None, batch_size: int | None = None) -> dict[str, Any]:
+    """What ``trainexport inspect --json`` prints, as plain dicts and lists. It does not import torch."""
+    return msgspec.json.decode(msgspec.json.encode(summarize(Artifact(path), checkpoint, batch_size)), type=dict)

@@ -1,0 +1,122 @@
+"""A summary as titled tables of plain text, which the terminal and the HTML page both show."""
+
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass
+
+from trainexport.artifact.graph import shape_text
+from trainexport.artifact.signature import TensorType
+from trainexport.inspection.code import plain
+from trainexport.inspection.summary import Cost, Summary, Weight
+
+
+@dataclass
+class Table:
+    """Without ``columns``, each row is a label and its text. ``numeric`` counts the last columns that are numbers."""
+
+    title: str
+    columns: tuple[str, ...]
+    rows: list[tuple[str, ...]]
+    numeric: int = 0
+
+
+def _table(title: str, columns: tuple[str, ...], rows: Iterable[Iterable[object]], numeric: int = 0) -> Table:
+    return Table(plain(title), columns, [tuple(plain(str(cell)) for cell in row) for row in rows], numeric)
+
+
+def scaled(number: int, unit: str = "") -> str:
+    for power, prefix in ((15, "P"), (12, "T"), (9, "G"), (6, "M"), (3, "k")):
+        if abs(number) >= 10**power * 9995 // 10000:
+            return f"{min(abs(number), 10**300) / 10**power:.3g} {prefix}{unit}"
+    return f"{number} {unit}".strip()
+
+
+def _typed(tensors: Mapping[str, TensorType]) -> str:
+    return ", ".join(f"{key}: {tensor.dtype}{shape_text(tensor.shape)}" for key, tensor in tensors.items())
+
+
+def _overview(summary: Summary) -> Iterator[tuple[str, str]]:
+    checked = summary.verification
+    trained, total = (sum(w.size for w in summary.parameters if w.trained or every) for every in (False, True))
+    yield "kind", f"{summary.kind}, format {summary.format_version}, id {summary.id[:12]}"
+    yield "built with", ", ".join(f"{name} {version}" for name, version in summary.built_with.items())
+    yield "parameters", f"{total:,}, of which {trained:,} are trained"
+    against = "the original model"
+    if checked.against == "program":
+        against = "the exported program only, not the original model (torch.export drops custom backwards and hooks)"
+    sizes = "; ".join(", ".join(f"{name}={size}" for name, size in dims.items()) for dims in checked.sizes)
+    settled = " (settled in float64)" * checked.needed_float64
+    yield "checked against", f"{against}, over {checked.steps} steps{settled}" + f", at {sizes}" * bool(sizes)
+    yield "eval mode", checked.evaluation
+    yield from (("warning", text) for text in summary.warnings)
+
+
+def _calls(summary: Summary) -> Iterator[tuple[str, str]]:
+    for name, call in summary.signatures.items():
+        yield name, f"({_typed(call.inputs)}) -> {_typed(call.outputs)}"
+    first = next(iter(summary.signatures.values()))
+    for name, dim in first.dims.items():
+        yield (
+            name,
+            f"from {dim.min}{f' to {dim.max}' if dim.max else ' up'}; {dim.example} in the example. {dim.note}".strip(),
+        )
+    yield from (("needs", constraint) for constraint in first.constraints)
+    yield from ((name, f"unavailable: {why}") for name, why in summary.unavailable.items())
+
+
+def _recipe(summary: Summary) -> Iterator[tuple[str, object]]:
+    recipe = summary.recipe
+    yield "loss", "the model's own" if recipe.loss == "model" else recipe.loss
+    for number, group in enumerate(recipe.groups):
+        options = ", ".join(f"{name}={value}" for name, value in group.options.items() if value not in (None, False))
+        schedule = f"; {group.schedule}" * bool(group.schedule)
+        yield f"group {number}", f"{group.optimizer}({options}) on {len(group.parameters)} tensors{schedule}"
+    for name in ("clip_grad_norm", "clip_grad_value", "accumulate", "autocast", "skip_nonfinite", "total_steps"):
+        if (value := getattr(recipe, name)) and (name, value) != ("accumulate", 1):
+            yield name, value
+
+
+def _weight(weight: Weight) -> tuple[str, ...]:
+    status = "trained" if weight.trained else weight.why_untrained or "not trained"
+    tied = f"; tied to {', '.join(weight.tied_to)}" * bool(weight.tied_to)
+    return weight.name, weight.dtype + shape_text(weight.shape), status + tied, f"{weight.size:,}"
+
+
+def _costs(title: str, first: str, costs: Mapping[str, Cost], ranked: bool = True) -> Table:
+    items = sorted(costs.items(), key=lambda item: -item[1].flops) if ranked else costs.items()
+    rows = ((name or "(no layer)", c.operators, scaled(c.flops), scaled(c.bytes, "B")) for name, c in items)
+    return _table(title, (first, "operators", "FLOPs", "bytes moved"), rows, 3)
+
+
+def _figure(number: float | None) -> str:
+    return "-" if number is None else f"{number:.3g}"
+
+
+def tables(summary: Summary) -> Iterator[Table]:
+    at = ", ".join(f"{name}={size}" for name, size in summary.dims.items())
+    at = f" at {at}" * bool(at)
+    yield _table("Artifact", (), _overview(summary))
+    yield _table("Calls", (), _calls(summary))
+    yield _table("Recipe", (), _recipe(summary))
+    yield _table(
+        "Backends on this machine",
+        (),
+        ((n, f"no: {b.reason}" if b.reason else "yes") for n, b in summary.backends.items()),
+    )
+    yield _table("Parameters", ("name", "type", "status", "values"), map(_weight, summary.parameters), 1)
+    yield _costs(f"One step{at}, by phase", "phase", summary.phases, ranked=False)
+    yield _costs("By layer", "layer", summary.layers)
+    yield _costs("By operator", "operator", summary.operators)
+    memory = (("resting", summary.memory.resting), ("peak", summary.memory.peak))
+    yield _table(f"Estimated memory{at}", (), ((name, scaled(size, "B")) for name, size in memory))
+    yield _table("Files", ("file", "size"), ((name, scaled(size, "B")) for name, size in summary.files.items()), 1)
+    if progress := summary.checkpoint:
+        rates = ", ".join(map(_figure, progress.lr))
+        rows = (
+            ("step", progress.step),
+            ("updates", progress.updates),
+            ("accumulated", progress.accumulated),
+            ("lr", rates),
+        )
+        yield _table("Checkpoint", (), rows)
+        moved = ((layer, _figure(each.distance), _figure(each.relative)) for layer, each in progress.moved.items())
+        yield _table("Movement since the build", ("layer", "distance", "relative to its norm"), moved, 2)

@@ -1,0 +1,26 @@
+"""The graphs that people ask for by name, whether or not an artifact stores them as such."""
+
+from trainexport.artifact import edit, partition
+from trainexport.artifact.graph import Graph
+from trainexport.artifact.reader import Artifact
+from trainexport.errors import InputError, suggest
+
+
+def main_views(artifact: Artifact) -> tuple[str, ...]:
+    return ("forward", "backward", "joint", "update", *["step"] * (artifact.manifest.kind == "trainer"))
+
+
+def view(artifact: Artifact, name: str) -> Graph:
+    """One of ``main_views``, or any stored entry point."""
+    names = list(dict.fromkeys((*main_views(artifact), *artifact.manifest.entry_points)))
+    if name not in names and name not in artifact.manifest.unavailable:
+        raise InputError(
+            f"Expected the graph to be one of {', '.join(names)}, and found {name!r}.{suggest(name, names)}"
+        )
+    if artifact.manifest.kind == "stage":
+        if name == "joint":
+            return edit.compose(artifact.graph("forward"), artifact.graph("backward"), consumed=("saved",))
+        return artifact.graph("flush" if name == "update" else name)
+    if name in ("forward", "backward"):
+        return partition.split(artifact.graph("gradients"))[name == "backward"]
+    return artifact.graph("gradients" if name == "joint" else name)

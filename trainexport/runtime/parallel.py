@@ -1,0 +1,167 @@
+"""Data parallelism on ``torch.distributed``: gradients are averaged between the backward pass and the update."""
+
+import contextlib
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from trainexport.artifact.graph import Input
+from trainexport.artifact.manifest import SEED
+from trainexport.artifact.reader import Artifact, StrPath
+from trainexport.errors import ArtifactError, Error, InputError, first_line
+from trainexport.lowering import torch_internals
+from trainexport.runtime.fx import find_device
+from trainexport.runtime.result import Result
+from trainexport.runtime.session import seed_bits
+from trainexport.runtime.trainer import Trainer
+
+_BUCKET_BYTES = 25 << 20
+_ALIGNMENT = 64
+_SEED_STRIDE = 0x9E3779B97F4A7C15
+_JOINED, _ACTIVE, _FAILED = 0, 1, 2
+
+
+@contextlib.contextmanager
+def talking() -> Iterator[None]:
+    try:
+        yield
+    except RuntimeError as error:
+        raise Error(f"Lost contact with another rank ({first_line(error)}). This step changed nothing.") from error
+
+
+def _packed(ports: Sequence[Input], device: torch.device, spare: int = 0) -> tuple[torch.Tensor, list[torch.Tensor]]:
+    """One buffer of bytes, which starts with ``spare`` of them, and a view of it for each port."""
+    starts, end = [], spare
+    for port in ports:
+        starts.append(end + -end % _ALIGNMENT)
+        end = starts[-1] + port.value.bytes({})
+    flat = torch.zeros(end, dtype=torch.uint8, device=device)
+    parts = (flat[start : start + port.value.bytes({})] for start, port in zip(starts, ports, strict=True))
+    return flat, [
+        part.view(getattr(torch, port.value.dtype)).view([int(size) for size in port.value.dims])
+        for part, port in zip(parts, ports, strict=True)
+    ]
+
+
+class _Buckets:
+    """Flat buffers of gradients, one dtype each. The first also carries each rank's status, to save a round trip."""
+
+    def __init__(self, ports: Sequence[Input], ranks: int, device: torch.device) -> None:
+        groups: list[tuple[str, list[Input]]] = [("float32", [])]
+        filled = 0
+        for port in sorted(ports, key=lambda port: (port.value.dtype != "float32", port.value.dtype)):
+            if port.value.dtype != groups[-1][0] or filled >= _BUCKET_BYTES:
+                groups.append((port.value.dtype, []))
+                filled = 0
+            groups[-1][1].append(port)
+            filled += port.value.bytes({})
+        self.buckets: list[tuple[torch.Tensor, dict[str, torch.Tensor]]] = []
+        for dtype, group in groups:
+            flat, views = _packed(group, device, 0 if self.buckets else 4 * ranks)
+            self.buckets.append(
+                (flat.view(getattr(torch, dtype)), {p.key: v for p, v in zip(group, views, strict=True)})
+            )
+        self.statuses = self.buckets[0][0][:ranks]
+
+    def average(self, gradients: Mapping[str, torch.Tensor] | None, status: int, group: Any) -> list[int]:
+        """Each bucket travels while the next is filled. Returns every rank's status."""
+        ranks, works = len(self.statuses), []
+        self.statuses.zero_()
+        for flat, views in self.buckets:
+            if gradients is None:
+                flat.zero_()
+            for key, view in views.items() if gradients else ():
+                torch.div(gradients[key], ranks, out=view)  # type: ignore[index]
+            if not works:
+                self.statuses[group.rank()] = status
+            works.append(dist.all_reduce(flat, group=group, async_op=True))
+        for work in works:
+            work.wait()
+        return [round(each) for each in self.statuses.tolist()]
+
+
+class _Joined:
+    """Stands where an entry point would in a Result: the outputs of ``gradients``, and then of ``update``."""
+
+    def __init__(self, gradients: Any, update: Any) -> None:
+        self.loss, self.outputs, self.writes = gradients.loss, gradients.outputs, True
+        offset = len(gradients.graph.returned())
+        self.positions = {"metric": {key: n + offset for key, n in update.positions.get("metric", {}).items()}}
+
+
+class ParallelTrainer(Trainer):
+    """As in DistributedDataParallel, each rank counts equally, and the first rank's buffers are everyone's."""
+
+    _STEP = "gradients"
+
+    def __init__(self, artifact: Artifact, device: Any, backend: str, seed: int, group: Any) -> None:
+        if not isinstance(group, dist.ProcessGroup):
+            raise InputError(f"Expected a torch.distributed process group, and found a {type(group).__name__}.")
+        if backend == "onnx":
+            raise InputError("Data parallelism runs on torch.distributed, so it needs the fx or native backend.")
+        super().__init__(artifact, device, backend, seed)
+        self._group, self._update, device = group, self._entry("update"), find_device(device)
+        ports = self._update.graph.arguments()
+        pending = [port for port in ports if port.role == "pending"]
+        self._buckets = _Buckets([port for port in ports if port.role == "gradient"], group.size(), device)
+        self._buffers, views = _packed(pending, device)
+        self._pending = {port.key: view for port, view in zip(pending, views, strict=True)}
+        held = {"pending": self._pending, "fault": {"fault": torch.zeros((), dtype=torch.int64, device=device)}}
+        held["gradient"] = {key: view for _, views in self._buckets.buckets for key, view in views.items()}
+        self._arguments = [held[port.role][port.key] for port in ports]
+        self._results: Any = _Joined(self._step, self._update)
+        self._shift_seed(1)
+        ids = torch.tensor([sign * int(artifact.manifest.id[:15], 16) for sign in (1, -1)], device=device)
+        with talking():
+            dist.all_reduce(ids, dist.ReduceOp.MAX, group)
+        if ids.sum().item():
+            raise ArtifactError(f"The ranks have different artifacts at {artifact.path}. Copy one to all of them.")
+
+    def _shift_seed(self, sign: int) -> None:
+        """Each rank has a random stream of its own. A checkpoint holds the first rank's."""
+        self._backend.write(SEED, seed_bits(int(self._backend.read(SEED)) + sign * self._group.rank() * _SEED_STRIDE))
+
+    def _exchange(self, results: Sequence[torch.Tensor] | None, status: int) -> list[int]:
+        with talking(), torch_internals.kernels_only():
+            gradients = None if results is None else self._step.by_role(results, "gradient")
+            statuses = self._buckets.average(gradients, status, self._group)
+            if self._pending and _ACTIVE in statuses and _FAILED not in statuses:
+                for key, tensor in self._step.by_role(results, "pending").items() if results else ():
+                    self._pending[key].copy_(tensor)
+                dist.broadcast(self._buffers, dist.get_global_rank(self._group, statuses.index(_ACTIVE)), self._group)
+        return statuses
+
+    def step(self, /, *args: Any, **kwargs: Any) -> Result:
+        with self._lock:
+            try:
+                results = self._step(args, kwargs)
+            except InputError:
+                self._exchange(None, _FAILED)
+                raise
+            if _FAILED in (statuses := self._exchange(results, _ACTIVE)):
+                raise InputError(f"Rank {statuses.index(_FAILED)} was given a bad batch. Nothing has changed.")
+            gradients = set(self._step.positions["gradient"].values())
+            kept = [None if position in gradients else tensor for position, tensor in enumerate(results)]
+            return Result(self._results, [*kept, *self._update.run(*self._arguments)])
+
+    def join(self) -> None:
+        with self._lock:
+            while any(statuses := self._exchange(None, _JOINED)):
+                if _FAILED not in statuses:
+                    self._update.run(*self._arguments)
+
+    def save_checkpoint(self, path: StrPath, notes: Mapping[str, Any] | None = None) -> None:
+        with self._lock:
+            self._shift_seed(-1)
+            try:
+                super().save_checkpoint(path, notes)
+            finally:
+                self._shift_seed(1)
+
+    def load_checkpoint(self, path: StrPath) -> dict[str, Any]:
+        with self._lock:
+            notes = super().load_checkpoint(path)
+            self._shift_seed(1)
+            return notes

@@ -1,0 +1,146 @@
+"""A Stage: part of a model, whose outputs' gradients arrive from outside."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from trainexport.artifact import sizes
+from trainexport.artifact.graph import Value, bare_dims
+from trainexport.artifact.reader import Artifact, StrPath
+from trainexport.artifact.signature import Fields, Fixed, Items, Leaf, Tree, leaves
+from trainexport.errors import ArtifactError, InputError, some
+from trainexport.runtime.backend import Array
+from trainexport.runtime.inputs import fields_of
+from trainexport.runtime.result import Result
+from trainexport.runtime.session import Session
+
+
+@dataclass(eq=False)
+class Saved:
+    """What one forward pass keeps for its backward pass, which uses it up."""
+
+    tensors: dict[str, Array] = field(repr=False)
+    _origin: tuple[object, int] | None = field(repr=False)
+    _dims: dict[str, int] = field(repr=False)
+    _by_keyword: bool = field(repr=False)
+
+    @property
+    def nbytes(self) -> int:
+        """The memory that it keeps alive."""
+        storages = (tensor.untyped_storage() for tensor in self.tensors.values())
+        return sum({storage.data_ptr(): storage.nbytes() for storage in storages}.values())
+
+
+def _gather(tree: Tree, value: Any, found: dict[str, Any]) -> bool:
+    """Whether the value has the tree's structure, where None or a missing key may stand for any part."""
+    if value is None or isinstance(tree, Fixed):
+        return True
+    fields = fields_of(value)
+    if isinstance(tree, Leaf):
+        found[tree.key] = value
+        return fields is None and not isinstance(value, list | tuple)
+    if isinstance(tree, Items):
+        fits = isinstance(value, list | tuple) and len(value) == len(tree.items)
+        return fits and all(_gather(child, item, found) for child, item in zip(tree.items, value, strict=True))
+    fits = fields is not None and fields.keys() <= tree.fields.keys()
+    return fits and all(_gather(tree.fields[name], item, found) for name, item in (fields or {}).items())
+
+
+def _spread(tree: Tree, gradients: Mapping[str, Array]) -> Any:
+    if isinstance(tree, Items):
+        return tuple(_spread(item, gradients) for item in tree.items)
+    if isinstance(tree, Fields):
+        return {name: _spread(child, gradients) for name, child in tree.fields.items()}
+    return gradients.get(f"input/{tree.key}") if isinstance(tree, Leaf) else None
+
+
+class Stage(Session):
+    """Made by ``trainexport.load_stage``. Several forward passes may wait for their backward passes."""
+
+    def __init__(self, artifact: Artifact, device: Any, seed: int) -> None:
+        super().__init__(artifact, device, "fx", seed)
+        self._forward, self._backward = self._entry("forward"), self._entry("backward")
+        self._tangents = {port.key: port.value for port in self._backward.graph.inputs if port.role == "tangent"}
+        values = self._forward.graph.values()
+        self._returned = [values[port.value] for port in self._forward.graph.returned()]
+
+    def forward(self, /, *args: Any, **kwargs: Any) -> tuple[Any, Saved]:
+        """The model's outputs, and what ``backward`` will need."""
+        with self._lock:
+            results = self._forward(args, kwargs)
+            pairs = zip(self._returned, results, strict=True)
+            dims = {name: tensor.shape[axis] for value, tensor in pairs for axis, name in bare_dims(value)}
+            saved = Saved(self._forward.by_role(results, "saved"), (self, self._generation), dims, not args)
+            return self._forward.outputs(results), saved
+
+    def backward(self, saved: Saved, output_grads: Any) -> Any:
+        """Add to the parameters' gradients, and return those of the inputs.
+
+        ``output_grads`` has the structure of the outputs, with None for zeros. The result is a tuple with an item
+        for each argument of ``forward``, or a dict if all went by keyword; an input without a gradient has None.
+        """
+        with self._lock:
+            self._require_usable(saved)
+            given = self._by_output(output_grads)
+            tangents = {key: self._tangent(key, value, given.get(key), saved) for key, value in self._tangents.items()}
+            ports = self._backward.graph.arguments()
+            results = self._backward.run(*((saved.tensors if p.role == "saved" else tangents)[p.key] for p in ports))
+            saved.tensors, saved._origin = {}, None
+        gradients = self._backward.by_role(results, "gradient")
+        found = {p.name: _spread(p.tree, gradients) for p in self._forward.signature.parameters if not p.optional}
+        return found if saved._by_keyword else tuple(found.values())
+
+    def update(self) -> Result:
+        """Apply the optimizer to the sum of the gradients since the last update, and clear them."""
+        with self._lock:
+            entry = self._entry("flush")
+            result = Result(entry, entry.run())
+            self._generation += result.updated
+            return result
+
+    def _require_usable(self, saved: Saved) -> None:
+        if not isinstance(saved, Saved):
+            raise InputError(f"Expected the second result of this stage's forward, and found a {type(saved).__name__}.")
+        if saved._origin is None:
+            raise InputError("These saved values have been through backward already. Call forward again.")
+        if saved._origin[0] is not self:
+            raise InputError("These saved values come from another stage's forward.")
+        if saved._origin[1] != self._generation:
+            raise InputError(
+                "The weights have changed since this forward pass, so its gradients would be wrong. "
+                "Finish every backward pass before update()."
+            )
+
+    def _by_output(self, grads: Any) -> dict[str, Any]:
+        tree, found = self._forward.signature.outputs or Fixed(None), dict[str, Any]()
+        if _gather(tree, grads, found):
+            return found
+        flat = list(grads) if isinstance(grads, list | tuple) else [*(fields_of(grads) or {"": grads}).values()]
+        for keys in (list(leaves(tree)), list(self._tangents)):
+            if len(flat) == len(keys) and (len(keys) == 1 or fields_of(grads) is None):
+                return dict(zip(keys, flat, strict=True))
+        raise InputError(
+            f"Expected gradients in the structure of the stage's outputs ({some(leaves(tree), 20)}), "
+            f"and found a {type(grads).__name__} of {len(flat)}."
+        )
+
+    def _tangent(self, key: str, value: Value, given: Any, saved: Saved) -> Array:
+        known = all(isinstance(size, int) or sizes.names(size) <= saved._dims.keys() for size in value.dims)
+        shape = [sizes.evaluate(size, saved._dims) for size in value.dims] if known else None
+        if given is None and shape is not None:
+            return self._backend.zeros(shape, value.dtype)
+        try:
+            tensor = self._backend.accept(given, value.dtype)
+        except TypeError as found:
+            raise InputError(f"Expected the gradient of {key!r} to be {value.dtype}, and found {found}.") from None
+        if shape is not None and list(tensor.shape) != shape:
+            raise InputError(f"Expected the gradient of {key!r} to have shape {shape}, and found {list(tensor.shape)}.")
+        return tensor
+
+
+def load_stage(path: StrPath, device: Any = "cpu", seed: int = 0) -> Stage:
+    """Open an artifact that ``build_stage`` wrote. It runs on the fx backend."""
+    artifact = Artifact(path)
+    if artifact.manifest.kind != "stage":
+        raise ArtifactError(f"{artifact.path} is a whole training step, not a stage. Open it with trainexport.load.")
+    return Stage(artifact, device, seed)
