@@ -10,6 +10,7 @@ from cases.workloads import WORKLOADS
 from trainexport.cli import main
 
 if "PYTEST_XDIST_WORKER" in os.environ:
+    os.environ["OMP_NUM_THREADS"] = "1"  # child processes too: the thread count decides the order of sums
     torch.set_num_threads(1)
 
 

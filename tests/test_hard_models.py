@@ -45,7 +45,7 @@ def test_program_with_a_reference_is_never_wrong(name, out):
     assert found.verdict in ("matches", "refused", "refused a batch", "not exported"), found
 
 
-@pytest.mark.parametrize("name", ["fn_straight_through", "hook_tensor"])
+@pytest.mark.parametrize("name", ["fn_straight_through", "fn_reversal"])
 def test_what_export_erased_draws_a_warning_and_with_a_reference_a_refusal(name, out):
     assert outcome(name, "program", out).verdict == "warned"
     found = outcome(name, "reference", out)

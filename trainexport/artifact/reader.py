@@ -101,14 +101,17 @@ class Artifact:
             raise self.damaged(name, f"cannot read it ({error.strerror})") from None
         return path
 
+    def read(self, name: str) -> bytes:
+        self.checked_path(name)
+        return self._read(name)
+
     def graph(self, entry: str) -> Graph:
         if entry not in self._graphs:
             if entry not in self.manifest.entry_points:
                 why = next((text for name, text in self.manifest.unavailable.items() if name == entry), None)
                 raise ArtifactError(f"{self.path} cannot {entry}: {why or 'it has no such graph.'}")
             name = graph_path(entry)
-            self.checked_path(name)
-            graph = self._decode(name, self._read(name), Graph)
+            graph = self._decode(name, self.read(name), Graph)
             try:
                 verifier.check_entry(entry, graph, self.manifest)
             except ValueError as error:

@@ -28,7 +28,7 @@ Tree = Leaf | Fixed | Items | Fields
 
 
 class Parameter(Record, frozen=True):
-    """One of the model's arguments. An optional one is fixed at the model's own default."""
+    """One of the model's arguments. An optional one is a constant: its default, or a keyword given at build time."""
 
     name: str
     tree: Tree

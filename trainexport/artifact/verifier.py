@@ -36,7 +36,10 @@ def check_manifest(manifest: Manifest) -> None:
     missing = _REQUIRED_ENTRIES[manifest.kind] - set(manifest.entry_points)
     _require(not missing, f"it lacks the entry points {sorted(missing)}")
     libraries = [library for native in manifest.native.values() for library in native.libraries]
-    for path in (WEIGHTS, *map(graph_path, manifest.entry_points), *(library.file for library in libraries)):
+    models = manifest.onnx.models if manifest.onnx else {}
+    _require(not manifest.onnx or set(models) == set(manifest.entry_points), "its ONNX graphs are not its entry points")
+    extras = [*(library.file for library in libraries), *(model.file for model in models.values())]
+    for path in (WEIGHTS, *map(graph_path, manifest.entry_points), *extras):
         _require(path in manifest.files, f"it has no checksum for {path!r}")
     for path in manifest.files:
         parts = path.split("/")
@@ -130,6 +133,10 @@ def check_entry(entry: str, graph: Graph, manifest: Manifest) -> None:
         _require(guarded and manifest.state[key].written, f"{key!r} is written without a commit")
     roles = {port.role for port in graph.outputs}
     _require(_REQUIRED_OUTPUTS.get(entry, set()) <= roles, "it lacks a loss or a fault among its outputs")
+    if manifest.onnx:
+        model = next(model for name, model in manifest.onnx.models.items() if name == entry)
+        for listed, ports in ((model.inputs, graph.inputs), (model.outputs, graph.outputs)):
+            _require([*listed.values()] == [(p.role, p.key) for p in ports], "it is not the graph that ONNX is listed for")
     if entry in SIGNATURE_OF:
         signature = manifest.signatures[SIGNATURE_OF[entry]]
         found = [(port.role, port.key, port.value.dtype, port.value.shape) for port in graph.arguments()]

@@ -21,6 +21,7 @@ from trainexport.builder.capture.task import Task
 from trainexport.builder.draft import Draft
 from trainexport.builder.evaluation import add_evaluation
 from trainexport.builder.native import compile_into, require_compiler
+from trainexport.builder.onnx import export_into, require_packages
 from trainexport.builder.recipe.plan import Plan, Settings, make_plan
 from trainexport.builder.sources import Source, open_source, unwrapped
 from trainexport.builder.training import Job, add_training
@@ -83,6 +84,8 @@ def build(
         raise BuildError("A target needs a loss to go with it. If the model takes the target itself, put it in args.")
     if target is None and loss is not None and loss_name not in losses.NAMED:
         raise BuildError("A callable loss needs an example target: pass target=.")
+    if onnx:
+        require_packages()
     if native:
         require_compiler()
     with _staged(out) as folder:
@@ -156,7 +159,7 @@ def _staged(out: StrPath) -> Iterator[Path]:
 
 def _add_backends(folder: Path, example: Tensors, onnx: bool, native: bool) -> None:
     if onnx:
-        raise BuildError("ONNX export is not available yet.")
+        export_into(folder, example)
     if native:
         compile_into(folder, "cpu", example)
 

@@ -60,9 +60,8 @@ def _add(job: Job, draft: Draft, trained_state: Tensors, derived: bool) -> None:
     if derived:
         changes = any(port.role == "pending" for port in traced.graph.outputs)
         program_eval.require_inert(changes, any(node.op == "trainexport.random_key" for node in traced.graph.nodes))
-    keys = matching_keys(draft.model, model, "eval_source")
-    matching_keys(model, draft.model, "source")
-    traced.graph = _rekeyed(traced.graph, {own: key for key, own in keys.items()}, model, draft)
+    matching_keys(draft.model, model, "eval_source")
+    traced.graph = _rekeyed(traced.graph, matching_keys(model, draft.model, "source"), model, draft)
     whole, signature = entries.finished(traced, ("loss", "output"))
     oracle = job.oracle(whole, None)
     oracle.keys = matching_keys(draft.model, checked, "reference")
@@ -90,7 +89,7 @@ def _add(job: Job, draft: Draft, trained_state: Tensors, derived: bool) -> None:
 
 def _from_second_source(job: Job, source: Any, draft: Draft, state: Tensors, derived: bool = False) -> bool:
     """Evaluate with a program or module other than the one that trains. Returns whether its source code was found."""
-    second = open_source(source, job.source.args, job.source.kwargs)
+    second = open_source(source, job.source.args, job.source.kwargs, draft.model)
     complete = program_eval.switch_to_eval(second.model.module) if derived else True
     axes = second.axes(job.task.batch, None) if second.program is not None else job.axes
     job = replace(job, source=second, task=replace(job.task, model=second.model), axes=axes)

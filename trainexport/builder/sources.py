@@ -63,7 +63,7 @@ def unwrapped(module: Any) -> nn.Module:
     return getattr(module, "_orig_mod", module)
 
 
-def open_source(source: Any, args: Any, kwargs: Mapping[str, Any] | None) -> Source:
+def open_source(source: Any, args: Any, kwargs: Mapping[str, Any] | None, like: Model | None = None) -> Source:
     if isinstance(args, torch.Tensor | np.ndarray):
         args = (args,)
     if not isinstance(args, list | tuple | None) or not isinstance(kwargs, Mapping | None):
@@ -79,4 +79,4 @@ def open_source(source: Any, args: Any, kwargs: Mapping[str, Any] | None) -> Sou
         if source.example_inputs is None:
             raise BuildError("The program was saved without its example. Pass one as args=(x, ...).")
         args, kwargs = source.example_inputs
-    return Source(Model(programs.as_module(source), by_memory=True), tuple(args or ()), dict(kwargs or {}), source)
+    return Source(Model(programs.as_module(source), True, like), tuple(args or ()), dict(kwargs or {}), source)

@@ -1,6 +1,7 @@
 """Every private torch name that capturing and checking a model relies on."""
 
 import contextlib
+import logging
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 from unittest import mock
@@ -93,7 +94,7 @@ def graph_being_traced() -> torch.fx.Graph | None:
 
 
 def all_decompositions() -> dict[Any, Callable[..., Any]]:
-    return dict(torch._decomp.decomposition_table)
+    return torch._decomp.decomposition_table
 
 
 def is_overload(target: Any) -> bool:
@@ -125,8 +126,13 @@ class _Function(nn.Module):
         self._function = function
 
     def forward(self, *tensors: torch.Tensor) -> Any:
-        with torch.autograd._force_original_view_tracking(True):
-            return self._function(*tensors)
+        # AOTAutograd turns saved-tensor hooks off, and with them the recomputation of activation checkpointing.
+        was_off = _C._autograd._saved_tensors_hooks_set_tracing(False)
+        try:
+            with torch.autograd._force_original_view_tracking(True):
+                return self._function(*tensors)
+        finally:
+            _C._autograd._saved_tensors_hooks_set_tracing(was_off)
 
 
 def export_functional(
@@ -141,6 +147,25 @@ def export_functional(
 def trace_plain(function: Callable[..., Any], inputs: Sequence[torch.Tensor]) -> torch.fx.GraphModule:
     """The ATen graph of a function that needs neither autograd nor functionalization, from fake inputs."""
     return make_fx(function, tracing_mode="fake", _allow_non_fake_inputs=True)(*inputs)
+
+
+def trace_functional(function: Callable[..., Any], inputs: Sequence[torch.Tensor], mode: Any) -> torch.fx.GraphModule:
+    """The same, from symbolic inputs, for a function that may write to its own tensors."""
+    with mode, torch.no_grad():
+        module = make_fx(function, tracing_mode="symbolic")(*inputs)
+    writes = any(is_overload(node.target) and node.target._schema.is_mutable for node in module.graph.nodes)
+    return export_functional(function, inputs, mode, {}) if writes else module
+
+
+@contextlib.contextmanager
+def quiet() -> Iterator[None]:
+    """torch logs a traceback for an error that is about to be explained, or worked around."""
+    before = logging.root.manager.disable
+    logging.disable(logging.ERROR)
+    try:
+        yield
+    finally:
+        logging.disable(before)
 
 
 def scheduler_field(scheduler: Any, name: str) -> Any:

@@ -80,9 +80,9 @@ def _shaped(array: np.ndarray, key: str, tensor: TensorType, by_rows: bool, sour
     """Flat rows are folded, and axes of size 1 come and go. Any other difference could scramble the values."""
     lead = array.shape[:by_rows]
     found, wanted = array.shape[by_rows:], tensor.shape[by_rows:]
-    if len(found) == len(wanted) and all(isinstance(b, str) or a == b for a, b in zip(found, wanted, strict=True)):
-        if len(lead) == by_rows:
-            return array
+    same_rank = array.ndim == len(tensor.shape)
+    if same_rank and all(isinstance(b, str) or a == b for a, b in zip(found, wanted, strict=True)):
+        return array
     core, wanted_core = ([size for size in shape if size != 1] for shape in (found, wanted))
     static = [size for size in wanted if isinstance(size, int)]
     count, known = math.prod(found), math.prod(static)

@@ -125,9 +125,8 @@ def match_columns(signature: Signature, names: Sequence[str], chosen: Mapping[st
     for key in widths:
         if key not in found and (columns := _numbered(key, names, _free(names, found))):
             found |= {key: columns} if widths[key] in (None, len(columns)) else {}
-    if len(plain := [key for key in widths if key not in found and (key == signature.target or _is_target(key))]) == 1:
-        if widths[plain[0]] == 1:
-            _add_target(signature, names, found)
+    if [widths[key] for key in widths if key not in found and (key == signature.target or _is_target(key))] == [1]:
+        _add_target(signature, names, found)
     missing = [key for key in widths if key not in found]
     if len(missing) == 1:  # a column with no name under a header is an index or padding
         rest = [

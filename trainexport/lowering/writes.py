@@ -66,7 +66,7 @@ def plan_writes(graph: Graph, owner: dict[str, str]) -> list[Block]:
     ]
     always = {*by_flag, *(port.value for port in graph.returned())}
     always.update(ref.name for b in writes for n in b.nodes for ref in host_arguments(n))
-    return [*_sink(body, always, writes), *(block for block in ordered if block.nodes)]
+    return [*sink(body, always, writes), *(block for block in ordered if block.nodes)]
 
 
 def host_arguments(node: Node) -> list[Ref]:
@@ -74,7 +74,7 @@ def host_arguments(node: Node) -> list[Ref]:
     return [ref for ref in found if isinstance(ref, Ref)] if node.op.startswith("kernel.fused") else []
 
 
-def _sink(body: list[Node], always: set[str], writes: list[Block]) -> list[Block]:
+def sink(body: list[Node], always: set[str], writes: list[Block]) -> list[Block]:
     """Put each update node that serves one flag's writes alone into a block under that flag."""
     wanted_by: dict[str, set[str | None]] = defaultdict(set, {name: {None} for name in always})
     for block in writes:

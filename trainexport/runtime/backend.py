@@ -1,16 +1,17 @@
 """What a backend gives the Trainer: a home for the state, and graphs that run on it."""
 
+import importlib.util
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Protocol
 
 from trainexport.artifact.reader import Artifact
-from trainexport.errors import InputError, suggest
+from trainexport.errors import ArtifactError, InputError, suggest
 
 Array = Any  # a torch.Tensor, or a NumPy array for a backend without torch
 Run = Callable[..., Sequence[Array]]
 
-BACKENDS = ("fx", "native")
+BACKENDS = ("fx", "native", "onnx")
 
 
 class Backend(Protocol):
@@ -42,6 +43,8 @@ class Backend(Protocol):
 
 
 def open_backend(artifact: Artifact, name: str, device: Any) -> Backend:
+    if name in ("fx", "native") and importlib.util.find_spec("torch") is None:
+        raise ArtifactError(f"The {name} backend needs torch, which is not installed. The onnx backend does not.")
     if name == "fx":
         from trainexport.runtime.fx import FxBackend
 
@@ -50,4 +53,8 @@ def open_backend(artifact: Artifact, name: str, device: Any) -> Backend:
         from trainexport.runtime.native import NativeBackend
 
         return NativeBackend(artifact, device)
+    if name == "onnx":
+        from trainexport.runtime.onnx import OnnxBackend
+
+        return OnnxBackend(artifact, device)
     raise InputError(f"Expected the backend to be one of {BACKENDS}, and found {name!r}.{suggest(str(name), BACKENDS)}")

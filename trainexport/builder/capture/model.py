@@ -51,9 +51,12 @@ def _require_storable(name: str, tensor: torch.Tensor) -> None:
 
 
 class Model:
-    """``held`` has each tensor once, under its first name. A loaded program shows ties ``by_memory`` alone."""
+    """``held`` has each tensor once, under its first name. A loaded program shows ties ``by_memory`` alone.
 
-    def __init__(self, module: nn.Module, by_memory: bool = False) -> None:
+    Borrowing moves that memory, so a second module of the same program takes its ties from the one it is ``like``.
+    """
+
+    def __init__(self, module: nn.Module, by_memory: bool = False, like: "Model | None" = None) -> None:
         self.module = module
         found: dict[Any, Held] = {}
         layers = list(module.named_modules(remove_duplicate=False))
@@ -65,7 +68,8 @@ class Model:
                     if isinstance(tensor, torch.Tensor):
                         full_name = f"{prefix}.{name}" if prefix else name
                         _require_storable(full_name, tensor)
-                        held = found.setdefault(_identity(tensor, by_memory), Held(tensor, kind))
+                        known = like.key_of.get(full_name) if like and by_memory else None
+                        held = found.setdefault(known or _identity(tensor, by_memory), Held(tensor, kind))
                         held.names.append(full_name)
                         held.places.append((table, name))
         self.held = {held.names[0]: held for held in found.values()}

@@ -5,7 +5,6 @@
 parameter hooks, and accepts no gradient from outside, which a stage needs.
 """
 
-import logging
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -30,8 +29,6 @@ from trainexport.builder.capture.randomness import ExplicitRandomness
 from trainexport.builder.capture.task import Task
 from trainexport.builder.custom_ops import ops
 from trainexport.errors import BuildError
-
-_LOGS = [logging.getLogger(name) for name in ("torch._subclasses.fake_tensor", "torch.fx.experimental")]
 
 
 @dataclass
@@ -106,16 +103,11 @@ class _Call:
 
 
 def _export(call: _Call, inputs: list[Tensor], mode: torch_internals.FakeTensorMode) -> torch.fx.GraphModule:
-    levels = [log.level for log in _LOGS]
     try:
-        for log in _LOGS:  # they print a traceback for an error that is about to be explained
-            log.setLevel(logging.CRITICAL)
-        return torch_internals.export_functional(call, inputs, mode, decompositions.table())
+        with torch_internals.quiet():
+            return torch_internals.export_functional(call, inputs, mode, decompositions.table())
     except Exception as error:
         raise failures.explain_trace(error, call.layers.stack[-1] if call.layers.stack else "") from error
-    finally:
-        for log, level in zip(_LOGS, levels, strict=True):
-            log.setLevel(level)
 
 
 def trace(

@@ -79,7 +79,10 @@ class Comparison:
                 expected = self.oracle.observe(self.state, given)
         except Exception:
             return None
-        return expected if expected.get(("loss", "loss"), torch.zeros(())).isfinite() else None
+        # A program's BatchNorm takes a single row, which the model's own refuses, and its variance turns to NaN.
+        changed = ((tensor, self.state[key]) for (role, key), tensor in expected.items() if role == "pending")
+        poisoned = any(new.sum().isnan() and not old.sum().isnan() for new, old in changed)
+        return expected if expected.get(("loss", "loss"), torch.zeros(())).isfinite() and not poisoned else None
 
     def _mismatch(
         self, found: Mapping[Port, Tensor], expected: Mapping[Port, Tensor], state: Tensors, precise: bool

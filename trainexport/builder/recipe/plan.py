@@ -166,13 +166,15 @@ def make_plan(
         raise BuildError(
             "Expected an optimizer: a torch.optim object over the model's parameters, or a name such as 'adamw'."
         )
-    optimizers, groups = _optimizers(specs, model, _Finder(model, reference, is_program))
+    finder = _Finder(model, reference, is_program)
+    optimizers, groups = _optimizers(specs, model, finder)
     schedulers = []
     for spec in _listed(scheduler):
         if not isinstance(spec, str | Mapping):
             schedulers.append(spec)
         elif all(isinstance(each, str | Mapping) for each in specs):
             schedulers += [named.make_scheduler(spec, each, settings.total_steps) for each in optimizers]
+            groups = read_groups(optimizers, lambda tensor: finder(tensor, True))  # it has set their first rates
         else:  # making one would change the user's optimizer
             raise BuildError(
                 "A scheduler given by name needs the optimizer by name too. Pass both as objects, or both by name."

@@ -1,0 +1,119 @@
+"""Operators written in simpler ATen operators, where torch's own decomposition is missing or slow in ONNX Runtime.
+
+Each takes the operator's arguments in its schema's order.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from trainexport.builder import torch_internals
+from trainexport.builder.onnx import resampling
+from trainexport.builder.onnx.emitter import Untranslatable
+from trainexport.lowering import operators
+from trainexport.lowering.definitions import DEFINITIONS
+
+_NONE, _MEAN = 0, 1
+
+
+def _class_weights(x: Tensor, target: Tensor, weight: Tensor | None, ignore: int) -> tuple[Tensor, Tensor, Tensor]:
+    counted = target != ignore
+    classes = target.long() * counted
+    shares = counted.to(x.dtype)
+    return counted, classes, shares if weight is None else shares * weight[classes.reshape(-1)].reshape(target.shape)
+
+
+def nll_loss_forward(x: Tensor, target: Tensor, weight: Tensor | None, reduction: int, ignore: int) -> tuple[Tensor, Tensor]:
+    """The second result is what the backward divides by. torch's exporter fakes it."""
+    axis = min(1, x.dim() - 1)
+    counted, classes, shares = _class_weights(x, target, weight, ignore)
+    picked = torch.where(counted, x.gather(axis, classes.unsqueeze(axis)).squeeze(axis), 0.0)
+    picked = picked if weight is None else picked * shares
+    if reduction == _NONE:
+        return -picked, shares.sum() * (x.dim() == 1)
+    return -picked.sum() / shares.sum() if reduction == _MEAN else -picked.sum(), shares.sum()
+
+
+def nll_loss_backward(
+    grad: Tensor, x: Tensor, target: Tensor, weight: Tensor | None, reduction: int, ignore: int, total: Tensor
+) -> Tensor:
+    axis = min(1, x.dim() - 1)
+    counted, classes, shares = _class_weights(x, target, weight, ignore)
+    each = -grad / total if reduction == _MEAN else -grad
+    each = torch.where(counted, each if weight is None else each * shares, 0.0)
+    return torch.zeros_like(x).scatter(axis, classes.unsqueeze(axis), each.unsqueeze(axis))
+
+
+def _channels(x: Tensor) -> Tensor:
+    return x.reshape(x.shape[0], x.shape[1], -1)
+
+
+def _normalised(x: Tensor, centred: Tensor, scale: Tensor, weight: Tensor | None, bias: Tensor | None) -> Tensor:
+    found = centred * (scale if weight is None else scale * weight).unsqueeze(1)
+    return (found if bias is None else found + bias.unsqueeze(1)).reshape(x.shape).to(x.dtype)
+
+
+def batch_norm(
+    x: Tensor, weight: Tensor | None, bias: Tensor | None, running_mean: Tensor | None, running_var: Tensor | None,
+    training: bool, momentum: float, eps: float,
+) -> tuple[Any, ...]:  # fmt: skip
+    if not training:
+        raise Untranslatable
+    rows = _channels(x).to(torch.promote_types(x.dtype, torch.float32))
+    count = torch.full((), rows.shape[0] * rows.shape[2], dtype=rows.dtype)
+    mean = rows.sum(2).sum(0) / count
+    centred = rows - mean.unsqueeze(1)
+    squares = (centred * centred).sum(2).sum(0)
+    scale = (squares / count + eps).rsqrt()
+    pairs = ((running_mean, mean), (running_var, squares / (count - 1)))
+    moved = [old * (1 - momentum) + new * momentum for old, new in pairs if old is not None]
+    return _normalised(x, centred, scale, weight, bias), mean, scale, *moved
+
+
+def batch_norm_backward(
+    grad: Tensor, x: Tensor, weight: Tensor | None, running_mean: Tensor, running_var: Tensor,
+    mean: Tensor, scale: Tensor, training: bool, eps: float, wanted: Sequence[bool],
+) -> tuple[Tensor, ...]:  # fmt: skip
+    mean, scale = (mean, scale) if training else (running_mean, (running_var + eps).rsqrt())
+    grads, centred = _channels(grad).to(mean.dtype), _channels(x).to(mean.dtype) - mean.unsqueeze(1)
+    total, along = grads.sum(2).sum(0), (grads * centred).sum(2).sum(0)
+    if training:
+        count = grads.shape[0] * grads.shape[2]
+        grads = grads - (centred * (along * scale * scale / count).unsqueeze(1) + (total / count).unsqueeze(1))
+    return _normalised(x, grads, scale, weight, None), along * scale, total
+
+
+def lerp(start: Tensor, end: Tensor, weight: Any) -> Tensor:
+    return start + (end - start) * weight
+
+
+_OWN: dict[str, Callable[..., Any]] = {
+    **resampling.DECOMPOSITIONS,
+    "nll_loss_forward": nll_loss_forward,
+    "nll_loss2d_forward": nll_loss_forward,
+    "nll_loss_backward": nll_loss_backward,
+    "nll_loss2d_backward": nll_loss_backward,
+    "_native_batch_norm_legit_functional": batch_norm,
+    "_native_batch_norm_legit": lambda x, weight, bias, *options: batch_norm(x, weight, bias, None, None, *options),
+    "native_batch_norm_backward": batch_norm_backward,
+    "lerp": lerp,
+}
+
+
+def own(op: str) -> Callable[..., Any] | None:
+    return DEFINITIONS.get(op) or _OWN.get(op.split(".")[1])
+
+
+def stock(op: str) -> Callable[..., Any] | None:
+    """torch's decomposition, taking keyword-only arguments in their places too."""
+    operator = operators.resolve(op)
+    if (function := torch_internals.all_decompositions().get(operator.function)) is None:
+        return None
+
+    def call(*given: Any) -> Any:
+        args, kwargs = operator.split(dict(zip(operator.arguments, given, strict=True)))
+        return function(*args, **{name: value for name, value in kwargs.items() if value is not None})
+
+    return call

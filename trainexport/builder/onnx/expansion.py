@@ -1,0 +1,83 @@
+"""Replacing a node by the nodes of a Python function that computes the same, by tracing that function."""
+
+import contextlib
+import functools
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+from msgspec.structs import replace
+
+from trainexport.artifact import edit, sizes
+from trainexport.artifact.graph import Argument, Graph, Node, Ref, Size, Value
+from trainexport.builder import torch_internals
+from trainexport.builder.capture.canonical import canonicalise
+from trainexport.builder.capture.encode import ASSERT, Constants, Encoder, Port
+from trainexport.builder.onnx.emitter import Untranslatable
+from trainexport.lowering import interpreter, operators
+
+Dims = tuple[tuple[str, int | float], ...]
+
+
+def in_schema_order(node: Node, resolve: Callable[[Argument], Any]) -> list[Any]:
+    declared = operators.resolve(node.op).arguments.items()
+    return [resolve(node.args[name]) if name in node.args else each.default_value for name, each in declared]
+
+
+def anonymous(node: Node, values: Mapping[str, Value], examples: Mapping[str, Any]) -> tuple[Any, list[str]]:
+    """All that a trace of the node depends on, as a key for a cache, and the names of its operands."""
+    operands = list(dict.fromkeys(atom.name for atom in node.atoms() if isinstance(atom, Ref)))
+    plain = {name: f"_{number}" for number, name in enumerate(operands)}
+    inputs = tuple(replace(values[name], name=plain[name]) for name in operands)
+    texts = [size for value in inputs for size in value.dims] + [a.expression for a in node.atoms() if isinstance(a, Size)]
+    names = sorted({name for each in texts if isinstance(each, str) for name in sizes.names(each)})
+    args = tuple(edit.redirect(node, plain).args.items())
+    wanted = tuple(result is not None for result in node.results)
+    # 1, 1.0 and True are equal keys and different arguments, so the text is part of the key.
+    return (node.op, args, inputs, tuple((name, examples[name]) for name in names), wanted, repr(args)), operands
+
+
+@functools.lru_cache(maxsize=1024)
+def _traced(find: Callable[[str], Any], key: Any) -> Graph | None:
+    op, args, inputs, dims, wanted, _ = key
+    if (function := find(op)) is None or not all(isinstance(example, int) for _, example in dims):
+        return None
+    mode, constants = torch_internals.new_fake_mode(), Constants()
+    lengths = {name: torch_internals.new_size(mode, name, example, 2, None) for name, example in dims}
+    symbols = {torch_internals.expression_of(length): name for name, length in lengths.items()}
+    with mode:
+        shapes = [[interpreter.evaluate(Size(n) if isinstance(n, str) else n, lengths) for n in v.dims] for v in inputs]
+        fakes = [torch.empty(shape, dtype=getattr(torch, v.dtype)) for shape, v in zip(shapes, inputs, strict=True)]
+        fakes += [torch.empty(length) for length in lengths.values()]
+    ports: list[Port] = [("batch", f"operand{number}") for number in range(len(fakes))]
+    results: list[Port] = [("output", str(number)) for number, flag in enumerate(wanted) if flag]
+
+    def run(*tensors: torch.Tensor) -> list[torch.Tensor]:
+        scope = {value.name: tensor for value, tensor in zip(inputs, tensors, strict=False)}
+        scope |= {name: carrier.shape[0] for name, carrier in zip(lengths, tensors[len(inputs) :], strict=True)}  # type: ignore[misc]
+        found = function(*in_schema_order(Node(op, dict(args), (), "forward"), lambda a: interpreter.evaluate(a, scope)))
+        return [each for each, flag in zip([found] if isinstance(found, torch.Tensor) else found, wanted, strict=True) if flag]
+
+    with contextlib.suppress(Exception), torch_internals.quiet():  # the next way of translating the node is tried
+        module = torch_internals.trace_functional(run, fakes, mode)
+        kept = all(torch_internals.expression_of(length).is_Symbol for length in lengths.values())
+        # A branch on a size would make the nodes wrong at other sizes. Layout shortcuts only rule out equalities.
+        if kept and all(type(each).__name__ == "Unequality" for each in torch_internals.size_assumptions(mode)):
+            graph = Encoder(symbols, constants).encode(module, ports, results)
+            graph = canonicalise(replace(graph, nodes=tuple(node for node in graph.nodes if node.op != ASSERT)))
+            usable = all(node.op.startswith("aten.") for node in graph.nodes)
+            return graph if usable and not constants.tensors else None
+    return None
+
+
+def expand(
+    node: Node, find: Callable[[str], Any], values: Mapping[str, Value], examples: Mapping[str, Any], namer: edit.Namer
+) -> tuple[list[Node], list[str]]:
+    """The nodes of ``find(node.op)``, and the names of the values that equal the node's own results."""
+    key, operands = anonymous(node, values, examples)
+    if (graph := _traced(find, key)) is None:
+        raise Untranslatable
+    new = {port.value.name: name for port, name in zip(graph.inputs, operands, strict=False)}
+    new |= {value.name: namer(value.name) for each in graph.nodes for value in each.values()}
+    graph = edit.rename(graph, new)
+    return [replace(each, phase=node.phase, layer=node.layer) for each in graph.nodes], [p.value for p in graph.outputs]
