@@ -1,5 +1,6 @@
 import functools
 import os
+import shutil
 
 import pytest
 import torch
@@ -65,3 +66,16 @@ def cli(capsys, monkeypatch, tmp_path):
         return stopped.value.code, "".join(capsys.readouterr())
 
     return run
+
+
+@pytest.fixture
+def page():
+    """A tab in headless Chromium, which must be on the PATH or named by $CHROMIUM."""
+    from playwright.sync_api import sync_playwright
+
+    if not (chromium := shutil.which(os.environ.get("CHROMIUM", "chromium"))):
+        pytest.skip("needs Chromium")
+    with sync_playwright() as playwright:
+        browser = playwright.chromium.launch(executable_path=chromium, args=["--disable-quic", "--disable-gpu"])
+        yield browser.new_page(viewport={"width": 900, "height": 640})
+        browser.close()

@@ -47,7 +47,9 @@ class WithoutDeviceGuards(TorchFunctionMode):
         operators = {
             "__invert__": aten.bitwise_not.default,
             "__getitem__": lambda tensor, index: aten.select.int(tensor, 0, index),
-            "contiguous": lambda tensor, memory_format=torch.contiguous_format: aten.clone(tensor, memory_format=memory_format),
+            "contiguous": lambda tensor, memory_format=torch.contiguous_format: aten.clone(
+                tensor, memory_format=memory_format
+            ),
             "copy_": aten.copy_.default,
         }
         return operators.get(name, func)(*args, **(kwargs or {}))

@@ -1,6 +1,5 @@
 """Each translation beside ATen, forward and backward, over generated shapes and options."""
 
-
 import onnxruntime
 import pytest
 import torch
@@ -22,7 +21,9 @@ small, flags = st.integers(1, 3), st.booleans()
 
 
 def generated(examples):
-    return lambda test: settings(max_examples=examples, derandomize=True, deadline=None, database=None)(given(st.data())(test))
+    return lambda test: settings(max_examples=examples, derandomize=True, deadline=None, database=None)(
+        given(st.data())(test)
+    )
 
 
 class Call(torch.nn.Module):
@@ -51,7 +52,10 @@ def check(function, *operands, other=None):
     data, listing = translate("gradients", graph, {name: dim.example for name, dim in signature.dims.items()})
     session = onnxruntime.InferenceSession(data)
     for given_operands in filter(None, (operands, other)):
-        leaves = {k: t.clone().requires_grad_(t.is_floating_point()) for k, t in zip(batch.tensors, given_operands, strict=True)}
+        leaves = {
+            k: t.clone().requires_grad_(t.is_floating_point())
+            for k, t in zip(batch.tensors, given_operands, strict=True)
+        }
         known = leaves | constants.tensors | {"random/seed": torch.tensor(0), "random/counter": torch.tensor(0)}
         results = session.run(None, {name: known[key].detach().numpy() for name, (_, key) in listing.inputs.items()})
         found = dict(zip(listing.outputs, results, strict=True))
@@ -71,12 +75,22 @@ def each_axis(data, count, strategy):
 def test_convolution(data):
     count, groups, inputs, outputs = (data.draw(small) for _ in range(4))
     kernel, stride, dilation = (each_axis(data, count, small) for _ in range(3))
-    options = {"stride": stride, "dilation": dilation, "padding": each_axis(data, count, st.integers(0, 3)), "groups": groups}
+    options = {
+        "stride": stride,
+        "dilation": dilation,
+        "padding": each_axis(data, count, st.integers(0, 3)),
+        "groups": groups,
+    }
     if transposed := data.draw(flags):
-        options["output_padding"] = [data.draw(st.integers(0, max(s, d) - 1)) for s, d in zip(stride, dilation, strict=True)]
+        options["output_padding"] = [
+            data.draw(st.integers(0, max(s, d) - 1)) for s, d in zip(stride, dilation, strict=True)
+        ]
     function = getattr(F, f"conv{'_transpose' * transposed}{count}d")
     weight = torch.randn(groups * (inputs if transposed else outputs), outputs if transposed else inputs, *kernel)
-    x, bias = torch.randn(2, groups * inputs, *each_axis(data, count, st.integers(8, 11))), torch.randn(groups * outputs)
+    x, bias = (
+        torch.randn(2, groups * inputs, *each_axis(data, count, st.integers(8, 11))),
+        torch.randn(groups * outputs),
+    )
     longer = torch.randn(3, *x.shape[1:-1], x.shape[-1] + 5) if count == 1 else x
     check(lambda *operands: function(*operands, **options), x, weight, bias, other=(longer, weight, bias))
 
@@ -107,7 +121,9 @@ def test_upsampling(data):
         options["size"] = each_axis(data, count, st.integers(1, 11))
     else:
         options["scale_factor"] = each_axis(data, count, st.sampled_from([0.5, 1.5, 2.0, 3.0]))
-    check(lambda x: F.interpolate(x, mode=mode, **options), torch.randn(2, 2, *each_axis(data, count, st.integers(2, 6))))
+    check(
+        lambda x: F.interpolate(x, mode=mode, **options), torch.randn(2, 2, *each_axis(data, count, st.integers(2, 6)))
+    )
 
 
 @pytest.mark.parametrize(
@@ -151,9 +167,19 @@ def test_normalisation(data):
 
 @generated(10)
 def test_attention(data):
-    rows, columns, groups, causal = data.draw(st.integers(1, 5)), data.draw(st.integers(2, 5)), data.draw(small), data.draw(flags)
+    rows, columns, groups, causal = (
+        data.draw(st.integers(1, 5)),
+        data.draw(st.integers(2, 5)),
+        data.draw(small),
+        data.draw(flags),
+    )
     mask = None if causal or data.draw(flags) else torch.rand(2, 1, rows, columns) < 0.5
-    options = {"attn_mask": mask, "is_causal": causal, "enable_gqa": True, "scale": data.draw(st.sampled_from([None, 0.3]))}
+    options = {
+        "attn_mask": mask,
+        "is_causal": causal,
+        "enable_gqa": True,
+        "scale": data.draw(st.sampled_from([None, 0.3])),
+    }
     operands = torch.randn(2, 2 * groups, rows, 4), torch.randn(2, 2, columns, 4), torch.randn(2, 2, columns, 4)
     check(lambda *operands: F.scaled_dot_product_attention(*operands, **options), *operands)
 
@@ -178,7 +204,9 @@ OTHERS = {
     **{name: getattr(torch, name) for name in ("expm1", "asinh", "erfc")},
     "gelu": lambda x: F.gelu(x) + F.gelu(x, approximate="tanh"),
     "log1p": lambda x: (x.abs() * 1e-9).log1p() * 1e9,
-    "losses": lambda x: F.smooth_l1_loss(x, x.flip(0)) + F.binary_cross_entropy_with_logits(x, x.detach().sigmoid().roll(1)),
+    "losses": lambda x: (
+        F.smooth_l1_loss(x, x.flip(0)) + F.binary_cross_entropy_with_logits(x, x.detach().sigmoid().roll(1))
+    ),
     "reductions": lambda x: x.std(1) + x.logsumexp(1) + x.max(1).values + x.amin(1) + x.cumsum(1).norm(dim=1),
     "sorting": lambda x: x.sort(1, descending=True).values[:, :2] * x.topk(2, 1, largest=False).values,
     "slices": lambda x: torch.cat([x[:, 1::2, 0], x[:, -3:-1, -1], *x.unbind(2)], 1),
@@ -188,7 +216,7 @@ OTHERS = {
     "mask": lambda x: x[x > 0].square().sum(0, keepdim=True),
     "padding": lambda x: F.pad(F.pad(x, (2, 1), "reflect"), (1, -1, 0, 2), value=2.0),
     "division": lambda x: x % 0.7 + x.div(0.3, rounding_mode="floor") + (x * 9).long() // -4 + (x * 9).long() % 4,
-    "scatter": lambda x: x.scatter_reduce(1, x.argsort(1)[:, :2] // 2, x.cos(), "mean", include_self=False),
+    "scatter": lambda x: x.scatter_reduce(1, x.argsort(1)[:, :2] // 2, x.cos()[:, :2], "mean", include_self=False),
     "triangles": lambda x: x.tril(1) + x.triu().repeat(1, 1, 2)[..., 3:9],
 }
 

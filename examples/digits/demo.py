@@ -13,6 +13,7 @@ from pathlib import Path
 import numpy as np
 import torch
 from model import DigitsNet
+from safetensors.numpy import save_file
 from safetensors.torch import load_file
 from sklearn.datasets import load_digits
 from sklearn.model_selection import train_test_split
@@ -24,8 +25,9 @@ def write_data(folder):
     x, x_test, y, y_test = train_test_split(
         images, digits.target, test_size=0.2, random_state=0, stratify=digits.target
     )
-    np.savez(folder / "train.npz", x=x, y=y)
-    np.savez(folder / "test.npz", x=x_test, y=y_test)
+    for name, arrays in (("train", {"x": x, "y": y}), ("test", {"x": x_test, "y": y_test})):
+        np.savez(folder / f"{name}.npz", **arrays)
+        save_file(arrays, folder / f"{name}.safetensors")  # for the browser and C++ examples
     return torch.from_numpy(x_test), torch.from_numpy(y_test)
 
 

@@ -1,5 +1,6 @@
 """manifest.json: everything about an artifact but its graphs and tensors."""
 
+import hashlib
 import math
 from typing import Annotated, Literal
 
@@ -149,6 +150,12 @@ SIGNATURE_OF = {"step": "train", "gradients": "train", "forward": "train", "eval
 
 def graph_path(entry: str) -> str:
     return f"graphs/{entry}.json"
+
+
+def identity(manifest: Manifest) -> str:
+    """What the manifest's ``id`` must be."""
+    names = (WEIGHTS, *map(graph_path, manifest.entry_points))
+    return hashlib.sha256("".join(manifest.files[name].sha256 for name in names).encode()).hexdigest()
 
 
 def group_state(group: int, name: str) -> str:

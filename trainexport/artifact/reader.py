@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 
 import msgspec
 
-from trainexport.artifact import verifier
+from trainexport.artifact import limits, verifier
 from trainexport.artifact.graph import Graph
 from trainexport.artifact.manifest import FORMAT_VERSION, MANIFEST, WEIGHTS, File, Manifest, graph_path
 from trainexport.artifact.tensors import TensorFile
@@ -15,6 +15,7 @@ from trainexport.errors import ArtifactError, first_line
 
 T = TypeVar("T")
 StrPath = str | os.PathLike[str]
+_TEXT = (".json", ".py")
 
 
 class _Header(msgspec.Struct):
@@ -33,30 +34,49 @@ def is_artifact(folder: Path) -> bool:
 
 
 def describe_file(path: Path) -> File:
+    """Text is measured with Unix line ends, so that a git checkout which changed them still matches."""
+    digest, size = hashlib.sha256(), 0
     with path.open("rb") as file:
-        return File(path.stat().st_size, hashlib.file_digest(file, "sha256").hexdigest())
+        while chunk := file.read(1 << 20):
+            if path.suffix in _TEXT:
+                chunk = (chunk + file.read(chunk.endswith(b"\r"))).replace(b"\r\n", b"\n")
+            digest.update(chunk)
+            size += len(chunk)
+    return File(size, digest.hexdigest())
 
 
 class Artifact:
-    """An artifact on disk. Opening it reads the manifest alone."""
+    """An artifact on disk, as a folder or a zip. Opening it reads the manifest alone."""
 
     def __init__(self, path: StrPath) -> None:
+        if not isinstance(path, str | os.PathLike):
+            raise ArtifactError(f"Expected the path of an artifact, and found a {type(path).__name__}.")
         self.path = Path(path)
-        self.folder = self.path.absolute()
+        self.folder, self._zipped = self.path.absolute(), None
         self._graphs: dict[str, Graph] = {}
-        if not self.folder.exists():
-            raise ArtifactError(f"{self.path} does not exist. Expected the folder that `trainexport build` wrote.")
-        if not (self.folder / MANIFEST).is_file():
-            raise ArtifactError(
-                f"{self.path} is not an artifact: it has no {MANIFEST}. "
-                "Expected the folder that `trainexport build` wrote."
-            )
+        self._checked: set[str] = set()
+        remedy = "Expected the folder that `trainexport build` wrote."
+        if not os.path.exists(self.folder):
+            raise ArtifactError(f"{self.path} does not exist. {remedy}")
+        if self.folder.is_file():
+            from trainexport.artifact.zipped import Zipped
+
+            self._zipped = Zipped(self.path)
+            self.folder = self._zipped.folder
+        if not os.path.isfile(self._locate(MANIFEST)):
+            raise ArtifactError(f"{self.path} is not an artifact: it has no {MANIFEST}. {remedy}")
         self.manifest = self._read_manifest()
+
+    def _locate(self, name: str) -> Path:
+        if self._zipped:
+            self._zipped.unpack(name)
+        return self.folder / name
 
     def damaged(self, name: str, problem: str) -> ArtifactError:
         return ArtifactError(f"{self.path / name}: {problem}. Copy or build the artifact again.")
 
     def _read_manifest(self) -> Manifest:
+        self._require_within(MANIFEST, (self.folder / MANIFEST).stat().st_size, limits.MANIFEST_BYTES)
         data = self._read(MANIFEST)
         header = self._decode(MANIFEST, data, _Header)
         if header.format != "trainexport":
@@ -71,9 +91,13 @@ class Artifact:
         manifest = self._decode(MANIFEST, data, Manifest)
         try:
             verifier.check_manifest(manifest)
-        except ValueError as error:
+        except (ValueError, RecursionError) as error:
             raise self.damaged(MANIFEST, str(error)) from None
         return manifest
+
+    def _require_within(self, name: str, size: int, limit: int) -> None:
+        if size > limit:
+            raise ArtifactError(f"{self.path / name} has {size} bytes, which is over the limit of {limit}.")
 
     def _read(self, name: str) -> bytes:
         try:
@@ -89,17 +113,24 @@ class Artifact:
 
     def checked_path(self, name: str) -> Path:
         """Where a file is, once its size and checksum have proved to be the manifest's."""
-        path, expected = self.folder / name, self.manifest.files[name]
+        path, expected = self._locate(name), self.manifest.files[name]
         try:
             if not path.is_file():
                 raise self.damaged(name, "the file is missing")
-            if (size := path.stat().st_size) != expected.size:
+            if not expected.size <= (size := path.stat().st_size) <= expected.size * (1 + (path.suffix in _TEXT)):
                 raise self.damaged(name, f"expected {expected.size} bytes and found {size}")
             if describe_file(path) != expected:
                 raise self.damaged(name, "its checksum is not the manifest's, so it was altered or damaged")
         except OSError as error:
             raise self.damaged(name, f"cannot read it ({error.strerror})") from None
+        self._checked.add(name)
         return path
+
+    def check_files(self) -> None:
+        """Check every file that has not been read yet."""
+        for name in self.manifest.files:
+            if name not in self._checked:
+                self.checked_path(name)
 
     def read(self, name: str) -> bytes:
         self.checked_path(name)
@@ -111,6 +142,7 @@ class Artifact:
                 why = next((text for name, text in self.manifest.unavailable.items() if name == entry), None)
                 raise ArtifactError(f"{self.path} cannot {entry}: {why or 'it has no such graph.'}")
             name = graph_path(entry)
+            self._require_within(name, self.manifest.files[name].size, limits.GRAPH_BYTES)
             graph = self._decode(name, self.read(name), Graph)
             try:
                 verifier.check_entry(entry, graph, self.manifest)

@@ -1,10 +1,12 @@
 """Checks that a manifest and its graphs make sense, beyond having the right JSON types."""
 
+import math
 from collections.abc import Iterable
 
-from trainexport.artifact import sizes
+from trainexport.artifact import limits, sizes
 from trainexport.artifact.graph import ITEM_SIZE, Graph, Ref, Size, Special, Value, bare_dims
 from trainexport.artifact.manifest import (
+    ACCUMULATED,
     COUNTER,
     SEED,
     SIGNATURE_OF,
@@ -14,7 +16,8 @@ from trainexport.artifact.manifest import (
     graph_path,
     group_state,
 )
-from trainexport.artifact.signature import Signature, leaves
+from trainexport.artifact.signature import Fields, Items, Signature, Tree, leaves
+from trainexport.artifact.tensors import STORABLE
 
 _REQUIRED_ENTRIES = {"trainer": {"step", "gradients", "update"}, "stage": {"forward", "backward", "flush"}}
 _REQUIRED_OUTPUTS = {"step": {"loss", "fault"}, "gradients": {"loss", "fault"}, "evaluate": {"loss", "fault"}}
@@ -35,12 +38,15 @@ def check_manifest(manifest: Manifest) -> None:
     """Raise ValueError unless the manifest is consistent with itself."""
     missing = _REQUIRED_ENTRIES[manifest.kind] - set(manifest.entry_points)
     _require(not missing, f"it lacks the entry points {sorted(missing)}")
+    _require("train" in manifest.signatures, "it has no signature for training")
     libraries = [library for native in manifest.native.values() for library in native.libraries]
     models = manifest.onnx.models if manifest.onnx else {}
     _require(not manifest.onnx or set(models) == set(manifest.entry_points), "its ONNX graphs are not its entry points")
     extras = [*(library.file for library in libraries), *(model.file for model in models.values())]
     for path in (WEIGHTS, *map(graph_path, manifest.entry_points), *extras):
         _require(path in manifest.files, f"it has no checksum for {path!r}")
+    _require(len(manifest.files) <= limits.FILES, f"it lists more files than the limit of {limits.FILES}")
+    _require(len(set(manifest.entry_points)) == len(manifest.entry_points), "it repeats an entry point")
     for path in manifest.files:
         parts = path.split("/")
         plain = all(part not in ("", ".", "..") for part in parts) and not set(path) & set("\\:\0")
@@ -52,16 +58,38 @@ def check_manifest(manifest: Manifest) -> None:
     for library in libraries:
         _require(library.entry in manifest.entry_points, f"{library.file!r} is for an entry point that does not exist")
         _require_known(library.conditions, manifest.signatures[SIGNATURE_OF.get(library.entry, "train")].dims)
-    scalars = {SEED: "int64", COUNTER: "int64", UPDATES: "int64"}
+    _check_state(manifest)
+
+
+def _check_state(manifest: Manifest) -> None:
+    zeros = sum(state.bytes for state in manifest.state.values() if not state.stored)
+    allowed = limits.ZEROS_PER_STORED_BYTE * manifest.files[WEIGHTS].size + limits.ZEROS_ALLOWANCE
+    _require(zeros <= allowed, f"its state starts with more bytes of zeros than the limit of {allowed}")
+    for key, state in manifest.state.items():
+        _require(math.prod(filter(None, state.shape)) < 2**56 and len(state.shape) <= 32, f"{key!r} is too large")
+        _require(state.dtype in STORABLE, f"{key!r} is of a dtype that no checkpoint can hold")
+        _require(state.stored or not state.keys, f"the weight {key!r} is not stored")
+    scalars = {ACCUMULATED: "int64"} if ACCUMULATED in manifest.state else {}
+    scalars |= {SEED: "int64", COUNTER: "int64", UPDATES: "int64"}
     for number, group in enumerate(manifest.recipe.groups):
         scalars[group_state(number, "lr")] = "float64"
         _require(group.parameters.keys() <= manifest.state.keys(), f"group {number} trains an unknown parameter")
     for key, dtype in scalars.items():
         found = manifest.state.get(key)
         _require(found and (found.dtype, found.shape) == (dtype, ()), f"it lacks the {dtype} scalar {key!r}")
+        _require(found and found.role in ("optimizer", "accumulator", "random"), f"{key!r} has the wrong role")
+
+
+def _depth(tree: Tree | None) -> int:
+    children = tree.items if isinstance(tree, Items) else tree.fields.values() if isinstance(tree, Fields) else ()
+    return 1 + max(map(_depth, children), default=0)
 
 
 def _check_signature(signature: Signature) -> None:
+    trees = (signature.outputs, *(parameter.tree for parameter in signature.parameters))
+    _require(
+        max(map(_depth, trees)) <= limits.NESTING, f"a signature is nested deeper than the limit of {limits.NESTING}"
+    )
     keys = [key for parameter in signature.parameters for key in leaves(parameter.tree)]
     _require(keys == list(signature.tensors), "a signature's parameters and tensors disagree")
     names = [parameter.name for parameter in signature.parameters]
@@ -76,6 +104,7 @@ def _check_signature(signature: Signature) -> None:
 
 def check_graph(graph: Graph) -> None:
     """Raise ValueError unless every name is defined once, and before it is used."""
+    _require(len(graph.nodes) <= limits.NODES, f"it has more nodes than the limit of {limits.NODES}")
     tensors: set[str] = set()
     dims: set[str] = set()
 
@@ -136,7 +165,9 @@ def check_entry(entry: str, graph: Graph, manifest: Manifest) -> None:
     if manifest.onnx:
         model = next(model for name, model in manifest.onnx.models.items() if name == entry)
         for listed, ports in ((model.inputs, graph.inputs), (model.outputs, graph.outputs)):
-            _require([*listed.values()] == [(p.role, p.key) for p in ports], "it is not the graph that ONNX is listed for")
+            _require(
+                [*listed.values()] == [(p.role, p.key) for p in ports], "it is not the graph that ONNX is listed for"
+            )
     if entry in SIGNATURE_OF:
         signature = manifest.signatures[SIGNATURE_OF[entry]]
         found = [(port.role, port.key, port.value.dtype, port.value.shape) for port in graph.arguments()]

@@ -1,7 +1,6 @@
 """Writing an artifact's folder: the same contents always give the same bytes."""
 
 import contextlib
-import hashlib
 import shutil
 from collections.abc import Iterator
 from pathlib import Path
@@ -12,7 +11,7 @@ from safetensors import SafetensorError
 
 from trainexport.artifact import atomic
 from trainexport.artifact.graph import Graph
-from trainexport.artifact.manifest import MANIFEST, WEIGHTS, Manifest, graph_path
+from trainexport.artifact.manifest import MANIFEST, Manifest, identity
 from trainexport.artifact.reader import Artifact, describe_file, is_artifact
 from trainexport.errors import BuildError, some
 
@@ -51,6 +50,8 @@ def staging(out: Path) -> Iterator[Path]:
 @contextlib.contextmanager
 def amending(artifact: Artifact) -> Iterator[Path]:
     """Yields a copy of an artifact to add to, which takes its place if the block succeeds."""
+    if artifact.path.is_file():
+        raise BuildError(f"{artifact.path} is a zip, which cannot be added to. Unpack it first.")
     with staging(artifact.path) as folder:
         for name in artifact.manifest.files:
             (folder / name).parent.mkdir(parents=True, exist_ok=True)
@@ -81,7 +82,7 @@ def seal(folder: Path, manifest: Manifest) -> Manifest:
     """Write the manifest, with checksums for the folder's files that it does not list yet."""
     names = sorted(path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.is_file())
     files = {name: manifest.files.get(name) or describe_file(folder / name) for name in names if name != MANIFEST}
-    essence = "".join(files[name].sha256 for name in (WEIGHTS, *map(graph_path, manifest.entry_points)))
-    manifest = replace(manifest, files=files, id=hashlib.sha256(essence.encode()).hexdigest())
+    manifest = replace(manifest, files=files)
+    manifest = replace(manifest, id=identity(manifest))
     write_file(folder, MANIFEST, encode_manifest(manifest))
     return manifest

@@ -17,9 +17,8 @@ _BATCHES = 3
 
 
 def _check_files(artifact: Artifact, has_torch: bool) -> None:
-    for name in artifact.manifest.files:
-        artifact.checked_path(name)
     artifact.weights("numpy")
+    artifact.check_files()
     for entry in artifact.manifest.entry_points:
         artifact.graph(entry)
         if has_torch:

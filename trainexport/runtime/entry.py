@@ -1,5 +1,6 @@
 """One entry point, ready to call: checks before the graph runs, and a clear error if it reports a fault."""
 
+import functools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -7,14 +8,14 @@ from trainexport.artifact.manifest import SIGNATURE_OF
 from trainexport.artifact.reader import Artifact
 from trainexport.artifact.signature import fill
 from trainexport.errors import Fault, InputError, first_line
-from trainexport.runtime.backend import Array, Backend
+from trainexport.runtime.backend import Array, Backend, Run
 from trainexport.runtime.inputs import InputChecker
 
 
 class Entry:
     def __init__(self, artifact: Artifact, backend: Backend, name: str) -> None:
         self.graph = artifact.graph(name)
-        self.run = backend.entry(name)
+        self._backend, self._name = backend, name
         self.signature = artifact.manifest.signatures[SIGNATURE_OF.get(name, "train")]
         self.check = InputChecker(self.signature, backend.accept)
         self.positions: dict[str, dict[str, int]] = {}
@@ -24,11 +25,16 @@ class Entry:
         self.writes = any(port.role == "state" for port in self.graph.outputs)
         self._fault = self.positions.get("fault", {}).get("fault")
 
+    @functools.cached_property
+    def run(self) -> Run:
+        """Made at the first call. Lowering runs a graph's constant parts, and loading must run nothing."""
+        return self._backend.entry(self._name)
+
     def __call__(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Sequence[Array]:
         """Run the graph on a caller's batch."""
-        tensors = self.check(args, kwargs)
+        tensors, run = self.check(args, kwargs), self.run
         try:
-            results = self.run(*tensors)
+            results = run(*tensors)
         except Fault as fault:
             raise self._explain(fault.number, tensors) from None
         except (ArithmeticError, IndexError, RuntimeError) as error:

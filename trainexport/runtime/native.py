@@ -41,6 +41,7 @@ class NativeBackend(FxBackend):
 
     def prepare(self, name: str) -> None:
         super().prepare(name)
+        self.artifact.check_files()  # before any of its code is mapped
         for library in (library for library in self._libraries if library.entry == name):
             path = self.artifact.checked_path(library.file)
             try:

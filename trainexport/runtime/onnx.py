@@ -77,7 +77,9 @@ class OnnxBackend:
                 first = self._sides[0][key] = _Buffer(state.shape, state.dtype, self._device)
             except (RuntimeError, TypeError) as error:
                 raise ArtifactError(f"ONNX Runtime cannot hold {key!r} ({first_line(error)}).") from None
-            self._sides[1][key] = _Buffer(state.shape, state.dtype, self._device) if ("state", key) in stepped else first
+            self._sides[1][key] = (
+                _Buffer(state.shape, state.dtype, self._device) if ("state", key) in stepped else first
+            )
             if state.stored:
                 first.write(weights.read(key))
 
@@ -90,9 +92,13 @@ class OnnxBackend:
         options.log_severity_level = _FATAL_ONLY
         providers: list[Any] = [("CUDAExecutionProvider", {"device_id": index, "use_tf32": 0})] * (kind == "cuda")
         try:
-            session = ort.InferenceSession(self._files[name], options, [*providers, "CPUExecutionProvider"], enable_fallback=False)
+            session = ort.InferenceSession(
+                self._files[name], options, [*providers, "CPUExecutionProvider"], enable_fallback=False
+            )
         except Exception as error:  # the runtime's errors share no narrower base
-            raise ArtifactError(f"ONNX Runtime cannot load {self.artifact.path / self._models[name].file}: {first_line(error)}") from error
+            raise ArtifactError(
+                f"ONNX Runtime cannot load {self.artifact.path / self._models[name].file}: {first_line(error)}"
+            ) from error
         if providers and "CUDAExecutionProvider" not in session.get_providers():
             raise ArtifactError("ONNX Runtime could not start its CUDA provider. Use device='cpu'.")
         found = [{each.name for each in ports} for ports in (session.get_inputs(), session.get_outputs())]

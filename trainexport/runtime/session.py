@@ -69,6 +69,7 @@ class Session:
         self._state_of = {name: key for key, state in self._manifest.state.items() for name in state.keys}
         for name in self._manifest.entry_points:  # read now: the folder may be replaced while this trains
             self._backend.prepare(name)
+        artifact.check_files()
 
     def _entry(self, name: str) -> Entry:
         if name not in self._entries:

@@ -116,7 +116,12 @@ class Batch:
             named.append((Parameter(self.target, Fixed(None)), target))
         found: Tensors = {}
         self.parameters = tuple(
-            Parameter(p.name, describe(value, p.name, found) or Fixed(None), p.positional, p.optional or (p.name in kwargs and _is_plain(value)))
+            Parameter(
+                p.name,
+                describe(value, p.name, found) or Fixed(None),
+                p.positional,
+                p.optional or (p.name in kwargs and _is_plain(value)),
+            )
             for p, value in named
         )
         self._values = {parameter.name: value for parameter, value in named}

@@ -44,7 +44,9 @@ def export_into(folder: Path, example: dict[str, torch.Tensor] | None = None) ->
     except ArtifactError as error:
         problem = str(error.__cause__ or error)
     if problem:
-        raise BuildError(f"The ONNX graph does not train as the model does: {problem}. Use the fx backend for this model.")
+        raise BuildError(
+            f"The ONNX graph does not train as the model does: {problem}. Use the fx backend for this model."
+        )
 
 
 def add_onnx(path: StrPath) -> None:

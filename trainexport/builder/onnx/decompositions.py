@@ -25,7 +25,9 @@ def _class_weights(x: Tensor, target: Tensor, weight: Tensor | None, ignore: int
     return counted, classes, shares if weight is None else shares * weight[classes.reshape(-1)].reshape(target.shape)
 
 
-def nll_loss_forward(x: Tensor, target: Tensor, weight: Tensor | None, reduction: int, ignore: int) -> tuple[Tensor, Tensor]:
+def nll_loss_forward(
+    x: Tensor, target: Tensor, weight: Tensor | None, reduction: int, ignore: int
+) -> tuple[Tensor, Tensor]:
     """The second result is what the backward divides by. torch's exporter fakes it."""
     axis = min(1, x.dim() - 1)
     counted, classes, shares = _class_weights(x, target, weight, ignore)

@@ -68,7 +68,9 @@ class Emitter:
             raise AttributeError(op_type)
         return functools.partial(self.node, op_type)
 
-    def node(self, op_type: str, /, *inputs: Any, outputs: int | None = None, fresh: bool = False, **attributes: Any) -> Any:
+    def node(
+        self, op_type: str, /, *inputs: Any, outputs: int | None = None, fresh: bool = False, **attributes: Any
+    ) -> Any:
         """One value, or a list if the number of ``outputs`` is given. An equal node is reused, unless ``fresh``."""
         values = [each.value if isinstance(each, Tensor) else each for each in inputs]
         attributes = {name: int(value) if isinstance(value, bool) else value for name, value in attributes.items()}
@@ -112,7 +114,9 @@ class Emitter:
         if all(isinstance(length, int) for length in lengths):
             return self.constant(lengths)
         first = self.constant([0])
-        parts = [self.constant([n]) if isinstance(n, int) else self.Unsqueeze(self.cast(n, "int64"), first) for n in lengths]
+        parts = [
+            self.constant([n]) if isinstance(n, int) else self.Unsqueeze(self.cast(n, "int64"), first) for n in lengths
+        ]
         return self.Concat(*parts, axis=0) if len(parts) > 1 else parts[0]
 
     def reshape(self, value: Any, shape: Sequence[Length]) -> Any:
@@ -144,7 +148,12 @@ class Emitter:
         operands = [self._size(part) for part in parts]
         dtype = dtype or ("float64" if any(each.dtype == "float64" for each in operands) else "int64")
         values = [self.cast(each, dtype) for each in operands]
-        return Tensor(functools.reduce(functools.partial(self.node, op_type), values) if values[1:] else self.node(op_type, *values), dtype)
+        return Tensor(
+            functools.reduce(functools.partial(self.node, op_type), values)
+            if values[1:]
+            else self.node(op_type, *values),
+            dtype,
+        )
 
     def _size(self, tree: Any) -> Tensor:
         match tree:
@@ -160,7 +169,11 @@ class Emitter:
             case ast.BinOp(left, op, right):
                 return self._combined(_SIZE_OPERATORS.get(type(op), "Mod"), [left, right])
             case ast.UnaryOp(op, operand):
-                return self._combined("Not", [operand], "bool") if isinstance(op, ast.Not) else self._combined("Neg", [operand])
+                return (
+                    self._combined("Not", [operand], "bool")
+                    if isinstance(op, ast.Not)
+                    else self._combined("Neg", [operand])
+                )
             case ast.BoolOp(op, parts):
                 return self._combined(_SIZE_OPERATORS[type(op)], parts, "bool")
             case ast.Compare(left, [op], [right]):
@@ -169,7 +182,9 @@ class Emitter:
             case ast.IfExp(test, first, second):
                 sides = [self._size(first), self._size(second)]
                 dtype = "float64" if any(side.dtype == "float64" for side in sides) else "int64"
-                return Tensor(self.Where(self.cast(self._size(test), "bool"), *(self.cast(s, dtype) for s in sides)), dtype)
+                return Tensor(
+                    self.Where(self.cast(self._size(test), "bool"), *(self.cast(s, dtype) for s in sides)), dtype
+                )
             case ast.Call(ast.Name("max" | "min" | "abs" as name), parts):
                 return self._combined(name.title(), parts)
             case ast.Call(ast.Name("floor" | "ceil" | "round" as name), [part]):
@@ -179,7 +194,9 @@ class Emitter:
             case ast.Call(ast.Name("sqrt"), [part]):
                 return self._combined("Sqrt", [part], "float64")
             case ast.Call(ast.Name("log2"), [part]):
-                return Tensor(self.Div(self._combined("Log", [part], "float64"), self.constant(math.log(2), "float64")), "float64")
+                return Tensor(
+                    self.Div(self._combined("Log", [part], "float64"), self.constant(math.log(2), "float64")), "float64"
+                )
         raise Untranslatable
 
 

@@ -29,7 +29,9 @@ def anonymous(node: Node, values: Mapping[str, Value], examples: Mapping[str, An
     operands = list(dict.fromkeys(atom.name for atom in node.atoms() if isinstance(atom, Ref)))
     plain = {name: f"_{number}" for number, name in enumerate(operands)}
     inputs = tuple(replace(values[name], name=plain[name]) for name in operands)
-    texts = [size for value in inputs for size in value.dims] + [a.expression for a in node.atoms() if isinstance(a, Size)]
+    texts = [size for value in inputs for size in value.dims] + [
+        a.expression for a in node.atoms() if isinstance(a, Size)
+    ]
     names = sorted({name for each in texts if isinstance(each, str) for name in sizes.names(each)})
     args = tuple(edit.redirect(node, plain).args.items())
     wanted = tuple(result is not None for result in node.results)
@@ -55,8 +57,14 @@ def _traced(find: Callable[[str], Any], key: Any) -> Graph | None:
     def run(*tensors: torch.Tensor) -> list[torch.Tensor]:
         scope = {value.name: tensor for value, tensor in zip(inputs, tensors, strict=False)}
         scope |= {name: carrier.shape[0] for name, carrier in zip(lengths, tensors[len(inputs) :], strict=True)}  # type: ignore[misc]
-        found = function(*in_schema_order(Node(op, dict(args), (), "forward"), lambda a: interpreter.evaluate(a, scope)))
-        return [each for each, flag in zip([found] if isinstance(found, torch.Tensor) else found, wanted, strict=True) if flag]
+        found = function(
+            *in_schema_order(Node(op, dict(args), (), "forward"), lambda a: interpreter.evaluate(a, scope))
+        )
+        return [
+            each
+            for each, flag in zip([found] if isinstance(found, torch.Tensor) else found, wanted, strict=True)
+            if flag
+        ]
 
     with contextlib.suppress(Exception), torch_internals.quiet():  # the next way of translating the node is tried
         module = torch_internals.trace_functional(run, fakes, mode)

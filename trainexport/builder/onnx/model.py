@@ -67,7 +67,11 @@ def _port_names(graph: Graph) -> tuple[list[str], list[str]]:
     taken: set[str] = set()
 
     def name(role: str, key: str, state: str) -> str:
-        found = key if role in ("batch", "loss", "fault", "output", "metric") else f"{state if role == 'state' else role}/{key}"
+        found = (
+            key
+            if role in ("batch", "loss", "fault", "output", "metric")
+            else f"{state if role == 'state' else role}/{key}"
+        )
         while found in taken:
             found += "_"
         taken.add(found)
@@ -97,8 +101,15 @@ def translate(entry: str, graph: Graph, dims: Mapping[str, int]) -> tuple[bytes,
         listed = "; ".join(f"{op} in {place(layer)}" for op, layer in translator.failed.items())
         raise BuildError(f"These operators have no ONNX translation: {listed}. Rewrite them, or use the fx backend.")
     made = _own_outputs(e, (e.tensors[port.value].value for port in graph.outputs))
-    outputs = [_typed(m, translator.values[p.value], n) for m, p, n in zip(made, graph.outputs, output_names, strict=True)]
-    model = ir.Model(_graph(e, entry, inputs, outputs), ir_version=IR_VERSION, producer_name="trainexport", producer_version=__version__)
+    outputs = [
+        _typed(m, translator.values[p.value], n) for m, p, n in zip(made, graph.outputs, output_names, strict=True)
+    ]
+    model = ir.Model(
+        _graph(e, entry, inputs, outputs),
+        ir_version=IR_VERSION,
+        producer_name="trainexport",
+        producer_version=__version__,
+    )
     data = ir.to_proto(model).SerializeToString(deterministic=True)
     try:
         onnx.checker.check_model(data, full_check=True)

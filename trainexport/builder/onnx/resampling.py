@@ -99,11 +99,15 @@ def _pooled_length(length: Any, kernel: int, stride: int, padding: int, ceil_mod
 
 def _average_pool(count: int, x: Tensor, kernel: Any, stride: Any, padding: Any, ceil_mode: bool, *rest: Any) -> Tensor:
     options = [[_of_axis(each, axis) for each in (kernel, stride or kernel, padding)] for axis in range(count)]
-    lengths = [_pooled_length(size, k, s, p, ceil_mode) for size, (k, s, p) in zip(x.shape[-count:], options, strict=True)]
+    lengths = [
+        _pooled_length(size, k, s, p, ceil_mode) for size, (k, s, p) in zip(x.shape[-count:], options, strict=True)
+    ]
     return _resample(x, lengths, _average(kernel, stride, padding, *rest))
 
 
-def _average_pool_backward(count: int, grad: Tensor, x: Tensor, kernel: Any, stride: Any, padding: Any, *rest: Any) -> Tensor:
+def _average_pool_backward(
+    count: int, grad: Tensor, x: Tensor, kernel: Any, stride: Any, padding: Any, *rest: Any
+) -> Tensor:
     return _spread(grad, x.shape[-count:], _average(kernel, stride, padding, *rest[1:]))
 
 

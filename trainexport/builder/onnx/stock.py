@@ -35,15 +35,25 @@ class _OneNode(torch.nn.Module):
 def _exported(key: Any) -> Any:
     """Not optimised: onnxscript's optimizer takes the addition of a small constant for the addition of zero."""
     inputs = [*key[2], *(Value(name, "float32", (name,)) for name, _ in key[3])]
-    with contextlib.suppress(Exception), torch_internals.quiet(), warnings.catch_warnings(), contextlib.redirect_stderr(io.StringIO()):
+    with (
+        contextlib.suppress(Exception),
+        torch_internals.quiet(),
+        warnings.catch_warnings(),
+        contextlib.redirect_stderr(io.StringIO()),
+    ):
         warnings.simplefilter("ignore")
         shapes = [[sizes.evaluate(size, dict(key[3])) for size in value.dims] for value in inputs]
         tensors = [torch.zeros(s, dtype=getattr(torch, held_as(v.dtype))) for s, v in zip(shapes, inputs, strict=True)]
-        dynamic = [{n: torch.export.Dim.DYNAMIC for n, size in enumerate(v.dims) if isinstance(size, str)} for v in inputs]
+        dynamic = [
+            {n: torch.export.Dim.DYNAMIC for n, size in enumerate(v.dims) if isinstance(size, str)} for v in inputs
+        ]
         program = torch.export.export(_OneNode(key), (tensors,), dynamic_shapes=(dynamic,), strict=False)
         found: Any = torch.onnx.export(program, dynamo=True, opset_version=OPSET, optimize=False, verbose=False)
         graph = found.model.graph
-        plain = all(not node.domain and not any(a.type.name.startswith("GRAPH") for a in node.attributes.values()) for node in graph)
+        plain = all(
+            not node.domain and not any(a.type.name.startswith("GRAPH") for a in node.attributes.values())
+            for node in graph
+        )
         return graph if plain and len(graph.inputs) == len(inputs) else None
     return None
 

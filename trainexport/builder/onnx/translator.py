@@ -20,7 +20,9 @@ class Translator:
     def __init__(self, graph: Graph, dims: Mapping[str, int]) -> None:
         self.values, self._namer = graph.values(), edit.Namer(edit.names_in(graph))
         self.failed: dict[str, str] = {}
-        self._examples: dict[str, Any] = {n: _DATA_DEPENDENT_EXAMPLE for v in self.values.values() for _, n in bare_dims(v)}
+        self._examples: dict[str, Any] = {
+            n: _DATA_DEPENDENT_EXAMPLE for v in self.values.values() for _, n in bare_dims(v)
+        }
         numbers = (value for value in self.values.values() if value.shape is None)
         self._examples |= {v.name: 1.0 if "float" in v.dtype else _DATA_DEPENDENT_EXAMPLE for v in numbers} | dict(dims)
 

@@ -26,7 +26,9 @@ class _Geometry:
 
     @classmethod
     def of(cls, weight: Tensor, groups: int, *options: Sequence[int]) -> "_Geometry":
-        if not all(isinstance(each, int) for each in (*weight.shape, groups, *(n for option in options for n in option))):
+        if not all(
+            isinstance(each, int) for each in (*weight.shape, groups, *(n for option in options for n in option))
+        ):
             raise Untranslatable
         stride, padding, dilation = (list(option) * ((weight.rank - 2) // len(option)) for option in options)
         return cls(weight, stride, padding, dilation, groups)
@@ -59,10 +61,14 @@ def _widening(e: Emitter, narrow: Tensor, at: _Geometry, wide_shape: Sequence[in
         return e.Conv(narrow, weight, pads=margins * 2, **options)
     whole = e.ConvTranspose(narrow, at.weight, strides=at.stride, **options)
     extra = {
-        axis: computed(f"max(0, {text(wide_shape[axis])} + {padding} - ({text(narrow.shape[axis])} - 1) * {stride} - {reach + 1})")
+        axis: computed(
+            f"max(0, {text(wide_shape[axis])} + {padding} - ({text(narrow.shape[axis])} - 1) * {stride} - {reach + 1})"
+        )
         for axis, stride, padding, reach in zip(at.spatial, at.stride, at.padding, at.reach, strict=True)
     }
-    ends = [computed(f"{text(wide_shape[axis])} + {padding}") for axis, padding in zip(at.spatial, at.padding, strict=True)]
+    ends = [
+        computed(f"{text(wide_shape[axis])} + {padding}") for axis, padding in zip(at.spatial, at.padding, strict=True)
+    ]
     whole = pad(e, whole, narrow.rank, {axis: (0, more) for axis, more in extra.items()})
     return e.Slice(whole, e.ints(at.padding), e.ints(ends), e.ints(at.spatial))
 
@@ -74,13 +80,17 @@ def _weight_gradient_by_rows(e: Emitter, wide: Tensor, narrow: Tensor, at: _Geom
     lengths = [computed(f"{text(size)} + {2 * p}") for size, p in zip(wide.shape[2:], at.padding, strict=True)]
     pixels = e.constant(0)
     for n in range(count):
-        starts = e.reshape(e.Mul(e.arange(narrow.shape[2 + n]), e.constant(at.stride[n])), [-1] + [1] * (2 * count - 1 - n))
+        starts = e.reshape(
+            e.Mul(e.arange(narrow.shape[2 + n]), e.constant(at.stride[n])), [-1] + [1] * (2 * count - 1 - n)
+        )
         taps = e.reshape(e.constant(range(0, at.reach[n] + 1, at.dilation[n])), [-1] + [1] * (count - 1 - n))
         pixels = e.Add(e.Mul(pixels, e.cast(lengths[n], "int64")), e.Add(starts, taps))
     rows = e.Gather(e.reshape(padded, [wide.shape[0], product(lengths), channels]), pixels, axis=1)
     grads = e.reshape(e.Transpose(narrow, perm=last), [-1, narrow.shape[1]])
     found = e.Gemm(grads, e.reshape(rows, [-1, product([*at.kernel, channels])]), transA=1)
-    return e.Transpose(e.reshape(found, [narrow.shape[1], *at.kernel, channels]), perm=[0, count + 1, *range(1, count + 1)])
+    return e.Transpose(
+        e.reshape(found, [narrow.shape[1], *at.kernel, channels]), perm=[0, count + 1, *range(1, count + 1)]
+    )
 
 
 def _weight_gradient(e: Emitter, wide: Tensor, narrow: Tensor, at: _Geometry) -> Any:
@@ -93,7 +103,9 @@ def _weight_gradient(e: Emitter, wide: Tensor, narrow: Tensor, at: _Geometry) ->
     images = e.reshape(moved, [inputs, product([at.groups, batch]), *wide.shape[2:]])
     options = {"strides": at.dilation, "dilations": at.stride, "pads": at.padding * 2, "group": at.groups}
     found = e.Conv(images, e.Transpose(narrow, perm=swapped), **options)
-    return e.Transpose(e.Slice(found, e.ints([0] * len(at.kernel)), e.ints(at.kernel), e.ints(at.spatial)), perm=swapped)
+    return e.Transpose(
+        e.Slice(found, e.ints([0] * len(at.kernel)), e.ints(at.kernel), e.ints(at.spatial)), perm=swapped
+    )
 
 
 def _trimmed(e: Emitter, value: Any, shape: Sequence[int | str], extra: Sequence[int], at: _Geometry) -> Any:

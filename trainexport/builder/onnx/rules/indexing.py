@@ -47,7 +47,9 @@ def gather(e: Emitter, x: Tensor, axis: int, index: Tensor, sparse: bool) -> Any
 def scatter(e: Emitter, x: Tensor, axis: int, index: Tensor, source: Any, reduction: str = "none") -> Any:
     if not x.rank or index.rank != x.rank:
         raise Untranslatable
-    values = _leading(e, source, source.shape, index.shape) if isinstance(source, Tensor) else e.full(index.shape, source)
+    values = (
+        _leading(e, source, source.shape, index.shape) if isinstance(source, Tensor) else e.full(index.shape, source)
+    )
     return e.ScatterElements(x, index, values, axis=axis, reduction=reduction)
 
 
@@ -64,7 +66,9 @@ def scatter_reduce(e: Emitter, x: Tensor, axis: int, index: Tensor, source: Tens
     reduction = {"sum": "add", "mean": "add", "prod": "mul", "amax": "max", "amin": "min"}[kind]
     neutral = source if reduction in ("max", "min") else int(kind == "prod")
     found = reduced(x.value if with_self else reduced(x.value, neutral, "none"), source, reduction)
-    return e.Div(found, e.Max(reduced(e.full(x.shape, int(with_self)), 1, "add"), e.cast(1))) if kind == "mean" else found
+    return (
+        e.Div(found, e.Max(reduced(e.full(x.shape, int(with_self)), 1, "add"), e.cast(1))) if kind == "mean" else found
+    )
 
 
 @translates("index_select")
@@ -77,7 +81,9 @@ def index_add(e: Emitter, x: Tensor, axis: int, index: Tensor, source: Tensor, a
     if not x.rank:
         raise Untranslatable
     spread = e.Expand(e.reshape(index, [-1] + [1] * (x.rank - 1 - axis % x.rank)), e.ints(source.shape))
-    return e.ScatterElements(x, spread, source if alpha == 1 else e.Mul(source, e.cast(alpha)), axis=axis, reduction="add")
+    return e.ScatterElements(
+        x, spread, source if alpha == 1 else e.Mul(source, e.cast(alpha)), axis=axis, reduction="add"
+    )
 
 
 @translates("nonzero")
@@ -111,7 +117,11 @@ class _Rows:
         self.moved = x.value if self.order == sorted(self.order) else e.Transpose(x, perm=self.order)
         # Adjacent indices leave their result in their own place; separated ones put it first.
         before = self.axes[0] if self.axes[-1] - self.axes[0] + 1 == len(self.axes) else 0
-        self.result_order = [*range(self.rank, self.rank + before), *range(self.rank), *range(self.rank + before, self.rank + len(rest))]
+        self.result_order = [
+            *range(self.rank, self.rank + before),
+            *range(self.rank),
+            *range(self.rank + before, self.rank + len(rest)),
+        ]
 
 
 def _permuted(e: Emitter, value: Any, order: list[int]) -> Any:
@@ -133,7 +143,9 @@ def index_put(e: Emitter, x: Tensor, indices: Sequence[Tensor | None], values: T
     at = _Rows(e, x, indices)
     if (rank := len(at.result_order)) < values.rank or (accumulate and x.dtype == "bool"):
         raise Untranslatable
-    aligned = _permuted(e, e.reshape(e.cast(values), [1] * (rank - values.rank) + list(values.shape)), _inverse(at.result_order))
+    aligned = _permuted(
+        e, e.reshape(e.cast(values), [1] * (rank - values.rank) + list(values.shape)), _inverse(at.result_order)
+    )
     spread = e.Expand(aligned, e.Concat(e.Shape(at.rows), e.ints(at.rest), axis=0))
     table = e.reshape(at.moved, [at.height, product(at.rest)])
     written = add_rows(e, table, at.rows, e.Flatten(spread, axis=at.rank), "add" if accumulate else "none")

@@ -19,7 +19,9 @@ def addmm(e: Emitter, bias: Tensor | None, first: Tensor, second: Tensor, beta: 
     if "float" not in first.dtype or not isinstance(alpha, int | float) or not isinstance(beta, int | float):
         raise Untranslatable
     (a, flip_a), (b, flip_b) = _untransposed(e, first), _untransposed(e, second)
-    return e.Gemm(a, b, *[bias] * bool(bias and beta), transA=flip_a, transB=flip_b, alpha=float(alpha), beta=float(beta))
+    return e.Gemm(
+        a, b, *[bias] * bool(bias and beta), transA=flip_a, transB=flip_b, alpha=float(alpha), beta=float(beta)
+    )
 
 
 @translates("mm.default")
@@ -54,7 +56,9 @@ def _max_pool(
     count: int, e: Emitter, x: Tensor, kernel: Any, stride: Any, padding: Any, dilation: Any, ceil_mode: bool
 ) -> Any:
     """ONNX numbers the maxima through the whole tensor, and torch within each plane."""
-    kernel, stride, padding, dilation = (_per_axis(each, count) for each in (kernel, stride or kernel, padding, dilation))
+    kernel, stride, padding, dilation = (
+        _per_axis(each, count) for each in (kernel, stride or kernel, padding, dilation)
+    )
     planes, lengths = product(x.shape[:-count]), x.shape[-count:]
     value = e.reshape(x, [1, planes, *lengths])
     if ceil_mode or any(pad >= size for pad, size in zip(padding, kernel, strict=True)):

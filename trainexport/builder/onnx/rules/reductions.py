@@ -66,7 +66,9 @@ def _position(op_type: str, e: Emitter, x: Tensor, axis: int | None, keepdim: bo
 
 def _with_position(kind: str, e: Emitter, x: Tensor, axis: int, keepdim: bool) -> Any:
     values = _reduce(f"Reduce{kind}", e, x, axis, keepdim, "int32" if x.dtype == "bool" else x.dtype)
-    return e.convert(values, "int32", "bool") if x.dtype == "bool" else values, _position(f"Arg{kind}", e, x, axis, keepdim)
+    return e.convert(values, "int32", "bool") if x.dtype == "bool" else values, _position(
+        f"Arg{kind}", e, x, axis, keepdim
+    )
 
 
 for _kind in ("Max", "Min"):
