@@ -2,15 +2,14 @@
 
 import functools
 from pathlib import Path
+from unittest import mock
 
 import torch
 import torchgen
 import yaml
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
-from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
-from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
 
 from trainexport.artifact import sizes
@@ -39,20 +38,19 @@ def has_cuda_kernel(name):
     return "ufunc_inner_loop" in entry or any(key == "CUDA" or key.startswith("Composite") for key in keys)
 
 
-class WithoutDeviceGuards(TorchFunctionMode):
+def without_device_guards():
     """A few of Tensor's own methods ask the CUDA driver for the current device. Their operators do not."""
-
-    def __torch_function__(self, func, types, args=(), kwargs=None):
-        aten, name = torch.ops.aten, getattr(func, "__name__", "")
-        operators = {
-            "__invert__": aten.bitwise_not.default,
-            "__getitem__": lambda tensor, index: aten.select.int(tensor, 0, index),
-            "contiguous": lambda tensor, memory_format=torch.contiguous_format: aten.clone(
-                tensor, memory_format=memory_format
-            ),
-            "copy_": aten.copy_.default,
-        }
-        return operators.get(name, func)(*args, **(kwargs or {}))
+    aten = torch.ops.aten
+    return mock.patch.multiple(
+        FakeTensor,
+        __invert__=lambda tensor: aten.bitwise_not.default(tensor),
+        __getitem__=lambda tensor, index: aten.select.int(tensor, 0, index),
+        contiguous=lambda tensor, memory_format=torch.contiguous_format: aten.clone(
+            tensor, memory_format=memory_format
+        ),
+        copy_=lambda tensor, source: aten.copy_.default(tensor, source),
+        nonzero=lambda tensor: aten.nonzero.default(tensor),
+    )
 
 
 class Recorder(TorchDispatchMode):
@@ -93,7 +91,7 @@ def run_on_fake_cuda(path, entry="step"):
             for port in graph.inputs
         }
         function = pipeline.for_fx(graph, {key: t for (role, key), t in made.items() if role == "state"}, CUDA)
-        with Recorder() as record, WithoutDeviceGuards():
+        with Recorder() as record, without_device_guards():
             results = function(*(tensor for (role, _), tensor in made.items() if role != "state"))
     assert all(t.device == CUDA for port, t in zip(graph.returned(), results, strict=True) if port.role != "fault")
     assert not [name for name in record.operators if not has_cuda_kernel(name)]

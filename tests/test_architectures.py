@@ -9,28 +9,27 @@ import trainexport
 from cases.architectures import MODELS, TEXT
 from cases.oracle import assert_trains_as_eager
 
-SIZES = [(3, 11), (5, 7), (2, 19), (1, 8), (4, 4)]
+SIZES = [(3, 11), (5, 7), (2, 19), (1, 8), (4, 6)]
 
 
-def make(name):
+def make(name, exact=True):
+    """float32 alone can move MobileNetV2's gradients by several percent, so an ``exact`` one is in float64."""
     model, make_batch = MODELS[name](**({"experts_implementation": "batched_mm"} if name == "mixtral" else {}))
-    free = {0: torch.export.Dim.AUTO, 1: torch.export.Dim.AUTO} if name in TEXT else {0: torch.export.Dim.AUTO}
-    shapes = {key: {axis: free[axis] for axis in free if axis < value.dim()} for key, value in make_batch(0).items()}
+    axes = range(2 if name in TEXT else 1)
+    shapes = {key: dict.fromkeys(axes[: value.dim()], torch.export.Dim.AUTO) for key, value in make_batch(0).items()}
     sizes = [{"batch": b, **({"length": n} if name in TEXT else {})} for b, n in SIZES * 2]
-    return model, make_batch(0), shapes, [make_batch(seed + 1, **size) for seed, size in enumerate(sizes)]
+    batches = [make_batch(seed, **size) for seed, size in enumerate([{}, *sizes])]
+    if name == "mobilenet_v2" and exact:
+        model, batches = (
+            model.double(),
+            [{**batch, "pixel_values": batch["pixel_values"].double()} for batch in batches],
+        )
+    return model, batches[0], shapes, batches[1:]
 
 
-def compare(name, path, model, batches, backend="fx"):
-    if name == "mobilenet_v2":  # float32 alone can move its gradients by several percent, so it is built in float64
-        batches = [{**batch, "pixel_values": batch["pixel_values"].double()} for batch in batches]
+def compare(path, model, batches, backend="fx"):
     optimizer = torch.optim.AdamW(model.parameters(), lr=1e-3)
     assert_trains_as_eager(trainexport.load(path, backend=backend), model, optimizer, batches)
-
-
-def in_precision(name, model, example):
-    if name == "mobilenet_v2":
-        return model.double(), {**example, "pixel_values": example["pixel_values"].double()}
-    return model, example
 
 
 def names(quick):
@@ -40,23 +39,21 @@ def names(quick):
 @pytest.mark.parametrize("name", names({"llama_lora", "resnet"}))
 def test_from_the_module(name, out):
     model, example, shapes, batches = make(name)
-    model, example = in_precision(name, model, example)
     trainexport.build(model, out, kwargs=example, optimizer="adamw", dynamic_shapes=shapes)
-    compare(name, out, model, batches)
+    compare(out, model, batches)
     assert run_on_fake_cuda(out).synchronisations == 1
 
 
 @pytest.mark.parametrize("name", names({"gpt2"}))
 def test_from_a_saved_program(name, out, tmp_path):
     model, example, shapes, batches = make(name)
-    model, example = in_precision(name, model, example)
     fixed = {"use_cache": False} if name in TEXT - {"bert"} else {}
     program = torch.export.export(
-        copy.deepcopy(model), (), example | fixed, dynamic_shapes=shapes | dict.fromkeys(fixed)
+        copy.deepcopy(model), (), example | fixed, dynamic_shapes=tuple((shapes | dict.fromkeys(fixed)).values())
     )
     torch.export.save(program, tmp_path / "model.pt2")
     trainexport.build(tmp_path / "model.pt2", out, optimizer="adamw")
-    compare(name, out, model, batches)
+    compare(out, model, batches)
     torch.save(batches[1], tmp_path / "batch")
     code = """
 import sys; sys.modules["transformers"] = None
@@ -71,10 +68,9 @@ print(float(trainexport.load(sys.argv[1]).step(**torch.load(sys.argv[2])).loss))
 @pytest.mark.slow
 @pytest.mark.parametrize("name", MODELS)
 def test_on_onnx(name, out):
-    model, example, shapes, batches = make(name)
+    model, example, shapes, batches = make(name, exact=False)
     trainexport.build(model, out, kwargs=example, optimizer="adamw", dynamic_shapes=shapes, onnx=True)
-    optimizer = torch.optim.AdamW(model.parameters(), lr=1e-3)
-    assert_trains_as_eager(trainexport.load(out, backend="onnx"), model, optimizer, batches)
+    compare(out, model, batches, "onnx")
 
 
 @pytest.mark.slow

@@ -17,8 +17,9 @@ REFUSED = {
 }
 # Their own forward passes need a value on the host.
 SYNCHRONISING = {"mask_rows", "item_scale"}
-# torch.export erases these and leaves no sign in the program or in the code that it ran through.
+# torch.export erases these and leaves no sign in the program or in the `forward` methods that it names.
 TRACELESS = {"hook_parameter", "hook_post_accumulate", "hook_module_backward", "python_random"}
+TRACELESS |= {"hook_tensor", "inference_mode_region", "buffer_data_assign", "python_counter", "dyn_branch"}
 
 
 @pytest.mark.parametrize("name", CASES)

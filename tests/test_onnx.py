@@ -1,10 +1,10 @@
 import json
 import os
 import runpy
-import threading
 import shutil
 import subprocess
 import sys
+import threading
 from pathlib import Path
 
 import numpy as np

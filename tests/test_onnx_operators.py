@@ -49,7 +49,7 @@ def check(function, *operands, other=None):
     axes = {(k, n): shapes.Axis(f"{k}{n}") for (k, a), b in pairs for n in range(a.dim()) if a.shape[n] != b.shape[n]}
     traced = trace(Task(Model(module), batch), axes, constants, (), batch.differentiable)
     graph, signature = finished(traced, ("loss", "output", "gradient"))
-    data, listing = translate("gradients", graph, {name: dim.example for name, dim in signature.dims.items()})
+    data, listing = translate("gradients", graph, signature)
     session = onnxruntime.InferenceSession(data)
     for given_operands in filter(None, (operands, other)):
         leaves = {

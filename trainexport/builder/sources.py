@@ -79,4 +79,5 @@ def open_source(source: Any, args: Any, kwargs: Mapping[str, Any] | None, like: 
         if source.example_inputs is None:
             raise BuildError("The program was saved without its example. Pass one as args=(x, ...).")
         args, kwargs = source.example_inputs
+    programs.require_distinct_inputs(source)
     return Source(Model(programs.as_module(source), True, like), tuple(args or ()), dict(kwargs or {}), source)

@@ -9,6 +9,7 @@ from unittest import mock
 import torch
 import torch._decomp
 import torch._functorch.config
+import torch.fx.config
 from torch import nn
 from torch._functorch.aot_autograd import aot_export_module
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
@@ -120,17 +121,33 @@ def _portable_kernels() -> Iterator[None]:
         torch.backends.mha.set_fastpath_enabled(fast_path)
 
 
+@torch.library.custom_op("trainexport_capture::results", mutates_args=())
+def _results(tensors: list[torch.Tensor]) -> torch.Tensor:
+    return torch.zeros(())
+
+
+_results.register_fake(lambda tensors: torch.empty(()))
+
+
 class _Function(nn.Module):
+    """AOTAutograd calls a function twice: to learn about its outputs, and then to trace it.
+
+    This one has a single fresh output, made from all the real ones, so the first call can skip the work.
+    """
+
     def __init__(self, function: Callable[..., Any]) -> None:
         super().__init__()
         self._function = function
 
     def forward(self, *tensors: torch.Tensor) -> Any:
+        if (mode := get_proxy_mode()) is None:
+            return [_results([tensors[0]])]
+        mode.tracer.enable_thunkify = True  # arithmetic on sizes gets a node only if an operator uses it
         # AOTAutograd turns saved-tensor hooks off, and with them the recomputation of activation checkpointing.
         was_off = _C._autograd._saved_tensors_hooks_set_tracing(False)
         try:
             with torch.autograd._force_original_view_tracking(True):
-                return self._function(*tensors)
+                return [_results([tensors[0], *self._function(*tensors)])]
         finally:
             _C._autograd._saved_tensors_hooks_set_tracing(was_off)
 
@@ -138,10 +155,15 @@ class _Function(nn.Module):
 def export_functional(
     function: Callable[..., Any], inputs: Sequence[torch.Tensor], mode: Any, decompositions: dict[Any, Any]
 ) -> torch.fx.GraphModule:
-    """The function as a functional ATen graph, by ``aot_export_module``. It is called more than once."""
-    with mode, _portable_kernels(), _compiling():
-        found = aot_export_module(_Function(function), tuple(inputs), trace_joint=False, decompositions=decompositions)
-    return found[0]
+    """The function, which must not write to its inputs, as a functional ATen graph, by ``aot_export_module``."""
+    no_stacks = mock.patch.object(torch.fx.config, "do_not_emit_stack_traces", True, create=True)
+    with mode, _portable_kernels(), _compiling(), no_stacks:
+        module = aot_export_module(_Function(function), tuple(inputs), trace_joint=False, decompositions=decompositions)[0]
+    output: Any = module.graph.output_node()
+    (gathered,) = output.args[0]
+    output.args = (tuple(gathered.args[0][1:]),)
+    module.graph.erase_node(gathered)
+    return module
 
 
 def trace_plain(function: Callable[..., Any], inputs: Sequence[torch.Tensor]) -> torch.fx.GraphModule:

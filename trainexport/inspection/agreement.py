@@ -18,9 +18,8 @@ Port = tuple[str, str]
 _TRIES = 4
 _RELATIVE, _LOW_PRECISION = 5e-4, 0.1
 _GRADIENT_NOISE = 2e-6  # of the norm of all gradients: some are rounding noise alone
-# A whole step magnifies rounding: Adam takes a full step on a gradient that is pure noise. So there the weights'
-# changes are compared loosely and all together, and the optimizer's averages one by one.
-_WEIGHT_CHANGES, _AVERAGES, _AVERAGE_NOISE = 0.1, 5e-3, 1e-4
+# A whole step magnifies rounding, so there the weights' changes are compared all together, and more loosely.
+_WEIGHT_CHANGES, _AVERAGES, _AVERAGE_NOISE = 0.02, 5e-3, 1e-4
 
 
 def as_numpy(array: Array) -> np.ndarray:
@@ -49,6 +48,12 @@ def _gap(found: np.ndarray, expected: np.ndarray) -> float:
 
 def _total(norms: Iterable[float]) -> float:
     return math.hypot(*norms)
+
+
+def _above_noise(gradients: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
+    """Adam takes a full step on a gradient that is pure rounding noise, so such weights cannot be compared."""
+    typical = _total(map(_norm, gradients.values())) / math.sqrt(sum(each.size for each in gradients.values()) or 1)
+    return {key: np.abs(gradient) > 1e-3 * typical for key, gradient in gradients.items()}
 
 
 class Refused(Exception):
@@ -149,11 +154,12 @@ class Pair:
         gaps = {key: _gap(found["state", key], expected["state", key]) for key in keys}
         moved = {key: _gap(expected["state", key], as_numpy(self._start[key])) for key in keys}
         moved = {key: distance if distance < math.inf else 0.0 for key, distance in moved.items()}
-        trained = [key for key in keys if states[key].trained]
-        if (
-            not _total(map(gaps.get, trained))
-            <= max(_WEIGHT_CHANGES, 3 * slack) * _total(map(moved.get, trained)) + 1e-6
-        ):  # type: ignore[arg-type]
+        gradients = self._run(self.expected, ["gradients"], given)
+        counted = _above_noise({key: as_numpy(array) for (role, key), array in gradients.items() if role == "gradient"})
+        new = {key: expected["state", key][real] for key, real in counted.items()}
+        off = _total(_gap(found["state", key][real], new[key]) for key, real in counted.items())
+        distance = _total(_gap(as_numpy(self._start[key])[real], new[key]) for key, real in counted.items())
+        if not off <= max(_WEIGHT_CHANGES, 3 * slack) * distance + 1e-6:
             return "the updated weights differ"
         kinds = {key: key.split("/")[1] if states[key].role in ("optimizer", "accumulator") else "" for key in keys}
         overall = {
@@ -161,7 +167,8 @@ class Pair:
         }
         for key in (key for key in keys if not states[key].trained):
             norm = _norm(expected["state", key])
-            if not gaps[key] <= slack * moved[key] + _AVERAGE_NOISE * overall[kinds[key]] + 1e-5 * norm:
+            noise = _AVERAGE_NOISE * overall[kinds[key]] if kinds[key] else 0.1 * _GRADIENT_NOISE
+            if not gaps[key] <= slack * moved[key] + noise + 1e-5 * norm:
                 return f"{key!r} after the step is off by {gaps[key]:.3g}, where its norm is {norm:.3g}"
         return None
 

@@ -91,6 +91,23 @@ def _import_output_classes(cause: str) -> bool:
     return True
 
 
+def require_distinct_inputs(program: ExportedProgram) -> None:
+    """``torch.export`` takes one tensor that is passed twice for one input, and ignores the other from then on."""
+    given = torch_internals.pytree.tree_leaves(program.example_inputs)
+    inputs = [
+        node for node in program.graph.find_nodes(op="placeholder") if node.name in program.graph_signature.user_inputs
+    ]
+    tensors = [each for each in given if isinstance(each, torch.Tensor)]
+    nodes = [node for node in inputs if isinstance(node.meta.get("val"), torch.Tensor)]
+    for node, tensor in zip(nodes, tensors, strict=False):
+        twins = [other.name for other, each in zip(nodes, tensors, strict=False) if each is tensor and other.users]
+        if twins and all("sym_size" in str(user.target) for user in node.users) and twins != [node.name]:
+            raise BuildError(
+                f"The program was exported with one tensor as both {node.name!r} and {twins[-1]!r}, so it reads only "
+                "one of them. Export it again with a .clone() of that tensor."
+            )
+
+
 def graph_modules(module: torch.nn.Module) -> list[fx.GraphModule]:
     """The module and the bodies of its ``no_grad`` and autocast regions."""
     return [each for each in module.modules() if isinstance(each, fx.GraphModule)]

@@ -32,8 +32,8 @@ def export_into(folder: Path, example: dict[str, torch.Tensor] | None = None) ->
         raise BuildError("A stage runs on the fx backend, and cannot be written in ONNX.")
     shutil.rmtree(folder / "onnx", ignore_errors=True)
     for entry in manifest.entry_points:
-        dims = {name: dim.example for name, dim in manifest.signatures[SIGNATURE_OF.get(entry, "train")].dims.items()}
-        data, models[entry] = translate(entry, checked_graph(artifact, entry), dims)
+        signature = manifest.signatures[SIGNATURE_OF.get(entry, "train")]
+        data, models[entry] = translate(entry, checked_graph(artifact, entry), signature)
         writer.write_file(folder, models[entry].file, data)
     kept = {name: file for name, file in manifest.files.items() if not name.startswith("onnx/")}
     writer.seal(folder, replace(manifest, files=kept, onnx=Onnx(OPSET, models)))

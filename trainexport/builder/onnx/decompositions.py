@@ -87,6 +87,13 @@ def batch_norm_backward(
     return _normalised(x, grads, scale, weight, None), along * scale, total
 
 
+def weight_norm_backward(
+    grad: Tensor, direction: Tensor, length: Tensor, norms: Tensor, axis: int
+) -> tuple[Tensor, Tensor]:
+    along = (grad * direction).sum([n for n in range(direction.dim()) if n != axis], keepdim=True)
+    return length / norms * (grad - direction * along / (norms * norms)), along / norms
+
+
 def lerp(start: Tensor, end: Tensor, weight: Any) -> Tensor:
     return start + (end - start) * weight
 
@@ -100,6 +107,7 @@ _OWN: dict[str, Callable[..., Any]] = {
     "_native_batch_norm_legit_functional": batch_norm,
     "_native_batch_norm_legit": lambda x, weight, bias, *options: batch_norm(x, weight, bias, None, None, *options),
     "native_batch_norm_backward": batch_norm_backward,
+    "_weight_norm_interface_backward": weight_norm_backward,
     "lerp": lerp,
 }
 

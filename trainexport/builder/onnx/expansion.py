@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -40,12 +40,15 @@ def anonymous(node: Node, values: Mapping[str, Value], examples: Mapping[str, An
 
 
 @functools.lru_cache(maxsize=1024)
-def _traced(find: Callable[[str], Any], key: Any) -> Graph | None:
+def _traced(find: Callable[[str], Any], key: Any, facts: tuple[str, ...]) -> Graph | None:
     op, args, inputs, dims, wanted, _ = key
     if (function := find(op)) is None or not all(isinstance(example, int) for _, example in dims):
         return None
     mode, constants = torch_internals.new_fake_mode(), Constants()
     lengths = {name: torch_internals.new_size(mode, name, example, 2, None) for name, example in dims}
+    for fact in facts:
+        torch._check(interpreter.evaluate(Size(fact), lengths))
+    given = torch_internals.size_assumptions(mode)
     symbols = {torch_internals.expression_of(length): name for name, length in lengths.items()}
     with mode:
         shapes = [[interpreter.evaluate(Size(n) if isinstance(n, str) else n, lengths) for n in v.dims] for v in inputs]
@@ -68,9 +71,10 @@ def _traced(find: Callable[[str], Any], key: Any) -> Graph | None:
 
     with contextlib.suppress(Exception), torch_internals.quiet():  # the next way of translating the node is tried
         module = torch_internals.trace_functional(run, fakes, mode)
-        kept = all(torch_internals.expression_of(length).is_Symbol for length in lengths.values())
+        kept = set(map(torch_internals.expression_of, lengths.values())) == symbols.keys()
+        assumed = [each for each in torch_internals.size_assumptions(mode) if each not in given]
         # A branch on a size would make the nodes wrong at other sizes. Layout shortcuts only rule out equalities.
-        if kept and all(type(each).__name__ == "Unequality" for each in torch_internals.size_assumptions(mode)):
+        if kept and all(type(each).__name__ == "Unequality" for each in assumed):
             graph = Encoder(symbols, constants).encode(module, ports, results)
             graph = canonicalise(replace(graph, nodes=tuple(node for node in graph.nodes if node.op != ASSERT)))
             usable = all(node.op.startswith("aten.") for node in graph.nodes)
@@ -78,12 +82,27 @@ def _traced(find: Callable[[str], Any], key: Any) -> Graph | None:
     return None
 
 
+def _is_one_comparison(fact: str) -> bool:
+    return sum(map(fact.count, ("==", "<", ">"))) == 1 and "!=" not in fact
+
+
 def expand(
-    node: Node, find: Callable[[str], Any], values: Mapping[str, Value], examples: Mapping[str, Any], namer: edit.Namer
+    node: Node,
+    find: Callable[[str], Any],
+    values: Mapping[str, Value],
+    examples: Mapping[str, Any],
+    facts: Sequence[str],
+    namer: edit.Namer,
 ) -> tuple[list[Node], list[str]]:
-    """The nodes of ``find(node.op)``, and the names of the values that equal the node's own results."""
+    """The nodes of ``find(node.op)``, and the names of the values that equal the node's own results.
+
+    ``facts`` are the signature's constraints on the dimensions.
+    """
     key, operands = anonymous(node, values, examples)
-    if (graph := _traced(find, key)) is None:
+    known = tuple(
+        fact for fact in facts if sizes.names(fact) <= dict(key[3]).keys() and _is_one_comparison(fact)
+    )
+    if (graph := _traced(find, key, known)) is None:
         raise Untranslatable
     new = {port.value.name: name for port, name in zip(graph.inputs, operands, strict=False)}
     new |= {value.name: namer(value.name) for each in graph.nodes for value in each.values()}

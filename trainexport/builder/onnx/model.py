@@ -5,7 +5,7 @@ second hands the old state on. A Where for each would cost three more passes ove
 """
 
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import onnx
@@ -14,6 +14,7 @@ from onnxscript import ir
 from trainexport import __version__
 from trainexport.artifact.graph import Graph, Node, Value
 from trainexport.artifact.manifest import OnnxModel
+from trainexport.artifact.signature import Signature
 from trainexport.builder.capture.encode import place
 from trainexport.builder.onnx.emitter import IR_VERSION, OPSET, Emitter, held_as, onnx_type
 from trainexport.builder.onnx.translator import Translator
@@ -80,11 +81,10 @@ def _port_names(graph: Graph) -> tuple[list[str], list[str]]:
     return [name(p.role, p.key, "state") for p in graph.inputs], [name(p.role, p.key, "next") for p in graph.outputs]
 
 
-def translate(entry: str, graph: Graph, dims: Mapping[str, int]) -> tuple[bytes, OnnxModel]:
-    """``dims`` has an example of each dimension's size."""
+def translate(entry: str, graph: Graph, signature: Signature) -> tuple[bytes, OnnxModel]:
     if unheld := [port.key for port in graph.inputs if port.value.dtype in _UNHELD]:
         raise BuildError(f"An ONNX graph cannot take 16-bit or complex inputs or weights, as {some(unheld)} are.")
-    e, translator, (input_names, output_names) = Emitter(), Translator(graph, dims), _port_names(graph)
+    e, translator, (input_names, output_names) = Emitter(), Translator(graph, signature), _port_names(graph)
     inputs = [_typed(ir.Value(name=name), port.value) for port, name in zip(graph.inputs, input_names, strict=True)]
     for port, made in zip(graph.inputs, inputs, strict=True):
         translator.bind(e, port.value, made)

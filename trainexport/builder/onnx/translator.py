@@ -1,15 +1,19 @@
 """Translating nodes: by a rule, or else by a decomposition, or else by torch's own exporter."""
 
 import contextlib
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from typing import Any
 
 from trainexport.artifact import edit
 from trainexport.artifact.graph import Argument, Graph, Node, Ref, Special, Value, bare_dims
+from trainexport.artifact.signature import Signature
 from trainexport.builder.onnx import decompositions, expansion, rules, stock
 from trainexport.builder.onnx.emitter import Emitter, Tensor, Untranslatable, held_as, onnx_type
+from trainexport.inspection.batches import example_dims
 from trainexport.lowering import operators
 
+# The exporter gives made-up values for the results of these that only a backward pass reads.
+_FAKED_RESULTS = ("nll_loss", "attention", "_native_batch_norm", "native_group_norm", "native_layer_norm")
 _MAX_DEPTH = 6
 _DATA_DEPENDENT_EXAMPLE = 7
 
@@ -17,7 +21,8 @@ _DATA_DEPENDENT_EXAMPLE = 7
 class Translator:
     """``failed`` has each operator that could not be translated, with its layer."""
 
-    def __init__(self, graph: Graph, dims: Mapping[str, int]) -> None:
+    def __init__(self, graph: Graph, signature: Signature) -> None:
+        self._facts, dims = signature.constraints, example_dims(signature)
         self.values, self._namer = graph.values(), edit.Namer(edit.names_in(graph))
         self.failed: dict[str, str] = {}
         self._examples: dict[str, Any] = {
@@ -73,7 +78,7 @@ class Translator:
         return list(found) if isinstance(found, list | tuple) else [found]
 
     def _expanded(self, e: Emitter, node: Node, depth: int, find: Any) -> list[Any]:
-        nodes, names = expansion.expand(node, find, self.values, self._examples, self._namer)
+        nodes, names = expansion.expand(node, find, self.values, self._examples, self._facts, self._namer)
         if any(each.op == node.op for each in nodes):
             raise Untranslatable
         for each in nodes:
@@ -89,4 +94,6 @@ class Translator:
         return self._expanded(e, node, depth, decompositions.stock)
 
     def _by_exporter(self, e: Emitter, node: Node, depth: int) -> list[Any]:
+        if node.op.split(".")[1].startswith(_FAKED_RESULTS):
+            raise Untranslatable
         return stock.through_exporter(e, node, self.values, self._examples)

@@ -29,7 +29,9 @@ def mm(e: Emitter, first: Tensor, second: Tensor) -> Any:
     return addmm(e, None, first, second) if "float" in first.dtype else e.MatMul(first, second)
 
 
-translates("bmm.default", "mv", "dot")(lambda e, first, second: e.MatMul(first, second))
+translates("bmm.default")(lambda e, first, second: e.MatMul(first, second))
+# Not MatMul: ONNX Runtime fuses a transpose into it wrongly when the other operand is a vector.
+translates("mv", "dot")(lambda e, first, second: e.ReduceSum(e.Mul(first, second), e.ints([-1]), keepdims=0))
 
 
 def _softmax(op_type: str, e: Emitter, x: Tensor, axis: int, half_to_float: bool) -> Any:

@@ -1,0 +1,1 @@
+"""Speed, memory and start-up, measured beside the alternatives. docs/performance.md has the results."""

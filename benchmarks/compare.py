@@ -1,0 +1,156 @@
+"""Every contender on every workload, in interleaved rounds. Run it on an idle machine: python -m benchmarks.compare"""
+
+import argparse
+import contextlib
+import json
+import os
+import signal
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import numpy as np
+import torch
+from safetensors.torch import save_file
+
+from benchmarks import results as report
+from benchmarks.contenders import CONTENDERS, REFERENCES, Job
+from cases.workloads import WORKLOADS
+
+ROOT = Path(__file__).parent.parent
+_BATCHES, _ROUND_SECONDS = 4, 0.25
+
+
+class Failed(Exception):
+    pass
+
+
+class Worker:
+    """It is stopped between its turns, so that its spinning threads take nothing from the next contender."""
+
+    def __init__(self, mode, name, job, **environment):
+        own = name in CONTENDERS and CONTENDERS[name].own_environment
+        python = ROOT / f".venv-{name}/bin/python" if own else Path(sys.executable)
+        if not python.exists() or (own and job.device != "cpu"):
+            raise Failed("not installed")
+        self.log = job.folder / f"{name}.{mode}.log"
+        environment |= {
+            "OMP_NUM_THREADS": str(job.threads),
+            "TORCHINDUCTOR_CACHE_DIR": str(job.folder / f"cache-{name.replace(' ', '').replace(',', '-')}"),
+        }
+        environment["PATH"] = f"{python.parent}{os.pathsep}{os.environ['PATH']}"
+        command = [
+            python,
+            "-m",
+            "benchmarks.worker",
+            mode,
+            name,
+            job.workload,
+            job.folder,
+            job.device,
+            str(job.threads),
+        ]
+        with self.log.open("w") as log:
+            pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": log}
+            self.process = subprocess.Popen(command, cwd=ROOT, env=os.environ | environment, text=True, **pipes)
+
+    def answer(self):
+        if not (line := self.process.stdout.readline()):
+            errors = [line for line in self.log.read_text().splitlines() if "Error" in line or "Exception" in line]
+            raise Failed(f"fails: {errors[-1][:200] if errors else f'exit code {self.process.wait()}'}")
+        return json.loads(line)
+
+    def round(self):
+        self.process.send_signal(signal.SIGCONT)
+        print(_ROUND_SECONDS, file=self.process.stdin, flush=True)
+        seconds = self.answer()
+        self.process.send_signal(signal.SIGSTOP)
+        return seconds
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *error):
+        self.process.kill()
+        self.process.wait()
+
+
+def prepare(job):
+    torch.manual_seed(0)
+    model, make_batch = WORKLOADS[job.workload]()
+    save_file({key: tensor.clone() for key, tensor in model.state_dict().items()}, job.folder / "weights.safetensors")
+    for name, tensors in zip("xy", zip(*(make_batch() for _ in range(_BATCHES)), strict=True), strict=True):
+        np.save(job.folder / f"{name}.npy", torch.stack(tensors).numpy())
+
+
+def require_same_step(job, name, losses, known):
+    """On one batch again and again, the loss must start where the reference's does and fall as far."""
+    if (like := CONTENDERS[name].like) is None:
+        return
+    if like in REFERENCES and like not in known:
+        with Worker("time", like, job) as worker:
+            known[like] = (worker.answer(), worker.answer())[1]
+    expected, slack = known.setdefault(like, losses), 10 if job.workload == "gpt_dropout" else 1
+    allowed = slack * (1e-4 * expected[0] + 0.02 * abs(expected[0] - expected[-1]))
+    if not np.allclose(losses, expected, rtol=0, atol=allowed):
+        raise Failed(f"takes another step: its losses are {np.round(losses, 4)}, not {np.round(expected, 4)}")
+
+
+def start(job, name, found, known, stack):
+    if CONTENDERS[name].build:
+        with Worker("build", name, job) as worker:
+            found["build"] = worker.answer()
+    started = time.perf_counter()
+    worker = stack.enter_context(Worker("time", name, job))
+    found["first_call"] = worker.answer()
+    found["first_step"] = time.perf_counter() - started
+    require_same_step(job, name, worker.answer(), known)
+    worker.round()
+    return worker
+
+
+def run(job, names, rounds, memory):
+    prepare(job)
+    found, known, workers = {name: {} for name in names}, {}, {}
+    with contextlib.ExitStack() as stack:
+        for name in names:
+            try:
+                workers[name] = start(job, name, found[name], known, stack)
+            except Failed as why:
+                found[name] = {"failed": str(why)}
+            print(job.workload, name, found[name], file=sys.stderr, flush=True)
+        for _ in range(rounds):
+            for name, worker in workers.items():
+                found[name].setdefault("rounds", []).append(worker.round())
+    for name in (name for name in workers if memory and name != "floor"):
+        # With a fixed threshold, glibc returns each freed tensor to the system, so that RSS follows live memory.
+        with Worker("memory", name, job, MALLOC_MMAP_THRESHOLD_="65536") as worker:
+            found[name] |= worker.answer()
+    return found
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
+    parser.add_argument("--contenders", nargs="+", choices=CONTENDERS, default=list(CONTENDERS))
+    parser.add_argument("--device", default="cpu")
+    parser.add_argument("--threads", type=int, default=2)
+    parser.add_argument("--rounds", type=int, default=9)
+    parser.add_argument("--memory", action=argparse.BooleanOptionalAction, default=True)
+    parser.add_argument("--out", type=Path, default=ROOT / "out/benchmark", help="for results.json and speed.svg")
+    options, results = parser.parse_args(), {}
+    options.out.mkdir(parents=True, exist_ok=True)
+    for workload in options.workloads:
+        with tempfile.TemporaryDirectory() as folder:
+            job = Job(workload, Path(folder), options.device, options.threads)
+            results[workload] = run(
+                job, list(dict.fromkeys(["eager", *options.contenders])), options.rounds, options.memory
+            )
+        (options.out / "results.json").write_text(json.dumps(results, indent=1))
+    report.show(options.out / "results.json")
+
+
+if __name__ == "__main__":
+    main()
