@@ -93,13 +93,17 @@ class Library(Record, frozen=True):
 
 
 class Native(Record, frozen=True):
-    """Compiled entry points, and the only kind of machine that may load them."""
+    """Compiled entry points, and the only kind of machine that may load them.
+
+    They expect the ``channels_last`` state in that layout, and all other tensors contiguous.
+    """
 
     libraries: tuple[Library, ...]
     torch: str
     platform: str
     cpu_features: tuple[str, ...]
     gpu_capability: str | None = None
+    channels_last: tuple[str, ...] = ()
 
 
 class OnnxModel(Record, frozen=True):

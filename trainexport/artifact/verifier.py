@@ -58,6 +58,8 @@ def check_manifest(manifest: Manifest) -> None:
     for library in libraries:
         _require(library.entry in manifest.entry_points, f"{library.file!r} is for an entry point that does not exist")
         _require_known(library.conditions, manifest.signatures[SIGNATURE_OF.get(library.entry, "train")].dims)
+    for key in (key for native in manifest.native.values() for key in native.channels_last):
+        _require(key in manifest.state and len(manifest.state[key].shape) == 4, f"{key!r} cannot be channels-last")
     _check_state(manifest)
 
 

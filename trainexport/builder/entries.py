@@ -12,6 +12,7 @@ from trainexport.builder.capture.encode import ASSERT
 from trainexport.builder.capture.guards import add_guards
 from trainexport.builder.capture.naming import name_values
 from trainexport.builder.capture.trace import Traced
+from trainexport.builder.rewrites import optimise
 from trainexport.errors import BuildError
 
 _TARGET_NAMES = {"y", "label", "labels", "target", "targets", "start_positions", "end_positions", "next_sentence_label"}
@@ -32,7 +33,7 @@ def finished(traced: Traced, roles: Collection[str]) -> tuple[Graph, Signature]:
     """The graph with only the outputs of these roles, guarded and named."""
     graph = edit.prune(replace(traced.graph, outputs=tuple(p for p in traced.graph.outputs if p.role in roles)))
     graph, guards = add_guards(graph)
-    graph = name_values(graph)
+    graph = name_values(optimise(graph))
     failures.require_storable(graph)
     return graph, replace(
         traced.signature, guards=guards, outputs=traced.signature.outputs if "output" in roles else None

@@ -158,7 +158,9 @@ def export_functional(
     """The function, which must not write to its inputs, as a functional ATen graph, by ``aot_export_module``."""
     no_stacks = mock.patch.object(torch.fx.config, "do_not_emit_stack_traces", True, create=True)
     with mode, _portable_kernels(), _compiling(), no_stacks:
-        module = aot_export_module(_Function(function), tuple(inputs), trace_joint=False, decompositions=decompositions)[0]
+        module = aot_export_module(
+            _Function(function), tuple(inputs), trace_joint=False, decompositions=decompositions
+        )[0]
     output: Any = module.graph.output_node()
     (gathered,) = output.args[0]
     output.args = (tuple(gathered.args[0][1:]),)

@@ -8,29 +8,41 @@ from trainexport.artifact import edit
 from trainexport.artifact.graph import Graph
 from trainexport.lowering import aliasing, codegen
 from trainexport.lowering.bind_attention import bind_attention
+from trainexport.lowering.channels_last import channels_last
+from trainexport.lowering.chunked_loss import chunk_loss
+from trainexport.lowering.compiler_forms import compiler_forms
 from trainexport.lowering.dense_operands import dense_operands
 from trainexport.lowering.hoisting import hoist
 from trainexport.lowering.host_reads import gather_host_reads
 from trainexport.lowering.raise_early import raise_early
+from trainexport.lowering.reuse import reuse_operands
+from trainexport.lowering.tied_embedding import add_rows_directly
 from trainexport.lowering.writes import plan_writes
 
 
 def for_device(graph: Graph, device: torch.device) -> Graph:
-    """Still functional, but with the device's own kernels. The compiler of the native path starts from this."""
-    return bind_attention(dense_operands(graph), device)
+    """Still functional, but with the device's own kernels and layouts."""
+    graph = bind_attention(dense_operands(graph), device)
+    return channels_last(add_rows_directly(graph)) if device.type == "cpu" else graph
+
+
+def for_compiler(graph: Graph, device: torch.device) -> Graph:
+    """What the native path hands to Inductor."""
+    graph = for_device(graph, device)
+    return aliasing.own_outputs(compiler_forms(graph) if device.type == "cpu" else graph)
 
 
 def for_fx(
     graph: Graph, state: Mapping[str, torch.Tensor], device: torch.device
 ) -> Callable[..., tuple[torch.Tensor, ...]]:
     """A function of the graph's arguments that updates ``state`` in place and returns the other outputs."""
-    graph = for_device(graph, device)
+    graph = chunk_loss(for_device(graph, device))
     if device.type == "cpu":
         graph = raise_early(graph)
     graph = aliasing.own_outputs(graph, shared=_independent_of_inputs(graph))
     owner, namer = aliasing.owners(graph.nodes), edit.Namer(edit.names_in(graph))
     graph, bound = hoist(graph, state, device)
-    blocks = plan_writes(graph, owner)
+    blocks = plan_writes(reuse_operands(graph, owner), owner)
     results = {(port.role, port.key): port.value for port in graph.returned()}
     if device.type != "cpu":
         blocks, fault = gather_host_reads(blocks, results.get(("fault", "fault")), namer)

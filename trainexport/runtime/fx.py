@@ -12,7 +12,7 @@ from trainexport.artifact.graph import Graph
 from trainexport.artifact.manifest import graph_path
 from trainexport.artifact.reader import Artifact
 from trainexport.errors import ArtifactError, InputError, first_line
-from trainexport.lowering import operators, pipeline, torch_internals
+from trainexport.lowering import channels_last, operators, pipeline, torch_internals
 from trainexport.runtime.backend import Run
 
 
@@ -46,17 +46,25 @@ def checked_graph(artifact: Artifact, entry: str) -> Graph:
     return graph
 
 
+def preferred_channels_last(artifact: Artifact, device: torch.device) -> tuple[str, ...]:
+    graph = checked_graph(artifact, "step" if artifact.manifest.kind == "trainer" else "forward")
+    return channels_last.state_to_convert(graph, artifact.manifest) if device.type == "cpu" else ()
+
+
 class FxBackend:
     framework = "pt"
 
     def __init__(self, artifact: Artifact, device: Any) -> None:
         self.artifact, self.device = artifact, find_device(device)
-        weights = artifact.weights("pt")
+        self.state: dict[str, torch.Tensor] = {}
+        weights, converted = artifact.weights("pt"), set(self.channels_last_state())
         with torch.inference_mode(False):
-            self.state = {
-                key: weights.read(key).to(self.device) if state.stored else self.zeros(state.shape, state.dtype)
-                for key, state in artifact.manifest.state.items()
-            }
+            for key, state in artifact.manifest.state.items():
+                tensor = weights.read(key).to(self.device) if state.stored else self.zeros(state.shape, state.dtype)
+                self.state[key] = tensor.clone(memory_format=torch.channels_last) if key in converted else tensor
+
+    def channels_last_state(self) -> Sequence[str]:
+        return preferred_channels_last(self.artifact, self.device)
 
     def prepare(self, name: str) -> None:
         checked_graph(self.artifact, name)

@@ -34,10 +34,13 @@ class NativeBackend(FxBackend):
             raise ArtifactError(f"{artifact.path} has no native library for {device.type}. {remedy}")
         if why := machine.why_unusable(native, str(torch.__version__), gpu_capability(device)):
             raise ArtifactError(f"Cannot load the native library of {artifact.path}: {why}. {remedy}")
-        self._libraries = native.libraries
+        self._libraries, self._channels_last = native.libraries, native.channels_last
         self._loaded: dict[str, Any] = {}
         self._remedy = remedy
         super().__init__(artifact, device)
+
+    def channels_last_state(self) -> Sequence[str]:
+        return self._channels_last
 
     def prepare(self, name: str) -> None:
         super().prepare(name)

@@ -14,7 +14,7 @@ from trainexport.artifact.manifest import Native
 from trainexport.artifact.reader import Artifact, StrPath
 from trainexport.errors import BuildError
 from trainexport.runtime import machine
-from trainexport.runtime.fx import find_device
+from trainexport.runtime.fx import find_device, preferred_channels_last
 from trainexport.runtime.native import gpu_capability
 
 
@@ -47,7 +47,12 @@ def compile_into(
     entries = ("step", "gradients", "update") if parallel else ("step",)
     libraries = tuple(each for entry in entries for each in compiler.compile_entry(artifact, entry, device, prefix))
     native = Native(
-        libraries, str(torch.__version__), machine.platform_name(), machine.cpu_features(), gpu_capability(device)
+        libraries,
+        str(torch.__version__),
+        machine.platform_name(),
+        machine.cpu_features(),
+        gpu_capability(device),
+        preferred_channels_last(artifact, device),
     )
     kept = {name: file for name, file in artifact.manifest.files.items() if not name.startswith(prefix)}
     writer.seal(folder, replace(artifact.manifest, files=kept, native=artifact.manifest.native | {device.type: native}))  # type: ignore[operator]

@@ -1,5 +1,6 @@
 """One stored graph as a compiled library that updates the state in place."""
 
+from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
@@ -14,8 +15,8 @@ from trainexport.builder import torch_internals
 from trainexport.builder.capture.expressions import print_size
 from trainexport.builder.native import inductor_internals
 from trainexport.errors import BuildError, first_line
-from trainexport.lowering import aliasing, interpreter, pipeline
-from trainexport.runtime.fx import checked_graph
+from trainexport.lowering import interpreter, pipeline
+from trainexport.runtime.fx import checked_graph, preferred_channels_last
 
 
 def _in_place(graph: Graph, device: torch.device) -> Any:
@@ -42,7 +43,9 @@ def _conditions(mode: Any, dims: dict[str, Any]) -> tuple[str, ...]:
     return (*found, *(print_size(each, names) for each in assumed if each.free_symbols <= names.keys()))
 
 
-def _compile(graph: Graph, signature: Signature, device: torch.device, path: Path) -> tuple[str, ...]:
+def _compile(
+    graph: Graph, signature: Signature, device: torch.device, channels_last: Collection[str], path: Path
+) -> tuple[str, ...]:
     mode = torch_internals.new_fake_mode()
     dims = {
         name: torch_internals.new_size(mode, name, dim.example, 2, dim.max)
@@ -58,15 +61,24 @@ def _compile(graph: Graph, signature: Signature, device: torch.device, path: Pat
             )
             for port in graph.inputs
         ]
+        for number, port in enumerate(graph.inputs):
+            if port.role == "state" and port.key in channels_last:
+                fakes[number] = torch.empty_like(fakes[number], memory_format=torch.channels_last)
     inductor_internals.compile_package(inductor_internals.trace(_in_place(graph, device), fakes, mode), fakes, path)
     return _conditions(mode, dims)
 
 
 def compile_entry(artifact: Artifact, entry: Any, device: torch.device, prefix: str) -> tuple[Library, ...]:
-    graph = aliasing.own_outputs(pipeline.for_device(checked_graph(artifact, entry), device))
+    graph = pipeline.for_compiler(checked_graph(artifact, entry), device)
     signature, file = artifact.manifest.signatures[SIGNATURE_OF.get(entry, "train")], f"{prefix}{entry}.pt2"
     try:
-        return (Library(entry, file, _compile(graph, signature, device, artifact.folder / file)),)
+        return (
+            Library(
+                entry,
+                file,
+                _compile(graph, signature, device, preferred_channels_last(artifact, device), artifact.folder / file),
+            ),
+        )
     except Exception as error:
         raise BuildError(
             f"AOTInductor cannot compile this step ({type(error).__name__}: {first_line(error)}). "

@@ -48,6 +48,14 @@ def nll_loss_backward(
     return torch.zeros_like(x).scatter(axis, classes.unsqueeze(axis), each.unsqueeze(axis))
 
 
+def cross_entropy_backward(
+    grad: Tensor, log_probabilities: Tensor, target: Tensor, ignore: int, total: Tensor
+) -> Tensor:
+    counted, classes, _ = _class_weights(log_probabilities, target, None, ignore)
+    share = torch.where(counted, grad / total, 0.0).unsqueeze(1)
+    return (log_probabilities.exp() * share).scatter_add(1, classes.unsqueeze(1), -share)
+
+
 def _channels(x: Tensor) -> Tensor:
     return x.reshape(x.shape[0], x.shape[1], -1)
 
@@ -108,12 +116,13 @@ _OWN: dict[str, Callable[..., Any]] = {
     "_native_batch_norm_legit": lambda x, weight, bias, *options: batch_norm(x, weight, bias, None, None, *options),
     "native_batch_norm_backward": batch_norm_backward,
     "_weight_norm_interface_backward": weight_norm_backward,
+    "cross_entropy_backward": cross_entropy_backward,
     "lerp": lerp,
 }
 
 
 def own(op: str) -> Callable[..., Any] | None:
-    return DEFINITIONS.get(op) or _OWN.get(op.split(".")[1])
+    return _OWN.get(op.split(".")[1]) or DEFINITIONS.get(op)
 
 
 def stock(op: str) -> Callable[..., Any] | None:

@@ -99,9 +99,7 @@ def expand(
     ``facts`` are the signature's constraints on the dimensions.
     """
     key, operands = anonymous(node, values, examples)
-    known = tuple(
-        fact for fact in facts if sizes.names(fact) <= dict(key[3]).keys() and _is_one_comparison(fact)
-    )
+    known = tuple(fact for fact in facts if sizes.names(fact) <= dict(key[3]).keys() and _is_one_comparison(fact))
     if (graph := _traced(find, key, known)) is None:
         raise Untranslatable
     new = {port.value.name: name for port, name in zip(graph.inputs, operands, strict=False)}

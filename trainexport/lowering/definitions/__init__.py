@@ -7,7 +7,7 @@ definition is copied into an artifact's FX code, so it may use only torch and it
 from collections.abc import Callable
 from typing import Any
 
-from trainexport.lowering.definitions import attention, guards, optimizers, randomness
+from trainexport.lowering.definitions import attention, guards, losses, optimizers, randomness
 
 OPTIMIZERS: dict[str, Callable[..., Any]] = {
     f"trainexport.{name}": getattr(optimizers, name)
@@ -22,6 +22,7 @@ DEFINITIONS: dict[str, Callable[..., Any]] = OPTIMIZERS | {
         guards.guard_index,
         guards.first_fault,
         guards.commit,
+        losses.cross_entropy_backward,
         randomness.random_key,
         randomness.uniform,
         randomness.bernoulli,

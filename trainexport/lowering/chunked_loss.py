@@ -1,0 +1,134 @@
+"""Pass: the output projection, cross-entropy and their gradients, a few rows at a time. The full logits never exist."""
+
+from collections.abc import Sequence
+
+import torch
+from msgspec.structs import replace
+from torch import Tensor
+
+from trainexport.artifact import edit
+from trainexport.artifact.graph import Argument, Graph, Node, Ref
+from trainexport.lowering import operators
+
+CHUNK_BYTES = 24 << 20
+_MIN_ROWS = 64  # each chunk reads the whole weight, and adds to its whole gradient
+
+
+def chunk_rows(rows: int, row_bytes: int) -> int:
+    """Equal chunks, each within the budget."""
+    most = max(CHUNK_BYTES // row_bytes, _MIN_ROWS)
+    return max(1, -(-rows // max(1, -(-rows // most))))
+
+
+def linear_cross_entropy(
+    hidden: Tensor, weight: Tensor, bias: Tensor | None, target: Tensor, ignore_index: int, wanted: Sequence[str]
+) -> tuple[Tensor, ...]:
+    """The mean loss of ``hidden @ weight + bias``, and then each gradient that is ``wanted``."""
+    rows, classes = hidden.shape[0], weight.shape[1]
+    counted = (target != ignore_index).unsqueeze(1)
+    labels, count = target.unsqueeze(1) * counted, counted.sum()
+    shares = counted.to(hidden.dtype) / count.clamp(min=1)
+    picked, step = hidden.new_empty(rows, 1), chunk_rows(rows, classes * hidden.element_size())
+    shapes = {"hidden": hidden.shape, "weight": weight.shape, "transposed": weight.shape[::-1], "bias": (1, classes)}
+    found = {kind: (hidden.new_empty if rows and kind != "bias" else hidden.new_zeros)(shapes[kind]) for kind in wanted}
+    scratch, minus_one = hidden.new_empty(min(step, rows), classes), hidden.new_full((step, 1), -1.0)
+    for start in range(0, rows, step):
+        length = min(step, rows - start)
+        part, label, share = (each.narrow(0, start, length) for each in (hidden, labels, shares))
+        logits = scratch.narrow(0, 0, length)
+        torch.mm(part, weight, out=logits) if bias is None else torch.addmm(bias, part, weight, out=logits)
+        logits.sub_(logits.amax(1, keepdim=True))
+        own = logits.gather(1, label)
+        total = logits.exp_().sum(1, keepdim=True)
+        torch.sub(total.log(), own, out=picked.narrow(0, start, length))
+        grad = logits.mul_(share / total).scatter_add_(1, label, minus_one.narrow(0, 0, length) * share)
+        for kind, result in found.items():
+            if kind == "hidden":
+                torch.mm(grad, weight.t(), out=result.narrow(0, start, length))
+            elif kind == "bias":
+                result.add_(grad.sum(0))
+            else:
+                result.addmm_(*((part.t(), grad) if kind == "weight" else (grad.t(), part)), beta=min(start, 1))
+    return picked.masked_fill_(~counted, 0.0).sum() / count, *(found[kind] for kind in wanted)
+
+
+LINEAR_CROSS_ENTROPY = operators.kernel(linear_cross_entropy)
+
+
+class _Matcher:
+    def __init__(self, graph: Graph) -> None:
+        self.producers, self.users = graph.producers(), edit.users(graph)
+        self.returned = {port.value for port in graph.outputs}
+
+    def made_by(self, name: str, *ops: str) -> Node | None:
+        node = self.producers.get(name)
+        return node if node and node.op in ops else None
+
+    def transposes(self, first: str, second: str) -> bool:
+        pairs = ((self.made_by(first, "aten.t.default"), second), (self.made_by(second, "aten.t.default"), first))
+        return any(node and node.ref("self") == other for node, other in pairs)
+
+    def gradients(self, grad: str, hidden: str, weight: str) -> list[tuple[str, Node]] | None:
+        """What each reader of the logits' gradient computes, or None if any computes something else."""
+        found = []
+        readers = [(node, False) for node in self.users[grad] if node.op != "aten.t.default"]
+        views = [node.result.name for node in self.users[grad] if node.op == "aten.t.default"]
+        for node, flipped in readers + [(node, True) for view in views for node in self.users[view]]:
+            first, second = (node.reads() * 2)[:2]
+            kinds = {
+                "hidden": not flipped and first == grad and self.transposes(second, weight),
+                "weight": not flipped and second == grad and self.transposes(first, hidden),
+                "transposed": flipped and first in views and second == hidden,
+            }
+            if (
+                node.op == "aten.sum.dim_IntList"
+                and not flipped
+                and node.args == {"self": Ref(grad), "dim": (0,), "keepdim": True}
+            ):
+                found.append(("bias", node))
+            elif node.op == "aten.mm.default" and any(kinds.values()):
+                found.append((max(kinds, key=kinds.__getitem__), node))
+            else:
+                return None
+        return found if len(dict(found)) == len(found) > 0 and self.returned.isdisjoint([grad, *views]) else None
+
+    def match(self, backward: Node) -> dict[int, list[Node]]:
+        softmax = self.made_by(backward.ref("log_probabilities"), "aten._log_softmax.default")
+        product = softmax and self.made_by(softmax.ref("self"), "aten.mm.default", "aten.addmm.default")
+        seed, loss = (
+            self.made_by(backward.ref("grad"), "aten.full.default"),
+            self.producers[backward.ref("total_weight")],
+        )
+        if (
+            not (softmax and product and seed)
+            or seed.args["fill_value"] != 1
+            or product.args.keys() & {"alpha", "beta"}
+        ):
+            return {}
+        between = [product.result.name, softmax.result.name, backward.ref("total_weight")]
+        if [self.users[name] for name in between] != [[softmax], [loss, backward], [backward]] or self.returned & {
+            *between
+        }:
+            return {}
+        *bias, hidden, weight = product.reads()
+        if (gradients := self.gradients(backward.result.name, hidden, weight)) is None or (
+            bias and bias[0] in self.producers
+        ):
+            return {}
+        args: dict[str, Argument] = {
+            "hidden": Ref(hidden),
+            "weight": Ref(weight),
+            "bias": Ref(bias[0]) if bias else None,
+        }
+        args |= {name: loss.args[name] for name in ("target", "ignore_index")} | {"wanted": tuple(dict(gradients))}
+        results = (loss.result, *(node.result for _, node in gradients))
+        fused = replace(product, op=LINEAR_CROSS_ENTROPY, args=args, results=results)
+        return {id(loss): [fused], **{id(node): [] for _, node in gradients}}
+
+
+def chunk_loss(graph: Graph) -> Graph:
+    if not (losses := [node for node in graph.nodes if node.op == "trainexport.cross_entropy_backward"]):
+        return graph
+    matcher = _Matcher(graph)
+    changed = {key: nodes for loss in losses for key, nodes in matcher.match(loss).items()}
+    return edit.rewrite(graph, lambda node: changed.get(id(node)))
