@@ -30,8 +30,8 @@ def linear_cross_entropy(
     shares = counted.to(hidden.dtype) / count.clamp(min=1)
     picked, step = hidden.new_empty(rows, 1), chunk_rows(rows, classes * hidden.element_size())
     shapes = {"hidden": hidden.shape, "weight": weight.shape, "transposed": weight.shape[::-1], "bias": (1, classes)}
-    found = {kind: (hidden.new_empty if rows and kind != "bias" else hidden.new_zeros)(shapes[kind]) for kind in wanted}
-    scratch, minus_one = hidden.new_empty(min(step, rows), classes), hidden.new_full((step, 1), -1.0)
+    found = {kind: (hidden.new_empty if rows else hidden.new_zeros)(shapes[kind]) for kind in wanted}
+    scratch = hidden.new_empty(min(step, rows), classes)
     for start in range(0, rows, step):
         length = min(step, rows - start)
         part, label, share = (each.narrow(0, start, length) for each in (hidden, labels, shares))
@@ -41,14 +41,14 @@ def linear_cross_entropy(
         own = logits.gather(1, label)
         total = logits.exp_().sum(1, keepdim=True)
         torch.sub(total.log(), own, out=picked.narrow(0, start, length))
-        grad = logits.mul_(share / total).scatter_add_(1, label, minus_one.narrow(0, 0, length) * share)
+        # The gradient is `grad * scale`. Scaling the narrow matrices saves a pass over the wide one.
+        grad, scale = logits.scatter_add_(1, label, -total), share / total
         for kind, result in found.items():
             if kind == "hidden":
-                torch.mm(grad, weight.t(), out=result.narrow(0, start, length))
-            elif kind == "bias":
-                result.add_(grad.sum(0))
+                torch.mm(grad, weight.t(), out=result.narrow(0, start, length)).mul_(scale)
             else:
-                result.addmm_(*((part.t(), grad) if kind == "weight" else (grad.t(), part)), beta=min(start, 1))
+                scaled = scale if kind == "bias" else part * scale
+                result.addmm_(*((grad.t(), scaled) if kind == "transposed" else (scaled.t(), grad)), beta=min(start, 1))
     return picked.masked_fill_(~counted, 0.0).sum() / count, *(found[kind] for kind in wanted)
 
 
@@ -57,7 +57,7 @@ LINEAR_CROSS_ENTROPY = operators.kernel(linear_cross_entropy)
 
 class _Matcher:
     def __init__(self, graph: Graph) -> None:
-        self.producers, self.users = graph.producers(), edit.users(graph)
+        self.producers, self.users, self.values = graph.producers(), edit.users(graph), graph.values()
         self.returned = {port.value for port in graph.outputs}
 
     def made_by(self, name: str, *ops: str) -> Node | None:
@@ -111,9 +111,9 @@ class _Matcher:
         }:
             return {}
         *bias, hidden, weight = product.reads()
-        if (gradients := self.gradients(backward.result.name, hidden, weight)) is None or (
-            bias and bias[0] in self.producers
-        ):
+        if bias and self.values[bias[0]].dims != product.result.dims[1:]:
+            return {}
+        if (gradients := self.gradients(backward.result.name, hidden, weight)) is None:
             return {}
         args: dict[str, Argument] = {
             "hidden": Ref(hidden),

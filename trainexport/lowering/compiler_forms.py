@@ -1,26 +1,25 @@
 """Pass, for the native path on the CPU: operators in the form that Inductor makes the best loops of."""
 
 import math
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 import torch
 from msgspec.structs import replace
 from torch import Tensor
 
 from trainexport.artifact import edit
-from trainexport.artifact.graph import Graph, Node
-from trainexport.lowering import operators
+from trainexport.artifact.graph import Graph, Node, Value
+from trainexport.lowering import chunked_loss, operators
 
 _LINEAR = 2 * math.sqrt(2 / math.pi)
 _CUBIC = _LINEAR * 0.044715
-
-
-def _gate(x: Tensor) -> Tensor:
-    """(1 + tanh(u)) / 2 is sigmoid(2u), which costs a third as much."""
-    return torch.sigmoid(x * (_LINEAR + _CUBIC * x * x))
+_POOL, _UNPOOL = "aten.max_pool2d_with_indices.default", "aten.max_pool2d_with_indices_backward.default"
 
 
 def sigmoid_gelu(self: Tensor, approximate: str) -> Tensor:
-    return self * _gate(self)
+    """(1 + tanh(u)) / 2 is sigmoid(2u), which costs a third as much."""
+    return self * torch.sigmoid(self * (_LINEAR + _CUBIC * self * self))
 
 
 def sigmoid_gelu_backward(grad_output: Tensor, self: Tensor, approximate: str) -> Tensor:
@@ -29,15 +28,125 @@ def sigmoid_gelu_backward(grad_output: Tensor, self: Tensor, approximate: str) -
     return grad_output * (1 - rest) * (1 + self * rest * (_LINEAR + 3 * _CUBIC * self * self))
 
 
+def _rows(images: Tensor) -> Tensor:
+    """``[rows, width, channels]``. Summing each row first reads the images once, in order, on every thread."""
+    return images.permute(0, 2, 3, 1).flatten(0, 1)
+
+
+def _as_images(rows: Tensor, like: Tensor) -> Tensor:
+    return rows.reshape(like.shape[0], *like.shape[2:], like.shape[1]).permute(0, 3, 1, 2)
+
+
+def batch_norm_by_rows(
+    input: Tensor, weight: Tensor, bias: Tensor, running_mean: Tensor, running_var: Tensor,
+    training: bool, momentum: float, eps: float,
+) -> tuple[Tensor, ...]:  # fmt: skip
+    rows = _rows(input)
+    width, count = rows.shape[1], rows.shape[0] * rows.shape[1]
+    means = rows.sum(1) / width
+    within = (rows - means.unsqueeze(1)).square().sum(1)
+    mean = means.mean(0)
+    squares = (within + (means - mean).square() * width).sum(0)
+    scale = (squares / count + eps).rsqrt()
+    moved = (
+        old * (1 - momentum) + new * momentum
+        for old, new in ((running_mean, mean), (running_var, squares / (count - 1)))
+    )
+    return _as_images((rows - mean) * (scale * weight) + bias, input), mean, scale, *moved
+
+
+def batch_norm_backward_by_rows(
+    grad_out: Tensor, input: Tensor, weight: Tensor, save_mean: Tensor, save_invstd: Tensor, **unused: Any
+) -> tuple[Tensor, ...]:
+    grads, centred = _rows(grad_out), _rows(input) - save_mean
+    total, along = grads.sum(1).sum(0), (grads * centred).sum(1).sum(0) * save_invstd
+    count = grads.shape[0] * grads.shape[1]
+    found = (grads - total / count - centred * (along * save_invstd / count)) * (save_invstd * weight)
+    return _as_images(found, input), along, total
+
+
+def tiled_max_pool(self: Tensor, kernel_size: Sequence[int], **unused: Any) -> tuple[Tensor, Tensor]:
+    """The second result is each maximum's place in its window, as a float, which only the form below reads."""
+    tiles = self.permute(0, 2, 3, 1).unflatten(2, (-1, kernel_size[-1])).unflatten(1, (-1, kernel_size[0]))
+    best, *others = (cell for row in tiles.unbind(2) for cell in row.unbind(3))
+    place = torch.zeros_like(best)
+    for number, cell in enumerate(others, 1):
+        best, place = torch.maximum(best, cell), place.masked_fill(cell > best, number)
+    return best.permute(0, 3, 1, 2), place
+
+
+def tiled_max_pool_backward(grad_output: Tensor, kernel_size: Sequence[int], indices: Tensor, **unused: Any) -> Tensor:
+    grad, place = (each.unsqueeze(3).unsqueeze(2) for each in (grad_output.permute(0, 2, 3, 1), indices))
+    places = torch.arange(kernel_size[0] * kernel_size[-1], dtype=place.dtype).reshape(-1, 1, kernel_size[-1], 1)
+    return torch.where(place == places, grad, 0.0).flatten(3, 4).flatten(1, 2).permute(0, 3, 1, 2)
+
+
+def whole_linear_cross_entropy(
+    hidden: Tensor, weight: Tensor, bias: Tensor | None, target: Tensor, ignore_index: int, wanted: Sequence[str]
+) -> tuple[Tensor, ...]:
+    """In one piece, as a functional graph cannot add to a gradient in place. It takes one exponential, not two."""
+    logits = hidden @ weight if bias is None else torch.addmm(bias, hidden, weight)
+    counted, top = (target != ignore_index).unsqueeze(1), logits.amax(1, keepdim=True)
+    labels, count, weights = target * counted.squeeze(1), counted.sum(), (logits - top).exp()
+    # Computed apart, so that nothing reads the logits after their exponentials could take their place.
+    own = (hidden * weight.t()[labels]).sum(1, keepdim=True) + (0 if bias is None else bias[labels].unsqueeze(1))
+    total = weights.sum(1, keepdim=True)
+    loss = torch.where(counted, total.log() + (top - own), 0.0).sum() / count
+    grad, scale = weights.scatter_add(1, labels.unsqueeze(1), -total), counted / (count.clamp(min=1) * total)
+    scaled = hidden * scale
+    gradients = {"hidden": grad @ weight.t() * scale, "weight": scaled.t() @ grad, "transposed": grad.t() @ scaled}
+    return loss, *(scale.t() @ grad if kind == "bias" else gradients[kind] for kind in wanted)
+
+
+def _is_tanh(node: Node, values: Mapping[str, Value]) -> bool:
+    return node.args.get("approximate") == "tanh"
+
+
+def _trains_on_images(node: Node, values: Mapping[str, Value]) -> bool:
+    shape = values[node.ref("input")].dims
+    affine = node.args["weight"] and node.args.get("bias", True) and node.args.get("training", node.args.get("train"))
+    return bool(affine) and len(shape) == 4 and all(isinstance(size, int) and size >= 8 for size in shape[1:])
+
+
+def _tiles(node: Node, values: Mapping[str, Value]) -> bool:
+    shape, args = values[node.ref("self")].dims, dict[str, Any](node.args)
+    kernel = args["kernel_size"]
+    plain = (
+        (args.get("stride") or kernel) == kernel
+        and not any(args.get("padding", ()))
+        and {*args.get("dilation", [1])} == {1}
+    )
+    even = len(shape) == 4 and all(
+        isinstance(n, int) and n % k == 0 for n, k in zip(shape[2:], (kernel[0], kernel[-1]), strict=True)
+    )
+    return plain and even and kernel[0] * kernel[-1] <= 16
+
+
 _FORMS = {
-    "aten.gelu.default": operators.kernel(sigmoid_gelu),
-    "aten.gelu_backward.default": operators.kernel(sigmoid_gelu_backward),
+    op: (operators.kernel(form), suits)
+    for op, form, suits in (
+        ("aten.gelu.default", sigmoid_gelu, _is_tanh),
+        ("aten.gelu_backward.default", sigmoid_gelu_backward, _is_tanh),
+        ("aten._native_batch_norm_legit_functional.default", batch_norm_by_rows, _trains_on_images),
+        ("aten.native_batch_norm_backward.default", batch_norm_backward_by_rows, _trains_on_images),
+        (_POOL, tiled_max_pool, _tiles),
+        (_UNPOOL, tiled_max_pool_backward, _tiles),
+        (chunked_loss.LINEAR_CROSS_ENTROPY, whole_linear_cross_entropy, lambda node, values: True),
+    )
 }
 
 
 def compiler_forms(graph: Graph) -> Graph:
+    values, users, returned = graph.values(), edit.users(graph), {port.value for port in graph.outputs}
+    indices = (node.values()[-1].name for node in graph.nodes if node.op == _POOL)
+    private = {name for name in indices if name not in returned and all(user.op == _UNPOOL for user in users[name])}
+
     def rule(node: Node) -> list[Node] | None:
-        suits = node.op in _FORMS and node.args.get("approximate") == "tanh" and node.result.dtype == "float32"
-        return [replace(node, op=_FORMS[node.op])] if suits else None
+        if node.op not in _FORMS or any(value.dtype not in ("float32", "int64") for value in node.values()):
+            return None
+        if node.op in (_POOL, _UNPOOL) and private.isdisjoint([node.values()[-1].name, *node.reads()]):
+            return None
+        form, suits = _FORMS[node.op]
+        return [replace(node, op=form)] if suits(node, values) else None
 
     return edit.rewrite(graph, rule)

@@ -29,7 +29,7 @@ def for_device(graph: Graph, device: torch.device) -> Graph:
 def for_compiler(graph: Graph, device: torch.device) -> Graph:
     """What the native path hands to Inductor."""
     graph = for_device(graph, device)
-    return aliasing.own_outputs(compiler_forms(graph) if device.type == "cpu" else graph)
+    return aliasing.own_outputs(compiler_forms(chunk_loss(graph)) if device.type == "cpu" else graph)
 
 
 def for_fx(

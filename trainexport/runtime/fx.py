@@ -13,6 +13,7 @@ from trainexport.artifact.manifest import graph_path
 from trainexport.artifact.reader import Artifact
 from trainexport.errors import ArtifactError, InputError, first_line
 from trainexport.lowering import channels_last, operators, pipeline, torch_internals
+from trainexport.runtime import threads
 from trainexport.runtime.backend import Run
 
 
@@ -70,6 +71,10 @@ class FxBackend:
         checked_graph(self.artifact, name)
 
     def entry(self, name: str) -> Run:
+        run = self.generated(name)
+        return threads.by_size(self.artifact.graph(name), self.device.type == "cpu", lambda dims: run)
+
+    def generated(self, name: str) -> Run:
         graph = self.artifact.graph(name)
         try:
             with torch_internals.kernels_only():

@@ -11,11 +11,10 @@ from typing import Any
 import torch
 
 from trainexport.artifact import sizes
-from trainexport.artifact.graph import bare_dims
 from trainexport.artifact.reader import Artifact
 from trainexport.errors import ArtifactError, first_line
 from trainexport.lowering import torch_internals
-from trainexport.runtime import machine
+from trainexport.runtime import machine, threads
 from trainexport.runtime.backend import Run
 from trainexport.runtime.fx import FxBackend, find_device
 
@@ -59,22 +58,18 @@ class NativeBackend(FxBackend):
             return super().entry(name)
         graph = self.artifact.graph(name)
         state = [self.state[port.key] for port in graph.inputs if port.role == "state"]
-        axes = {dim: (n, axis) for n, port in enumerate(graph.arguments()) for axis, dim in bare_dims(port.value)}
-        places, kernels_only = list(axes.values()), torch_internals.kernels_only
-        generated = functools.cache(functools.partial(super().entry, name))
+        generated, kernels_only = functools.cache(functools.partial(self.generated, name)), torch_internals.kernels_only
 
-        @functools.lru_cache(maxsize=1024)
-        def compiled_for(*lengths: int) -> Any:
-            dims = dict(zip(axes, lengths, strict=True))
+        def choose(dims: dict[str, int]) -> Run:
             fitting = (each for each in libraries if all(sizes.evaluate(c, dims) for c in each.conditions))
-            return next((self._loaded[library.file].boxed_run for library in fitting), None)
+            if (compiled := next((self._loaded[library.file].boxed_run for library in fitting), None)) is None:
+                return generated()
 
-        def run(*tensors: torch.Tensor) -> Sequence[torch.Tensor]:
-            compiled = compiled_for(*[tensors[n].shape[axis] for n, axis in places])
-            if compiled is None:
-                return generated()(*tensors)
-            with kernels_only():
-                results: Sequence[torch.Tensor] = compiled([*state, *tensors])
-                return results
+            def run(*tensors: torch.Tensor) -> Sequence[torch.Tensor]:
+                with kernels_only():
+                    results: Sequence[torch.Tensor] = compiled([*state, *tensors])
+                    return results
 
-        return run
+            return run
+
+        return threads.by_size(graph, self.device.type == "cpu", choose)

@@ -1,14 +1,17 @@
 """Every private Inductor name that compiling the native library relies on."""
 
+import contextlib
 import tempfile
 import warnings
 import zipfile
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import torch
 import torch._inductor
+from torch._inductor.codegen.cpp import CppKernel
 from torch._inductor.package import package_aoti
 from torch.fx.experimental.proxy_tensor import make_fx
 
@@ -16,9 +19,25 @@ _OPTIONS: dict[str, Any] = {
     "aot_inductor.package": True,
     # The thread count is the loader's to choose, not the build machine's.
     "cpp.dynamic_threads": True,
+    "cpp.threads": 8,
+    "cpp.min_chunk_size": 2048,
+    "size_asserts": False,  # the loader has checked the inputs
     # Parameters are inputs that the graph writes to, so nothing may be folded or repacked.
     "freezing": False,
 }
+
+
+@contextlib.contextmanager
+def _small_loops_serial() -> Iterator[None]:
+    """With a dynamic thread count, Inductor would share out every loop, however short."""
+    usual = CppKernel.decide_parallel_depth
+
+    def decide(*args: Any) -> Any:
+        with torch._inductor.config.patch({"cpp.dynamic_threads": False}):
+            return usual(*args)
+
+    with mock.patch.object(CppKernel, "decide_parallel_depth", decide):
+        yield
 
 
 def trace(function: Callable[..., Any], fakes: Sequence[torch.Tensor], mode: Any) -> torch.fx.GraphModule:
@@ -28,7 +47,7 @@ def trace(function: Callable[..., Any], fakes: Sequence[torch.Tensor], mode: Any
 
 def compile_package(module: torch.fx.GraphModule, fakes: Sequence[torch.Tensor], path: Path) -> None:
     """Write an AOTInductor package, less its C++ sources: they hold this machine's paths and are not loaded."""
-    with tempfile.TemporaryDirectory() as scratch, torch.no_grad(), warnings.catch_warnings():
+    with tempfile.TemporaryDirectory() as scratch, torch.no_grad(), _small_loops_serial(), warnings.catch_warnings():
         warnings.simplefilter("ignore", FutureWarning)  # torch's, about its own code
         files = torch._inductor.aot_compile(module, tuple(fakes), options=dict(_OPTIONS))
         whole = Path(scratch, "model.pt2")

@@ -1,0 +1,49 @@
+"""One thread for a call whose tensors are all small: waking a second costs more than such an operator does."""
+
+import ctypes
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from trainexport.artifact import sizes
+from trainexport.artifact.graph import Graph, bare_dims
+from trainexport.runtime.backend import Run
+
+_SMALL = 8192  # elements
+
+
+@functools.cache
+def _blas_threads() -> Callable[[int], int] | None:
+    """Sets MKL's count for the calling thread, and returns the old one. torch's own switch is slow, and is for all."""
+    try:
+        return ctypes.PyDLL(torch._C.__file__).MKL_Set_Num_Threads_Local
+    except (OSError, AttributeError):
+        return None
+
+
+def _serially(run: Run, set_threads: Callable[[int], int]) -> Run:
+    def serial(*tensors: Any) -> Sequence[Any]:
+        before = set_threads(1)
+        try:
+            return run(*tensors)
+        finally:
+            set_threads(before)
+
+    return serial
+
+
+def by_size(graph: Graph, on_cpu: bool, choose: Callable[[dict[str, int]], Run]) -> Run:
+    """Calls ``choose(dims)`` once for each size of batch, and runs what it gave on as many threads as suit that size."""
+    axes = {dim: (n, axis) for n, port in enumerate(graph.arguments()) for axis, dim in bare_dims(port.value)}
+    places, values = list(axes.values()), {value.shape: value for value in graph.values().values()}.values()
+    known = all(isinstance(size, int) or sizes.names(size) <= axes.keys() for value in values for size in value.dims)
+
+    @functools.lru_cache(maxsize=1024)
+    def chosen(*lengths: int) -> Run:
+        dims = dict(zip(axes, lengths, strict=True))
+        small = on_cpu and known and all(value.size(dims) <= _SMALL for value in values)
+        return _serially(choose(dims), switch) if small and (switch := _blas_threads()) else choose(dims)
+
+    return lambda *tensors: chosen(*[tensors[n].shape[axis] for n, axis in places])(*tensors)
