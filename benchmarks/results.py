@@ -6,8 +6,12 @@ import sys
 from pathlib import Path
 
 _COLOURS = {
-    "native": "#1f5fa8", "fx": "#6aa5e0", "onnx": "#3d9a7a", "torch.compile": "#d9730d", "onnxruntime-training": "#9a9a9a",
-}  # fmt: skip
+    "native": "#1f5fa8",
+    "fx": "#6aa5e0",
+    "onnx": "#3d9a7a",
+    "torch.compile": "#d9730d",
+    "onnxruntime-training": "#9a9a9a",
+}
 
 
 def ratios(found, name):
@@ -49,17 +53,12 @@ def chart(results):
         shown = {name: speeds.get(name) for name in _COLOURS}
         scale, left, step = 150 / max(1.5, *filter(None, shown.values())), column * width + 6, (width - 14) / len(shown)
         for number, (name, value) in enumerate(shown.items()):
-            x, height = left + number * step, (value or 0) * scale
-            parts.append(
-                f'<rect x="{x:.0f}" y="{200 - height:.0f}" width="{step - 2:.0f}" height="{height:.0f}" fill="{_COLOURS[name]}"/>'
-            )
+            x, height = round(left + number * step), round((value or 0) * scale)
             label = "-" if not value else f"{value:.1f}" if value < 9.95 else f"{value:.0f}"
-            parts.append(
-                f'<text x="{x + step / 2 - 1:.0f}" y="{196 - height:.0f}" font-size="9.5" text-anchor="middle">{label}</text>'
-            )
-        parts.append(
-            f'<path d="M{left - 2:.0f} {200 - scale:.0f}h{width - 12:.0f}" stroke="#222" stroke-dasharray="2 2" opacity=".5"/>'
-        )
+            parts.append(f'<rect x="{x}" y="{200 - height}" width="17" height="{height}" fill="{_COLOURS[name]}"/>')
+            parts.append(f'<text x="{x + 8}" y="{196 - height}" font-size="9.5" text-anchor="middle">{label}</text>')
+        line = f"M{left - 2:.0f} {200 - scale:.0f}h{width - 12:.0f}"
+        parts.append(f'<path d="{line}" stroke="#222" stroke-dasharray="2 2" opacity=".5"/>')
         parts.append(f'<text x="{left + width / 2 - 8:.0f}" y="216" text-anchor="middle">{workload}</text>')
     x = 6
     for name, colour in _COLOURS.items():
@@ -68,7 +67,7 @@ def chart(results):
             f'<rect x="{x}" y="228" width="10" height="10" fill="{colour}"/><text x="{x + 14}" y="237">{label}</text>'
         )
         x += 34 + 6 * len(label)
-    head = '<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 760 246" font-family="sans-serif" font-size="12" fill="#222">'
+    head = '<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 760 246" font-family="sans-serif" font-size="12">'
     title = (
         '<text x="6" y="18" font-size="14">Training steps per second, as a multiple of eager PyTorch (dashed)</text>'
     )

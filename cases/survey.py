@@ -86,12 +86,10 @@ def _row(name):
 def main():
     with ProcessPoolExecutor() as pool:
         rows = dict(zip(CASES, pool.map(_row, CASES), strict=True))
-    print(
-        "| Model | What it does | Module | Program | Program and `reference=` | Module, on ONNX |\n|---|---|---|---|---|---|"
-    )
-    print(
-        f"| **Matching, of {len(rows)}** | | {' | '.join(str(column.count('matches')) for column in zip(*rows.values(), strict=True))} |"
-    )
+    print("| Model | What it does | Module | Program | Program and `reference=` | Module, on ONNX |")
+    print("|---|---|---|---|---|---|")
+    counts = (str(column.count("matches")) for column in zip(*rows.values(), strict=True))
+    print(f"| **Matching, of {len(rows)}** | | {' | '.join(counts)} |")
     for name, verdicts in rows.items():
         print(f"| `{name}` | {CASES[name].__doc__.replace('``', '`').rstrip('.')} | {' | '.join(verdicts)} |")
 

@@ -16,11 +16,12 @@ from trainexport.artifact.reader import Artifact
 from trainexport.inspection import code, report, summary, views
 
 ODD = [
-    None, True, 0, 1, -1, 3, 2**31, 2**63 - 1, -(2**63), 10**30, 0.5, 1e308, "", "x", "batch", "batch // 0", "1e308 * 1e308",
-    "pow(9, 9999)", "9**9**9", "__import__('os')._exit(9)", "a'); raise SystemExit #\n", "../../outside", "/etc/passwd", "\0",
-    "aten.from_file.default", "aten.as_strided.default", "aten.full.default", "aten.t.default", "kernel.assign", "aten..",
-    "trainexport.adam", "bfloat16", "complex128", "bool", "state", "gradient", "stage", "\ud800", [], {}, [[]], [0], [2**40] * 3,
-    [0, 2**62, 2**62], ["batch"], {"is": "size", "expression": "batch % 0"}, {"is": "value", "name": "x"},
+    None, True, 0, 1, -1, 3, 2**31, 2**63 - 1, -(2**63), 10**30, 0.5, 1e308, "", "x", "batch", "batch // 0",
+    "1e308 * 1e308", "pow(9, 9999)", "9**9**9", "__import__('os')._exit(9)", "a'); raise SystemExit #\n",
+    "../../outside", "/outside", "\0", "aten.from_file.default", "aten.as_strided.default", "aten.full.default",
+    "aten.t.default", "kernel.assign", "aten..", "trainexport.adam", "bfloat16", "complex128", "bool", "state",
+    "gradient", "stage", "\ud800", [], {}, [[]], [0], [2**40] * 3, [0, 2**62, 2**62], ["batch"],
+    {"is": "size", "expression": "batch % 0"}, {"is": "value", "name": "x"},
 ]  # fmt: skip
 
 

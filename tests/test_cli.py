@@ -129,7 +129,7 @@ def test_loading_and_stepping_import_no_compiler_or_exporter(small):
     code = """
 import sys, numpy, trainexport
 trainexport.load(sys.argv[1]).step(numpy.ones((4, 5), "float32"), numpy.zeros(4, "int64"))
-print([name for name in ("torch._dynamo", "torch._inductor", "sympy", "onnx", "trainexport.builder") if name in sys.modules])
+print([name for name in "torch._dynamo torch._inductor sympy onnx trainexport.builder".split() if name in sys.modules])
 """
     assert python(code, small) == "[]\n"
 

@@ -105,8 +105,8 @@ assert "torch" not in sys.modules and "onnx" not in sys.modules
 
 def test_train_inspect_and_weights_never_import_torch(portable, tmp_path):
     np.savez(tmp_path / "data.npz", **dict(zip("xy", labelled(40), strict=True)))
-    commands = "train {0} --data data.npz --backend onnx --checkpoint run; inspect {0} --checkpoint run; weights {0} --checkpoint run -o model"
-    assert "Movement" in python(WITHOUT_TORCH, commands.format(portable), cwd=tmp_path)
+    commands = "train {0} --data data.npz --backend onnx {1}; inspect {0} {1}; weights {0} {1} -o model"
+    assert "Movement" in python(WITHOUT_TORCH, commands.format(portable, "--checkpoint run"), cwd=tmp_path)
     assert (tmp_path / "model").exists()
 
 

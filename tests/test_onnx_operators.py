@@ -37,7 +37,7 @@ class Call(torch.nn.Module):
 
 
 def check(function, *operands, other=None):
-    """Compares the result and every gradient. ``other`` has operands of other sizes, whose differing axes are dynamic."""
+    """Compares the result and every gradient. Axes on which the ``other`` operands differ are dynamic."""
     torch.manual_seed(0)
     module, constants = Call(function), Constants()
     try:
@@ -110,6 +110,11 @@ def test_pooling(data):
         options = {"output_size": each_axis(data, count, st.integers(1, 9))}
     x = torch.randn(2, 3, *each_axis(data, count, st.integers(5, 8)))
     check(lambda x: getattr(F, f"{kind}_pool{count}d")(x, **options), x)
+
+
+@pytest.mark.parametrize("window", [2, (3, 2)])
+def test_tiled_pooling_gives_a_tie_to_the_first(window):
+    check(lambda x: F.max_pool2d(x, window), torch.randn(2, 3, 6, 8).round(), other=(torch.zeros(3, 3, 6, 8),))
 
 
 @generated(30)

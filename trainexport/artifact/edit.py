@@ -151,6 +151,7 @@ def compose(first: Graph, second: Graph, consumed: Collection[str] = ("gradient"
 
     Outputs that were fed on are no longer returned if their role is among the ``consumed``.
     """
+    available: dict[tuple[str, str], str]
     available = {(port.role, port.key): port.value.name for port in first.inputs if port.role == "state"}
     available.update(((port.role, port.key), port.value) for port in first.outputs)
     joined = {p.value.name: available[p.role, p.key] for p in second.inputs if (p.role, p.key) in available}

@@ -1,6 +1,7 @@
 """The model's own state dict, from an artifact and a checkpoint, as a plain safetensors file."""
 
 from pathlib import Path
+from typing import Any
 
 from safetensors.numpy import save_file
 
@@ -26,8 +27,8 @@ def write_weights(artifact: Artifact, trained: Path | None, out: Path) -> int:
     files = [checkpoint.read(trained, artifact.manifest, "numpy")[0]] if trained else []
     files.append(artifact.weights("numpy"))
     homes = {key: file for file in reversed(files) for key in file.keys}
-    tensors = {}
+    tensors: dict[str, Any] = {}
     for key, state in artifact.manifest.state.items():
         tensors |= dict.fromkeys(state.keys, homes[key].read(key) if state.keys else None)
-    checkpoint.write_safetensors(out, lambda file: save_file(tensors, file, {"format": "pt"}))  # type: ignore[arg-type]
+    checkpoint.write_safetensors(out, lambda file: save_file(tensors, file, {"format": "pt"}))
     return len(tensors)

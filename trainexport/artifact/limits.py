@@ -1,4 +1,4 @@
-"""Bounds on what an artifact may ask of a reader. Each is far above real use, and is checked before the cost is paid."""
+"""Bounds on what an artifact may ask of a reader. Each is far above real use."""
 
 MANIFEST_BYTES = 64 << 20
 GRAPH_BYTES = 128 << 20

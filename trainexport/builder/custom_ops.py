@@ -25,7 +25,10 @@ def _updated(op: str) -> Callable[..., list[torch.Tensor]]:
 
 
 # Shapes alone, where running the definition on fake tensors would be slow or would constrain a size.
-_SHAPES = {"trainexport.uniform": _drawn(torch.float32), "trainexport.bernoulli": _drawn(torch.bool)}
+_SHAPES: dict[str, Callable[..., Any]] = {
+    "trainexport.uniform": _drawn(torch.float32),
+    "trainexport.bernoulli": _drawn(torch.bool),
+}
 _SHAPES |= {op: _updated(op) for op in OPTIMIZERS}
 
 for _op, _function in DEFINITIONS.items():

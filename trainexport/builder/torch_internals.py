@@ -161,6 +161,7 @@ def export_functional(
         module = aot_export_module(
             _Function(function), tuple(inputs), trace_joint=False, decompositions=decompositions
         )[0]
+    assert isinstance(module, torch.fx.GraphModule)
     output: Any = module.graph.output_node()
     (gathered,) = output.args[0]
     output.args = (tuple(gathered.args[0][1:]),)

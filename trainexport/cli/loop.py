@@ -99,7 +99,7 @@ class Run:
             return None
         notes = self.trainer.load_checkpoint(path)
         try:
-            return msgspec.convert(notes.get("position"), Position | None)  # type: ignore[arg-type]
+            return msgspec.convert(notes.get("position"), Position | None)
         except msgspec.ValidationError as error:
             raise InputError(f"{path} has no valid place in the data: {error}.") from None
 

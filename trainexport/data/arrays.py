@@ -32,7 +32,7 @@ _DAMAGE = (
 def mapped(file: IO[bytes], dtype: Any, shape: tuple[int, ...], offset: int = 0, order: Any = "C") -> np.ndarray:
     if not math.prod(shape):
         return np.empty(shape, dtype)
-    return np.asarray(np.memmap(file, dtype, "r", offset, shape or (1,), order)).reshape(shape, order=order)  # type: ignore[call-overload]
+    return np.asarray(np.memmap(file, dtype, "r", offset, shape or (1,), order)).reshape(shape, order=order)
 
 
 def _npy_at(file: IO[bytes], name: str) -> np.ndarray:

@@ -103,7 +103,8 @@ def _from_table(
     except InputError as error:
         raise InputError(f"{table.path}: {error}") from None
     values, lines = table.read([column for columns in matched.values() for column in columns])
-    found, start = {}, 0
+    found: dict[str, tuple[np.ndarray, str, Where]] = {}
+    start = 0
     for key, columns in matched.items():
 
         def where(row: int, position: int, columns: list[int] = columns) -> str:

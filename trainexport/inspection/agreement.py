@@ -67,7 +67,7 @@ class Pair:
         self.artifact, self.found, self.expected = artifact, found, expected
         manifest = artifact.manifest
         self._start = {key: expected.read(key) for key, state in manifest.state.items() if state.written}
-        self._entry = functools.cache(self._prepared)
+        self._entry: Callable[[Backend, str], Any] = functools.cache(self._prepared)
         graph = artifact.graph("step")
         self._rounded = any(value.dtype in ("bfloat16", "float16") for value in graph.values().values())
         self._rough_update = any(group.optimizer == "Muon" for group in manifest.recipe.groups)
@@ -79,7 +79,8 @@ class Pair:
 
     def _run(self, backend: Backend, names: Iterable[str], given: Mapping[Port, Array]) -> dict[Port, Array]:
         """The outputs of these entry points in turn, with the state after them."""
-        known, results = dict(given), {}
+        known = dict(given)
+        results: dict[Port, Array] = {}
         try:
             for name in names:
                 graph = self.artifact.graph(name)

@@ -10,11 +10,10 @@ from torch import Tensor
 
 from trainexport.artifact import edit
 from trainexport.artifact.graph import Graph, Node, Value
-from trainexport.lowering import chunked_loss, operators
+from trainexport.lowering import chunked_loss, operators, tiling
 
 _LINEAR = 2 * math.sqrt(2 / math.pi)
 _CUBIC = _LINEAR * 0.044715
-_POOL, _UNPOOL = "aten.max_pool2d_with_indices.default", "aten.max_pool2d_with_indices_backward.default"
 
 
 def sigmoid_gelu(self: Tensor, approximate: str) -> Tensor:
@@ -108,20 +107,6 @@ def _trains_on_images(node: Node, values: Mapping[str, Value]) -> bool:
     return bool(affine) and len(shape) == 4 and all(isinstance(size, int) and size >= 8 for size in shape[1:])
 
 
-def _tiles(node: Node, values: Mapping[str, Value]) -> bool:
-    shape, args = values[node.ref("self")].dims, dict[str, Any](node.args)
-    kernel = args["kernel_size"]
-    plain = (
-        (args.get("stride") or kernel) == kernel
-        and not any(args.get("padding", ()))
-        and {*args.get("dilation", [1])} == {1}
-    )
-    even = len(shape) == 4 and all(
-        isinstance(n, int) and n % k == 0 for n, k in zip(shape[2:], (kernel[0], kernel[-1]), strict=True)
-    )
-    return plain and even and kernel[0] * kernel[-1] <= 16
-
-
 _FORMS = {
     op: (operators.kernel(form), suits)
     for op, form, suits in (
@@ -129,24 +114,22 @@ _FORMS = {
         ("aten.gelu_backward.default", sigmoid_gelu_backward, _is_tanh),
         ("aten._native_batch_norm_legit_functional.default", batch_norm_by_rows, _trains_on_images),
         ("aten.native_batch_norm_backward.default", batch_norm_backward_by_rows, _trains_on_images),
-        (_POOL, tiled_max_pool, _tiles),
-        (_UNPOOL, tiled_max_pool_backward, _tiles),
-        (chunked_loss.LINEAR_CROSS_ENTROPY, whole_linear_cross_entropy, lambda node, values: True),
+        (tiling.POOL, tiled_max_pool, None),
+        (tiling.UNPOOL, tiled_max_pool_backward, None),
+        (chunked_loss.LINEAR_CROSS_ENTROPY, whole_linear_cross_entropy, None),
     )
 }
 
 
 def compiler_forms(graph: Graph) -> Graph:
-    values, users, returned = graph.values(), edit.users(graph), {port.value for port in graph.outputs}
-    indices = (node.values()[-1].name for node in graph.nodes if node.op == _POOL)
-    private = {name for name in indices if name not in returned and all(user.op == _UNPOOL for user in users[name])}
+    values, tiled = graph.values(), tiling.tiled_pools(graph)
 
     def rule(node: Node) -> list[Node] | None:
-        if node.op not in _FORMS or any(value.dtype not in ("float32", "int64") for value in node.values()):
+        if node.op not in _FORMS or node.values()[0].dtype != "float32":
             return None
-        if node.op in (_POOL, _UNPOOL) and private.isdisjoint([node.values()[-1].name, *node.reads()]):
+        if node.op in (tiling.POOL, tiling.UNPOOL) and tiling.indices_of(node) not in tiled:
             return None
         form, suits = _FORMS[node.op]
-        return [replace(node, op=form)] if suits(node, values) else None
+        return [replace(node, op=form)] if suits is None or suits(node, values) else None
 
     return edit.rewrite(graph, rule)

@@ -113,7 +113,7 @@ def check_node(node: Node) -> None:
     for name, argument in operator.arguments.items():
         if name not in node.args and not argument.has_default_value():
             raise ValueError(f"{node.op} lacks its argument {name!r}")
-    returns = operator.schema.returns if operator.schema else ()
+    returns: Any = operator.schema.returns if operator.schema else ()
     if not str(returns[0].real_type).startswith("List") and len(returns) != len(node.results):
         raise ValueError(f"{node.op} has {len(returns)} results, not {len(node.results)}")
     if any((value.shape is None) != (node.op == "aten._local_scalar_dense.default") for value in node.values()):

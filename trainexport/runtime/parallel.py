@@ -67,7 +67,7 @@ class _Buckets:
 
     def average(self, gradients: Mapping[str, torch.Tensor] | None, status: int, group: Any) -> list[int]:
         """Each bucket travels while the next is filled. Returns every rank's status."""
-        ranks, works = len(self.statuses), []
+        ranks, works = len(self.statuses), list[Any]()
         self.statuses.zero_()
         for flat, views in self.buckets:
             if gradients is None:

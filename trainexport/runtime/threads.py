@@ -35,7 +35,7 @@ def _serially(run: Run, set_threads: Callable[[int], int]) -> Run:
 
 
 def by_size(graph: Graph, on_cpu: bool, choose: Callable[[dict[str, int]], Run]) -> Run:
-    """Calls ``choose(dims)`` once for each size of batch, and runs what it gave on as many threads as suit that size."""
+    """Calls ``choose(dims)`` once for each size of batch, and runs what it gave on the threads that suit that size."""
     axes = {dim: (n, axis) for n, port in enumerate(graph.arguments()) for axis, dim in bare_dims(port.value)}
     places, values = list(axes.values()), {value.shape: value for value in graph.values().values()}.values()
     known = all(isinstance(size, int) or sizes.names(size) <= axes.keys() for value in values for size in value.dims)

@@ -23,7 +23,8 @@ def _memory_order(tensor: Tensor) -> list[int]:
 
 
 def _positions(tensor: Tensor, size: Sequence[int], stride: Sequence[int], offset: int | None) -> Tensor:
-    index = torch.full((), 0 if offset is None else offset - tensor.storage_offset())
+    start: Any = 0 if offset is None else offset - tensor.storage_offset()
+    index = torch.full((), start)
     for length, step in zip(size, stride, strict=True):
         index = index.unsqueeze(-1) + torch.arange(length) * step
     return index

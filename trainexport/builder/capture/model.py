@@ -73,7 +73,7 @@ class Model:
                         held.names.append(full_name)
                         held.places.append((table, name))
         self.held = {held.names[0]: held for held in found.values()}
-        self.key_of = {name: key for key, held in self.held.items() for name in held.names}
+        self.key_of: dict[str, str] = {name: key for key, held in self.held.items() for name in held.names}
 
     def state_dict_keys(self) -> dict[str, list[str]]:
         """For each held tensor, the keys that ``state_dict`` gives it."""

@@ -29,7 +29,7 @@ def name_values(graph: Graph) -> Graph:
     numbers = [name for name, value in values.items() if value.shape is None]
     namer = edit.Namer([*numbers, *(name for value in values.values() for _, name in bare_dims(value))])
     new = {name: name for name in numbers}
-    ports = [(port.role, port.key, port.value.name) for port in graph.inputs]
+    ports: list[tuple[str, str, str]] = [(port.role, port.key, port.value.name) for port in graph.inputs]
     ports += [("new" if port.role == "state" else port.role, port.key, port.value) for port in graph.outputs]
     for role, key, name in ports:
         if name not in new:

@@ -84,7 +84,7 @@ Named = dict[str, Any]
 
 
 def _bernoulli(draws: ExplicitRandomness, named: Named, size: Sequence[int]) -> Tensor:
-    p = named.get("p", named["self"])
+    p: Any = named.get("p", named["self"])
     return draws.uniform(size) < p if isinstance(p, Tensor) else draws.mask(size, p)
 
 

@@ -51,7 +51,7 @@ class Oracle:
             if loss is not None and loss.requires_grad and self.trained is not None:
                 roots.append((loss, torch.ones_like(loss)))
             if roots:
-                torch.autograd.backward(*zip(*roots, strict=True))
+                torch.autograd.backward([root for root, _ in roots], [tangent for _, tangent in roots])
         found: dict[Port, Any] = {("loss", "loss"): loss, **{("output", key): t for key, t in outputs.items()}}
         if self.trained is not None:
             found |= {("gradient", key): model.held[self.keys[key]].tensor.grad for key in self.trained}

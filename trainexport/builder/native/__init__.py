@@ -55,7 +55,7 @@ def compile_into(
         preferred_channels_last(artifact, device),
     )
     kept = {name: file for name, file in artifact.manifest.files.items() if not name.startswith(prefix)}
-    writer.seal(folder, replace(artifact.manifest, files=kept, native=artifact.manifest.native | {device.type: native}))  # type: ignore[operator]
+    writer.seal(folder, replace(artifact.manifest, files=kept, native=artifact.manifest.native | {device.type: native}))
     check.against_graphs(Artifact(folder), device, example, parallel)
 
 

@@ -59,7 +59,7 @@ def _traced(find: Callable[[str], Any], key: Any, facts: tuple[str, ...]) -> Gra
 
     def run(*tensors: torch.Tensor) -> list[torch.Tensor]:
         scope = {value.name: tensor for value, tensor in zip(inputs, tensors, strict=False)}
-        scope |= {name: carrier.shape[0] for name, carrier in zip(lengths, tensors[len(inputs) :], strict=True)}  # type: ignore[misc]
+        scope |= {name: carrier.shape[0] for name, carrier in zip(lengths, tensors[len(inputs) :], strict=True)}
         found = function(
             *in_schema_order(Node(op, dict(args), (), "forward"), lambda a: interpreter.evaluate(a, scope))
         )

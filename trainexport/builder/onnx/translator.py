@@ -7,7 +7,7 @@ from typing import Any
 from trainexport.artifact import edit
 from trainexport.artifact.graph import Argument, Graph, Node, Ref, Special, Value, bare_dims
 from trainexport.artifact.signature import Signature
-from trainexport.builder.onnx import decompositions, expansion, rules, stock
+from trainexport.builder.onnx import decompositions, expansion, rules, stock, tiled_pooling
 from trainexport.builder.onnx.emitter import Emitter, Tensor, Untranslatable, held_as, onnx_type
 from trainexport.inspection.batches import example_dims
 from trainexport.lowering import operators
@@ -48,8 +48,8 @@ class Translator:
                     self.bind(e, value, e.constant(0))
 
     def _node(self, e: Emitter, node: Node, depth: int) -> None:
-        for value in node.values():
-            held_as(value.dtype)
+        for result in node.values():
+            held_as(result.dtype)
         ways = (self._by_rule, self._by_own_decomposition, self._by_stock_decomposition, self._by_exporter)
         for way in ways[: 3 if depth else 4] if depth < _MAX_DEPTH else ways[:1]:
             with contextlib.suppress(Untranslatable):
@@ -71,9 +71,11 @@ class Translator:
                 return e.tensors[argument.name]
             return operators.special_value(argument) if isinstance(argument, Special) else argument
 
+        if node.op in tiled_pooling.RULES:
+            return [tiled_pooling.RULES[node.op](e, *map(resolve, node.args.values()))]
         if (rule := rules.find(node.op)) is None:
             raise Untranslatable
-        e.results = [value and Tensor(None, value.dtype, value.dims) for value in node.results]
+        e.results = [Tensor(None, value.dtype, value.dims) if value else None for value in node.results]
         found = rule(e, *expansion.in_schema_order(node, resolve))
         return list(found) if isinstance(found, list | tuple) else [found]
 

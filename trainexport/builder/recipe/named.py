@@ -79,7 +79,7 @@ def _take(
     patterns: str | Sequence[str], left: dict[str, Tensor], names: Mapping[str, Sequence[str]]
 ) -> dict[str, Tensor]:
     """Remove and return the parameters that have a name that matches."""
-    taken = {}
+    taken: dict[str, Tensor] = {}
     for pattern in [patterns] if isinstance(patterns, str) else patterns:
         keys = [key for key in names if any(fnmatch.fnmatchcase(name, pattern) for name in names[key])]
         if not keys:

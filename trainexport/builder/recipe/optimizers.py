@@ -131,7 +131,7 @@ def kind_of(optimizer: Any) -> str:
     """The name of the torch optimizer whose update this one makes."""
     stock = {getattr(optim, name): name for name in SUPPORTED if hasattr(optim, name)}
     found = type(optimizer).__name__
-    parent = next((each for each in type(optimizer).__mro__ if each in stock), None)
+    parent: Any = next((each for each in type(optimizer).__mro__ if each in stock), None)
     if parent is None:
         raise BuildError(f"The optimizer {found} is not supported. Use one of torch.optim's {', '.join(SUPPORTED)}.")
     own_step = vars(optimizer).get("step")  # a scheduler puts a counting wrapper there

@@ -92,6 +92,6 @@ def recognise_gelu(graph: Graph) -> Graph:
         if name not in ("mul", "add") or not _is_smooth(node) or len(node.reads()) < 2:
             return None
         found = finder.forward(node) if name == "mul" else finder.backward(node) if finder.inside else None
-        return found and [found]
+        return [found] if found else None
 
     return edit.rewrite(graph, rule)

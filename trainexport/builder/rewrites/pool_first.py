@@ -4,8 +4,8 @@ from msgspec.structs import replace
 
 from trainexport.artifact import edit
 from trainexport.artifact.graph import Graph, Node, Ref
+from trainexport.lowering.tiling import POOL, UNPOOL
 
-_POOL, _UNPOOL = "aten.max_pool2d_with_indices.default", "aten.max_pool2d_with_indices_backward.default"
 _GATE = "aten.threshold_backward.default"
 
 
@@ -16,7 +16,7 @@ def pool_before_relu(graph: Graph) -> Graph:
     changed: dict[int, list[Node]] = {}
     for relu in (node for node in graph.nodes if node.op == "aten.relu.default" and node.result.name not in returned):
         readers = users[relu.result.name]
-        if [node.op for node in readers] not in ([_POOL], [_POOL, _UNPOOL, _GATE]):
+        if [node.op for node in readers] not in ([POOL], [POOL, UNPOOL, _GATE]):
             continue
         pool, *backward = readers
         before = {relu.result.name: relu.ref("self")}

@@ -67,7 +67,7 @@ def _max_pool(
         if not all(isinstance(size, int) for size in (*lengths, *e.out.shape[-count:])):
             raise Untranslatable
         parts = zip(e.out.shape[-count:], stride, dilation, kernel, lengths, padding, strict=True)
-        after = [max(0, (o - 1) * s + d * (k - 1) + 1 - i - p) for o, s, d, k, i, p in parts]  # type: ignore[operator]
+        after = [max(0, (o - 1) * s + d * (k - 1) + 1 - i - p) for o, s, d, k, i, p in parts]
     else:
         after = padding
     if any(pad >= size for pad, size in zip(after, kernel, strict=True)):  # ONNX Runtime refuses such padding

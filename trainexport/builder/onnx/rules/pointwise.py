@@ -69,7 +69,7 @@ def gelu(e: Emitter, x: Tensor, approximate: str) -> Any:
 
 @translates("threshold_backward")
 def threshold_backward(e: Emitter, grad: Tensor, x: Tensor, threshold: Any) -> Any:
-    """Where takes three passes in ONNX Runtime, but a product would turn an infinite gradient of a dead unit into NaN."""
+    """Where is slow in ONNX Runtime, but a product would turn a dead unit's infinite gradient into NaN."""
     return e.Where(e.LessOrEqual(x, e.cast(threshold, x.dtype)), e.cast(0), grad)
 
 
@@ -103,7 +103,7 @@ def _or_logical(op_type: str, logical: str, e: Emitter, x: Any, other: Any) -> A
 
 for _name, _pair in {
     "mul": ("Mul", "And"), "maximum": ("Max", "Or"), "minimum": ("Min", "And"),
-    **{f"{kind}_{name.lower()}": (f"Bitwise{name}", name) for name in ("And", "Or", "Xor") for kind in ("bitwise", "logical")},
+    **{f"{kind}_{n.lower()}": (f"Bitwise{n}", n) for n in ("And", "Or", "Xor") for kind in ("bitwise", "logical")},
 }.items():  # fmt: skip
     translates(_name)(functools.partial(_or_logical, *_pair))
 

@@ -1,0 +1,148 @@
+"""Each optimisation applies where it should, and leaves every result as it was."""
+
+import math
+
+import pytest
+import torch
+import torch.nn.functional as F
+from msgspec.structs import replace
+from torch import nn
+
+from cases.oracle import assert_close
+from trainexport.artifact import edit
+from trainexport.builder.capture import shapes
+from trainexport.builder.capture.batch import Batch
+from trainexport.builder.capture.encode import Constants
+from trainexport.builder.capture.guards import add_guards
+from trainexport.builder.capture.model import Model
+from trainexport.builder.capture.task import Task
+from trainexport.builder.capture.trace import trace
+from trainexport.builder.rewrites import fuse_loss_gradient, pool_before_relu, recognise_gelu
+from trainexport.lowering import aliasing, chunked_loss, interpreter
+from trainexport.lowering.channels_last import channels_last
+from trainexport.lowering.compiler_forms import compiler_forms
+from trainexport.lowering.reuse import reuse_operands
+from trainexport.lowering.tied_embedding import add_rows_directly
+
+
+class Net(nn.Module):
+    def __init__(self, function, **layers):
+        super().__init__()
+        self.function, self.layers = function, nn.ModuleDict(layers)
+
+    def forward(self, x, y):
+        return self.function(x, y, **self.layers)
+
+
+def operators_after(passes, model, x, y):
+    """Asserts that the passes change no output, and returns the names of the operators that are left."""
+    task = Task(Model(model), Batch(model.forward, (x, y), {}, None, False))
+    traced = trace(task, shapes.batch_axes(task.batch.tensors), Constants(), dict(model.named_parameters()))
+    graph = add_guards(traced.graph)[0]
+    before = after = edit.prune(replace(graph, outputs=tuple(port for port in graph.outputs if port.role != "output")))
+    for each in passes:
+        after = each(after)
+    known = model.state_dict() | {"x": x, "y": y}
+    with torch.no_grad():
+        found, expected = (
+            interpreter.run(g, [known[p.key].clone() for p in g.inputs], x.device) for g in (after, before)
+        )
+    for port, *pair in zip(before.outputs, found, expected, strict=True):
+        assert_close(port.key, *pair, 2e-6, 2e-5)
+    return [node.op.split(".")[1] for node in after.nodes]
+
+
+def gpt_gelu(x, cubic=0.044715):
+    return 0.5 * x * (1.0 + torch.tanh(math.sqrt(2.0 / math.pi) * (x + cubic * torch.pow(x, 3.0))))
+
+
+@pytest.mark.parametrize(
+    ("activation", "recognised"),
+    [
+        (gpt_gelu, True),
+        (lambda x: 0.5 * x * (1.0 + torch.tanh(x * 0.7978845608 * (1.0 + 0.044715 * x * x))), True),
+        (lambda x: x * 0.5 * (1.0 + torch.erf(x / math.sqrt(2.0))), True),
+        (lambda x: gpt_gelu(x, 0.0447), False),
+        (lambda x: x * (1 + (x * 0.8 + 0.1).tanh()), False),
+    ],
+)
+def test_gelu_is_recognised_by_its_values(activation, recognised):
+    model = Net(lambda x, y, fc: F.mse_loss(activation(fc(x)), y), fc=nn.Linear(4, 4))
+    left = operators_after([recognise_gelu], model, torch.randn(6, 4) * 4, torch.randn(6, 4))
+    assert ("gelu" in left, "gelu_backward" in left, "tanh" in left or "erf" in left) == (
+        recognised,
+        recognised,
+        not recognised,
+    )
+    operators_after([recognise_gelu, compiler_forms], model, torch.randn(6, 4) * 4, torch.randn(6, 4))
+
+
+def test_a_gelu_whose_gradient_is_changed_keeps_that_gradient():
+    def activation(x):
+        return 0.5 * x * (1.0 + torch.erf(x.detach() / math.sqrt(2.0)))
+
+    model = Net(lambda x, y, fc: F.mse_loss(activation(fc(x)), y), fc=nn.Linear(4, 4))
+    assert "gelu_backward" not in operators_after([recognise_gelu], model, torch.randn(6, 4), torch.randn(6, 4))
+
+
+def convolutional(pool, extra=lambda active: 0):
+    def function(x, y, conv, norm):
+        active = norm(conv(x)).relu()
+        return pool(active).square().mean() + extra(active)
+
+    flat = torch.randn(3, 2, 12, 8).round().repeat_interleave(2, 3)  # equal neighbours make ties
+    return Net(function, conv=nn.Conv2d(2, 8, 1, bias=False), norm=nn.BatchNorm2d(8)), flat, torch.zeros(3)
+
+
+@pytest.mark.parametrize(
+    ("pool", "tiled"), [(nn.MaxPool2d(2), True), (nn.MaxPool2d((3, 2)), True), (nn.MaxPool2d(3, 2, 1), False)]
+)
+def test_pooling_layout_and_normalisation(pool, tiled):
+    left = operators_after([pool_before_relu], *convolutional(pool))
+    assert left.index("max_pool2d_with_indices") < left.index("relu")
+    left = operators_after([pool_before_relu], *convolutional(pool, torch.mean))
+    assert left.index("max_pool2d_with_indices") > left.index("relu")
+    left = operators_after([channels_last, compiler_forms], *convolutional(pool))
+    assert {"channels_innermost", "batch_norm_by_rows", "batch_norm_backward_by_rows"} <= set(left)
+    assert ("tiled_max_pool" in left, "tiled_max_pool_backward" in left) == (tiled, tiled)
+
+
+def language_model(bias, tied=False, scale=1, padding=None):
+    table, head = nn.Embedding(300, 6, padding_idx=padding), nn.Linear(6, 300, bias=bias)
+    head.weight = table.weight if tied else head.weight
+
+    def function(x, y, table, head):
+        loss = F.cross_entropy(head(table(x)).flatten(0, 1), y.flatten())
+        return loss if scale == 1 else loss * scale
+
+    x, y = torch.randint(9, (7, 23)), torch.randint(300, (7, 23))
+    return Net(function, table=table, head=head), x, y.masked_fill(x == 2, -100)
+
+
+@pytest.mark.parametrize("bias", [False, True])
+def test_the_loss_in_chunks(bias, monkeypatch):
+    monkeypatch.setattr(chunked_loss, "CHUNK_BYTES", 1)  # three chunks, the last one shorter
+    assert "nll_loss_backward" not in operators_after([fuse_loss_gradient], *language_model(bias, scale=3))
+    left = operators_after([fuse_loss_gradient, chunked_loss.chunk_loss], *language_model(bias))
+    assert "linear_cross_entropy" in left and not {"mm", "addmm", "_log_softmax"} & set(left)
+    assert "whole_linear_cross_entropy" in operators_after(
+        [fuse_loss_gradient, chunked_loss.chunk_loss, compiler_forms], *language_model(bias)
+    )
+    assert "mm" in operators_after([fuse_loss_gradient, chunked_loss.chunk_loss], *language_model(bias, scale=3))
+
+
+@pytest.mark.parametrize("padding", [None, 3])
+def test_a_tied_embedding_needs_no_table_of_zeros(padding):
+    left = operators_after([add_rows_directly], *language_model(False, tied=True, padding=padding))
+    assert "index_add" in left and "embedding_dense_backward" not in left
+
+
+def test_only_dead_operands_are_written_over():
+    def function(x, y, fc):
+        hidden = fc(x)
+        view = hidden.t()
+        return ((hidden + y).relu() + x.sigmoid() + (hidden * 2).tanh()).sum() + (view * view).sum()
+
+    reuse = lambda graph: reuse_operands(graph, aliasing.owners(graph.nodes))  # noqa: E731
+    left = operators_after([reuse], Net(function, fc=nn.Linear(4, 4)), torch.randn(6, 4), torch.randn(6, 4))
+    assert {"relu_", "tanh_", "add_", "add", "sigmoid"} <= set(left)
