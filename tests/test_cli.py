@@ -109,6 +109,19 @@ def test_a_signal_saves_and_resuming_gives_the_same_bytes(cli, small, data, numb
         assert Path(name).read_bytes() == Path(f"{name}.previous").read_bytes()
 
 
+def test_validation_and_resuming_keep_the_columns_in_their_first_order(cli, small):
+    table = np.column_stack(labelled(12))
+    for name, order in (("first.csv", [0, 1, 2, 3, 4, 5]), ("other.csv", [5, 3, 0, 4, 2, 1])):
+        np.savetxt(name, table[:, order], delimiter=",", header=",".join("abcdey"[n] for n in order))
+    for run, later in (("same", "first.csv"), ("mixed", "other.csv")):
+        options = ["train", small, "--validation", later, "--checkpoint", run, "--log", f"{run}.log"]
+        assert cli(*options, "--data", "first.csv")[0] == 0
+        code, text = cli(*options, "--data", later, "--resume", "--epochs", 2)
+        assert code == 0 and "in this order: 'a', 'b', 'c', 'd', 'e'" in text
+    for suffix in ("", ".log"):
+        assert Path(f"same{suffix}").read_bytes() == Path(f"mixed{suffix}").read_bytes()
+
+
 def test_a_loss_that_is_not_finite_never_replaces_a_checkpoint(cli, small, data):
     assert cli("train", small, "--data", data, "--checkpoint", "run")[0] == 0
     before = Path("run").read_bytes()

@@ -41,6 +41,7 @@ def assert_clean(*paths, chosen=None, decimal=None):
         b'sep=;\nLabel ; a; b;\n0;1,5;-2,25;\n2;"1.234,5";0,004;\n1,0;0;7;',
         b",x1,y,x0\n0,-2.25,0,1.5\n1,4e-3,2,1234.5\n2,7,1,0\n",
         b"name,x_0,x_1,class\nAda,1.5,-2.25,0\nBo,1234.5,.004,2\nCy,0,7,1\n",
+        b"a,Remarks,b,label\n1.5,fine,-2.25,0\n1234.5,,.004,2\n0,late,7,1\n",
         b"0,1,target\n1.5,-2.25,0\n1234.5,4e-3,2\n0,7,1\n",
     ],
 )

@@ -123,7 +123,8 @@ def test_the_readmes_snippets_run(cli, tmp_path):
 
 def test_links_in_the_docs_lead_somewhere():
     pages = [ROOT / "README.md", *(ROOT / "docs").glob("*.md")]
-    links = [(page, link) for page in pages for link in re.findall(r"\]\((?!http)([^)#]+)", page.read_text())]
+    prose = {page: re.sub(r"(?s)```.*?```", "", page.read_text()) for page in pages}
+    links = [(page, link) for page in pages for link in re.findall(r"\]\((?!http)([^)#]+)", prose[page])]
     assert links and not [(page.name, link) for page, link in links if not (page.parent / link).exists()]
 
 

@@ -17,8 +17,8 @@ from trainexport.cli.ranks import Ranks
 from trainexport.cli.reporting import Reporter, reporting
 from trainexport.cli.terminal import say
 from trainexport.data.batches import Batches
-from trainexport.data.dataset import open_dataset
-from trainexport.errors import Error, InputError
+from trainexport.data.dataset import Columns, open_dataset
+from trainexport.errors import Error, InputError, some
 from trainexport.runtime.trainer import load
 
 _SECONDS_BETWEEN_SAVES = 60
@@ -56,6 +56,7 @@ class Position(msgspec.Struct):
     batch: int = 0
     loss_sum: float = 0.0
     rows_seen: float = 0.0
+    columns: Columns = {}
 
 
 class Run:
@@ -67,16 +68,20 @@ class Run:
         self.trainer = load(
             artifact.path, ranks.device, settings.backend, settings.seed or 0, process_group=ranks.group
         )
-        self.data = open_dataset(settings.data, signatures["train"], settings.chosen, settings.decimal)
         earlier = self._resumed()
+        reading = settings.chosen, settings.decimal
+        self.data = open_dataset(settings.data, signatures["train"], *reading, earlier.columns if earlier else {})
+        for key, names in self.data.columns.items() if self.first else ():
+            say(f"The input {key!r} takes these columns, in this order: {some(names, 8)}.")
         size = settings.batch_size or (earlier.batch_size if earlier else None)
         self.batches = Batches.of(signatures["train"], len(self.data), size, ranks.count)
         self.at = self._position(earlier)
+        self.at.columns = self.at.columns | self.data.columns
         if self.batches.dropped and self.first:
             say(f"Each epoch leaves out {self.batches.dropped} rows: the artifact takes no batch of that size.")
         if settings.validation:
             artifact.graph("evaluate")
-            self.held_out = open_dataset(settings.validation, signatures["evaluate"], settings.chosen, settings.decimal)
+            self.held_out = open_dataset(settings.validation, signatures["evaluate"], *reading, self.at.columns)
             self.held_out_batches = Batches.of(signatures["evaluate"], len(self.held_out), self.batches.size)
         if settings.lr is not None:
             self.trainer.lr = settings.lr

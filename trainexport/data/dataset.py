@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -18,14 +18,26 @@ from trainexport.errors import InputError
 
 _SCAN_VALUES = 1 << 20
 Where = Callable[[int, int], str]  # the place in a file of a row's nth value
+Columns = dict[str, list[str]]  # by input
+
+
+class Found(NamedTuple):
+    array: np.ndarray
+    source: str
+    where: Where
+    columns: Sequence[str] = ()
 
 
 @dataclass
 class Dataset:
-    """``arrays`` are by input, in the files' own dtypes. An input with no batch axis is the same in every batch."""
+    """``arrays`` are by input, in the files' own dtypes. An input with no batch axis is the same in every batch.
+
+    ``columns`` has the names that a table's header gives to the values of each input that takes several.
+    """
 
     signature: Signature
     arrays: dict[str, np.ndarray]
+    columns: Columns
 
     def __len__(self) -> int:
         return next((len(array) for key, array in self.arrays.items() if has_rows(self.signature, key)), 1)
@@ -95,54 +107,62 @@ def _shaped(array: np.ndarray, key: str, tensor: TensorType, by_rows: bool, sour
     )
 
 
-def _from_table(
-    table: Table, signature: Signature, chosen: Mapping[str, str]
-) -> dict[str, tuple[np.ndarray, str, Where]]:
+def _from_table(table: Table, signature: Signature, chosen: Mapping[str, str], earlier: Columns) -> dict[str, Found]:
     try:
-        matched = matching.match_columns(signature, table.names, chosen)
+        matched = matching.match_columns(signature, table.names, chosen, table.wordy)
     except InputError as error:
         raise InputError(f"{table.path}: {error}") from None
+    for key in matched.keys() & earlier.keys():
+        matched[key] = matching.as_before(table.names, matched[key], earlier[key])
     values, lines = table.read([column for columns in matched.values() for column in columns])
-    found: dict[str, tuple[np.ndarray, str, Where]] = {}
+    found = {}
     start = 0
     for key, columns in matched.items():
 
         def where(row: int, position: int, columns: list[int] = columns) -> str:
             return table.where(int(lines[row]), columns[position])
 
-        found[key] = values[:, start : start + len(columns)], f"the columns of {table.path}", where
+        names = [table.names[column] for column in columns] if table.has_header else []
+        found[key] = Found(values[:, start : start + len(columns)], f"the columns of {table.path}", where, names)
         start += len(columns)
     return found
 
 
 def _from_files(
-    paths: Sequence[Path], signature: Signature, chosen: Mapping[str, str], decimal: str | None
-) -> dict[str, tuple[np.ndarray, str, Where]]:
+    paths: Sequence[Path], signature: Signature, chosen: Mapping[str, str], decimal: str | None, earlier: Columns
+) -> dict[str, Found]:
     arrays: dict[str, tuple[np.ndarray, str]] = {}
     for path in paths:
         if (held := read_arrays(path)) is None:
             if len(paths) > 1:
                 raise InputError(f"{path} is a table, which must hold every input. Pass it alone.")
-            return _from_table(Table(path, decimal), signature, chosen)
+            return _from_table(Table(path, decimal), signature, chosen, earlier)
         for name, array in held.items():
             if name in arrays:
                 raise InputError(f"Two files have an array {name!r}. Several files give several inputs, not more rows.")
             arrays[name] = array, f"{name!r} of {path}"
     matched = matching.match_arrays(signature, list(arrays), chosen)
     return {
-        key: (*arrays[name], lambda row, n, source=arrays[name][1]: f"{source}, row {row}")  # type: ignore[misc]
+        key: Found(*arrays[name], lambda row, n, source=arrays[name][1]: f"{source}, row {row}")  # type: ignore[misc]
         for key, name in matched.items()
     }
 
 
 def open_dataset(
-    paths: Sequence[Path], signature: Signature, chosen: Mapping[str, str], decimal: str | None = None
+    paths: Sequence[Path],
+    signature: Signature,
+    chosen: Mapping[str, str],
+    decimal: str | None = None,
+    earlier: Columns | None = None,
 ) -> Dataset:
-    """``chosen`` names the array or the columns for the inputs whose own names do not."""
-    found = _from_files(paths, signature, chosen, decimal)
+    """``chosen`` names the array or the columns for the inputs whose own names do not.
+
+    ``earlier`` is the ``columns`` of data that the model has trained on.
+    """
+    found = _from_files(paths, signature, chosen, decimal, earlier or {})
     arrays = {}
     for key, tensor in signature.tensors.items():
-        array, source, where = found[key]
+        array, source, where, _ = found[key]
         arrays[key] = _shaped(array, key, tensor, has_rows(signature, key), source)
         _require_convertible(array, key, tensor.dtype, where)
     lengths = {key: len(array) for key, array in arrays.items() if has_rows(signature, key)}
@@ -150,4 +170,4 @@ def open_dataset(
         raise InputError(f"Expected every input to have the same number of rows, and found {lengths}.")
     if 0 in lengths.values():
         raise InputError(f"{paths[0]} has no rows.")
-    return Dataset(signature, arrays)
+    return Dataset(signature, arrays, {key: list(own.columns) for key, own in found.items() if len(own.columns) > 1})

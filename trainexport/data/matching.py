@@ -3,7 +3,7 @@
 import math
 import re
 import unicodedata
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 
 from trainexport.artifact.graph import shape_text
 from trainexport.artifact.signature import Signature
@@ -115,8 +115,19 @@ def _in_order(names: Sequence[str], columns: list[int]) -> list[int]:
     return columns
 
 
-def match_columns(signature: Signature, names: Sequence[str], chosen: Mapping[str, str]) -> dict[str, list[int]]:
-    """As for arrays. An input with several values a row takes KEY0, KEY1, ..., or else all the columns left."""
+def as_before(names: Sequence[str], columns: list[int], earlier: Sequence[str]) -> list[int]:
+    """The same columns as in an earlier file keep that file's order, which is the one that the weights have learnt."""
+    own, wanted = {simple(names[column]): column for column in columns}, [simple(name) for name in earlier]
+    return [own[name] for name in wanted] if len(own) == len(columns) and sorted(own) == sorted(wanted) else columns
+
+
+def match_columns(
+    signature: Signature, names: Sequence[str], chosen: Mapping[str, str], wordy: Collection[int] = ()
+) -> dict[str, list[int]]:
+    """As for arrays. An input with several values a row takes KEY0, KEY1, ..., or else all the columns left.
+
+    If those are too many, the ``wordy`` ones are left out.
+    """
     widths = {
         key: None if any(isinstance(size, str) for size in tensor.shape[1:]) else math.prod(map(int, tensor.shape[1:]))
         for key, tensor in signature.tensors.items()
@@ -132,14 +143,18 @@ def match_columns(signature: Signature, names: Sequence[str], chosen: Mapping[st
         rest = [
             n for n in _free(names, found) if not any(names) or not re.fullmatch(r"(unnamed:_0)?", simple(names[n]))
         ]
-        found[missing.pop()] = _in_order(names, rest)
+        numeric = [n for n in rest if n not in wordy]
+        key = missing.pop()
+        found[key] = _in_order(names, numeric if len(numeric) == widths[key] else rest)
     if missing:
         raise _unmatched(signature, missing[-1], names, "columns make", "COLUMN (a name or a number)")
     for key, columns in found.items():
-        if not columns or widths[key] not in (None, len(columns)):
+        if not columns:
+            raise _unmatched(signature, key, names, "columns make", "COLUMN (a name or a number)")
+        if widths[key] not in (None, len(columns)):
             listed = some((names[n] or n + 1 for n in columns), 6)
             raise InputError(
-                f"The input {key!r} needs {widths[key] or 'some'} columns, and {len(columns)} are there for it "
+                f"The input {key!r} needs {widths[key]} columns, and {len(columns)} are there for it "
                 f"({listed}). Name them with --map {key}=FIRST:LAST or --map {key}=A,B,C."
             )
     return found

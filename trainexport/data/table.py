@@ -31,7 +31,10 @@ def _filled(cells: Sequence[str]) -> set[int]:
 
 
 class Table:
-    """``names`` has each column's name, which is empty where the header gives none or there is no header."""
+    """``names`` has each column's name, which is empty where the header gives none or there is no header.
+
+    ``wordy`` has the columns with no number in the first rows.
+    """
 
     def __init__(self, path: Path, decimal: str | None = None) -> None:
         self.path, self._decimal = path, decimal
@@ -97,6 +100,8 @@ class Table:
         self._first_line = line + 1 if self.has_header else 0 if above else line
         width = max(_filled(cells)) + 1
         self.names = [re.sub(r"^#\s*", "", numbers.tidy(cell)) if self.has_header else "" for cell in cells[:width]]
+        below = [row for number, row in sample if number >= self._first_line]
+        self.wordy = {n for n in range(width) if not any(n < len(row) and numbers.is_number(row[n]) for row in below)}
 
     def _data(self) -> Iterator[Row]:
         for line, cells in self._rows(self._delimiter):

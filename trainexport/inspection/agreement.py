@@ -67,7 +67,7 @@ class Pair:
         self.artifact, self.found, self.expected = artifact, found, expected
         manifest = artifact.manifest
         self._start = {key: expected.read(key) for key, state in manifest.state.items() if state.written}
-        self._entry: Callable[[Backend, str], Any] = functools.cache(self._prepared)
+        self._entry: Callable[..., Any] = functools.cache(self._prepared)
         graph = artifact.graph("step")
         self._rounded = any(value.dtype in ("bfloat16", "float16") for value in graph.values().values())
         self._rough_update = any(group.optimizer == "Muon" for group in manifest.recipe.groups)
