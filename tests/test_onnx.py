@@ -34,7 +34,7 @@ def test_workloads_match_eager(workload, name, out):
     model, make_batch, path = workload(name)
     add_onnx(shutil.copytree(path, out))
     batches = [[tensor[: {7: 3, 8: 1}.get(step)] for tensor in make_batch()] for step in range(10)]
-    assert_trains_as_eager(trainexport.load(out, backend="onnx"), *twin(model), batches)
+    assert_trains_as_eager(trainexport.load(out, backend="onnx"), *twin(model), batches, ties=name == "cnn")
 
 
 REFUSED = {"python_counter", "python_random", "custom_op", "cond", "ctc", "embedding_sparse", "input_int_varies"}

@@ -4,7 +4,7 @@ import onnxruntime
 import pytest
 import torch
 import torch.nn.functional as F
-from hypothesis import assume, given, settings
+from hypothesis import given, reject, settings
 from hypothesis import strategies as st
 
 from cases.oracle import assert_close
@@ -41,9 +41,11 @@ def check(function, *operands, other=None):
     torch.manual_seed(0)
     module, constants = Call(function), Constants()
     try:
-        assume(module(*operands)[0].isfinite() and (other is None or module(*other)[0].isfinite()))
+        valid = module(*operands)[0].isfinite() and (other is None or module(*other)[0].isfinite())
     except (RuntimeError, ValueError):
-        assume(False)
+        valid = False
+    if not valid:
+        reject()
     batch = Batch(module.forward, operands, {}, None, False)
     pairs = zip(batch.tensors.items(), other or operands, strict=True)
     axes = {(k, n): shapes.Axis(f"{k}{n}") for (k, a), b in pairs for n in range(a.dim()) if a.shape[n] != b.shape[n]}
@@ -149,6 +151,19 @@ def test_embedding(data):
     options = {"padding_idx": data.draw(st.none() | small), "scale_grad_by_freq": data.draw(flags)}
     ids = torch.randint(5, each_axis(data, data.draw(small), st.integers(1, 30)))
     check(lambda ids, weight: F.embedding(ids, weight, **options), ids, torch.randn(5, data.draw(small)))
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        torch.var,
+        lambda x: x.std(-1, keepdim=True),
+        lambda x: torch.mul(*torch.var_mean(x, (0, 2), correction=0)),
+        lambda x: torch.mul(*torch.std_mean(x, 1)),
+    ],
+)
+def test_variance(function):
+    check(function, torch.randn(3, 4, 5) + 3, other=[torch.randn(6, 4, 2)])
 
 
 @generated(20)

@@ -3,6 +3,7 @@
 Each takes the operator's arguments in its schema's order.
 """
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -102,6 +103,20 @@ def weight_norm_backward(
     return length / norms * (grad - direction * along / (norms * norms)), along / norms
 
 
+def var_mean(x: Tensor, axes: Sequence[int] | None, correction: float | None, keep: bool) -> tuple[Tensor, Tensor]:
+    axes = list(axes or range(x.dim()))
+    mean = x.mean(axes, keepdim=True)
+    centred = x - mean
+    count = torch.full((), math.prod(x.shape[axis] for axis in axes), dtype=x.dtype)
+    freedom = (count - (1 if correction is None else correction)).clamp(min=0)
+    return (centred * centred).sum(axes, keepdim=keep) / freedom, mean if keep else mean.squeeze(axes)
+
+
+def std_mean(*arguments: Any) -> tuple[Tensor, Tensor]:
+    variance, mean = var_mean(*arguments)
+    return variance.sqrt(), mean
+
+
 def lerp(start: Tensor, end: Tensor, weight: Any) -> Tensor:
     return start + (end - start) * weight
 
@@ -117,6 +132,10 @@ _OWN: dict[str, Callable[..., Any]] = {
     "native_batch_norm_backward": batch_norm_backward,
     "_weight_norm_interface_backward": weight_norm_backward,
     "cross_entropy_backward": cross_entropy_backward,
+    "var_mean": var_mean,
+    "var": lambda *arguments: var_mean(*arguments)[0],
+    "std_mean": std_mean,
+    "std": lambda *arguments: std_mean(*arguments)[0],
     "lerp": lerp,
 }
 

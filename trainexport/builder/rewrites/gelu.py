@@ -48,7 +48,8 @@ class _Finder:
         if any(replace(self.values[name], name="_") != replace(like.result, name="_") for name in scope):
             return None
         for node in sorted(nodes, key=lambda node: self.order[id(node)]):
-            interpreter.run_node(node, scope, _GRID.device)
+            shapeless = replace(node, results=(replace(node.result, shape=()),))  # the grid has none of its sizes
+            interpreter.run_node(shapeless, scope, _GRID.device)
         return scope[like.result.name]
 
     def forward(self, node: Node) -> Node | None:
