@@ -44,13 +44,17 @@ def test_from_the_module(name, out):
     assert run_on_fake_cuda(out).synchronisations == 1
 
 
+@pytest.mark.filterwarnings("error:torch.export seems to have met")
 @pytest.mark.parametrize("name", names({"gpt2"}))
 def test_from_a_saved_program(name, out, tmp_path):
     model, example, shapes, batches = make(name)
     fixed = {"use_cache": False} if name in TEXT - {"bert"} else {}
-    program = torch.export.export(
-        copy.deepcopy(model), (), example | fixed, dynamic_shapes=tuple((shapes | dict.fromkeys(fixed)).values())
-    )
+    if name == "llama_lora":  # torch.export cannot mix dynamic shapes with a constant that lands in peft's **kwargs
+        model.config.use_cache = fixed.pop("use_cache")
+    dynamic = torch.export.ShapesCollection()
+    for key, tensor in example.items():
+        dynamic[tensor] = shapes[key]
+    program = torch.export.export(copy.deepcopy(model), (), example | fixed, dynamic_shapes=dynamic)
     torch.export.save(program, tmp_path / "model.pt2")
     trainexport.build(tmp_path / "model.pt2", out, optimizer="adamw")
     compare(out, model, batches)

@@ -166,6 +166,14 @@ def test_variance(function):
     check(function, torch.randn(3, 4, 5) + 3, other=[torch.randn(6, 4, 2)])
 
 
+@pytest.mark.parametrize("groups", [1, 2, 4])
+def test_group_norm_with_dynamic_sizes(groups):
+    affine = torch.randn(4), torch.randn(4)
+    check(
+        lambda x, *w: F.group_norm(x, groups, *w), torch.randn(3, 4, 5), *affine, other=[torch.randn(6, 4, 7), *affine]
+    )
+
+
 @generated(20)
 def test_normalisation(data):
     x = torch.randn(3, 4, *each_axis(data, data.draw(st.integers(1, 2)), st.integers(3, 5))) + 3

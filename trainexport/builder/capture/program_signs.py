@@ -74,14 +74,21 @@ def user_code(module: torch.nn.Module) -> tuple[dict[ast.AST, str], bool]:
     return code, all(around is not None for around in found.values())
 
 
+@functools.lru_cache(maxsize=256)
+def _is_method(frame: Frame) -> bool:
+    """Whether the source shows that a frame's function takes ``self``, as no Function's forward does."""
+    functions = [scope for scope in scopes(frame) or () if isinstance(scope, ast.FunctionDef)]
+    return bool(functions) and [each.arg for each in functions[-1].args.args[:1]] == ["self"]
+
+
 def _custom_function(node: fx.Node) -> bool:
     """A Function's forward is a frame that no module accounts for."""
     stack = frames(node)
-    called = [inner for outer, inner in itertools.pairwise(stack) if "super(" not in outer.text]
-    extra = sum(frame.function == "forward" for frame in stack[:1] + called) > len(
-        node.meta.get("nn_module_stack") or ()
-    )
-    return extra or any(".apply(" in frame.text for frame in stack)
+    called = [inner for outer, inner in itertools.pairwise(stack) if not re.search(r"super\(|\.forward\(", outer.text)]
+    forwards = [frame for frame in stack[:1] + called if frame.function == "forward"]
+    # One of torch's own layers has no module either, if it is made within a forward pass, as losses often are.
+    extra = len(forwards) > len(node.meta.get("nn_module_stack") or ()) and not forwards[-1].is_torch
+    return (extra and not all(map(_is_method, forwards))) or any(".apply(" in frame.text for frame in stack)
 
 
 def _erased_in_source(scope: ast.AST) -> Iterator[str]:
@@ -115,11 +122,14 @@ def lost_behaviour(module: torch.nn.Module) -> list[str]:
 
 def branches_on_batch_size(module: torch.nn.Module) -> bool:
     """Whether the source compares a first axis with 1 or 2. The program holds only the path for larger sizes."""
-    pattern = re.compile(r"(\.shape\[0\]|\.size\(0\)|\.size\(\)\[0\]|^len\(\w+\)) [<>=!]=? [12]$")
-    compared = (
-        part for scope in user_code(module)[0] if not isinstance(scope, ast.ClassDef) for part in ast.walk(scope)
-    )
-    return any(isinstance(part, ast.Compare) and pattern.search(ast.unparse(part)) for part in compared)
+    for scope in user_code(module)[0]:
+        if isinstance(scope, ast.FunctionDef | ast.Lambda):
+            # len() of anything but the first argument is more often that of a tuple.
+            first = next((each.arg for each in scope.args.args if each.arg != "self"), "")
+            pattern = re.compile(rf"(\.shape\[0\]|\.size\(0\)|\.size\(\)\[0\]|^len\({first}\)) [<>=!]=? [12]$")
+            if any(isinstance(part, ast.Compare) and pattern.search(ast.unparse(part)) for part in ast.walk(scope)):
+                return True
+    return False
 
 
 def training_flag(node: fx.Node) -> bool | None:

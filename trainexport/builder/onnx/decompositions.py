@@ -96,6 +96,34 @@ def batch_norm_backward(
     return _normalised(x, grads, scale, weight, None), along * scale, total
 
 
+def _grouped(x: Tensor, groups: int) -> Tensor:
+    """As [batch, group, channel, place], in at least float32."""
+    return _channels(x).unflatten(1, (groups, -1)).to(torch.promote_types(x.dtype, torch.float32))
+
+
+def group_norm(
+    x: Tensor, weight: Tensor | None, bias: Tensor | None, rows: int, channels: int, area: int, groups: int, eps: float
+) -> tuple[Tensor, ...]:
+    parts = _grouped(x, groups)
+    mean = parts.mean((2, 3), keepdim=True)
+    centred = parts - mean
+    scale = ((centred * centred).mean((2, 3), keepdim=True) + eps).rsqrt()
+    found = centred * (scale if weight is None else scale * weight.reshape(groups, -1, 1))
+    found = found if bias is None else found + bias.reshape(groups, -1, 1)
+    return found.reshape(x.shape).to(x.dtype), mean.flatten(1), scale.flatten(1)
+
+
+def group_norm_backward(
+    grad: Tensor, x: Tensor, mean: Tensor, scale: Tensor, weight: Tensor | None,
+    rows: int, channels: int, area: int, groups: int, wanted: Sequence[bool],
+) -> tuple[Tensor, ...]:  # fmt: skip
+    grads, scale = _grouped(grad, groups), scale[:, :, None, None]
+    unit = (_grouped(x, groups) - mean[:, :, None, None]) * scale
+    inner = grads if weight is None else grads * weight.reshape(groups, -1, 1)
+    found = (inner - inner.mean((2, 3), keepdim=True) - unit * (inner * unit).mean((2, 3), keepdim=True)) * scale
+    return found.reshape(x.shape), (grads * unit).sum(3).sum(0).flatten(), grads.sum(3).sum(0).flatten()
+
+
 def weight_norm_backward(
     grad: Tensor, direction: Tensor, length: Tensor, norms: Tensor, axis: int
 ) -> tuple[Tensor, Tensor]:
@@ -130,6 +158,8 @@ _OWN: dict[str, Callable[..., Any]] = {
     "_native_batch_norm_legit_functional": batch_norm,
     "_native_batch_norm_legit": lambda x, weight, bias, *options: batch_norm(x, weight, bias, None, None, *options),
     "native_batch_norm_backward": batch_norm_backward,
+    "native_group_norm": group_norm,
+    "native_group_norm_backward": group_norm_backward,
     "_weight_norm_interface_backward": weight_norm_backward,
     "cross_entropy_backward": cross_entropy_backward,
     "var_mean": var_mean,
