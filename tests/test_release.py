@@ -39,8 +39,8 @@ PUBLIC = {
 FLAGS = {
     "build": "out recipe loss optimizer lr weight-decay momentum nesterov optimizer-option scheduler scheduler-option "
     "total-steps clip-grad-norm clip-grad-value accumulate autocast skip-nonfinite outputs eval-source onnx native",
-    "train": "data epochs batch-size validation checkpoint checkpoint-every resume log lr seed shuffle backend device "
-    "map decimal",
+    "train": "data epochs batch-size validation checkpoint checkpoint-every resume log-file lr seed shuffle "
+    "backend device map decimal",
     "inspect": "checkpoint batch-size dim json graph html log all",
     "verify": "data device native map decimal",
     "compile": "device parallel",

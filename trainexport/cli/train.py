@@ -26,7 +26,10 @@ def train(
         int | None, Option(min=1, help="Save after this many steps. By default every minute, and at the end.")
     ] = None,
     resume: Annotated[bool, Option("--resume", help="Continue from the checkpoint, at its place in the data.")] = False,
-    log: Annotated[Path | None, Option(help="A JSON Lines file, with a record for each step and epoch.")] = None,
+    log: Annotated[
+        Path | None,
+        Option("--log-file", "--log", help="JSON Lines, a record for each step and epoch. torchrun rejects --log."),
+    ] = None,
     lr: Annotated[float | None, Option(help="Set the learning rate before the first step.")] = None,
     seed: Annotated[int | None, Option(help="For dropout and the order of the rows. 0 by default.")] = None,
     shuffle: Annotated[bool, Option(help="Take the rows in a new order in each epoch.")] = True,
