@@ -58,14 +58,14 @@ def _leaves(tensors: list[Tensor]) -> Iterator[Tensor]:
 
 def _watching_functions(task: Task, listed: dict[str, str]) -> Any:
     key_of = {id(held.tensor): key for key, held in task.model.held.items()}
-    apply = vars(torch.autograd.Function)["apply"].__func__
+    apply = vars(torch.autograd.Function)["apply"]  # a class method, written in C from torch 2.14 on
 
     def watched(function: type, *args: Any, **kwargs: Any) -> Any:
         hidden: Tensors = {}
         describe([each for each in (*args, *kwargs.values()) if not isinstance(each, Tensor)], "", hidden, strict=False)
         behind = _leaves([tensor for tensor in hidden.values() if tensor.requires_grad])
         listed.update((key_of[id(leaf)], function.__name__) for leaf in behind if id(leaf) in key_of)
-        return apply(function, *args, **kwargs)
+        return apply.__get__(None, function)(*args, **kwargs)
 
     return mock.patch.object(torch.autograd.Function, "apply", classmethod(watched))
 
