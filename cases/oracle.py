@@ -40,10 +40,9 @@ def assert_gradients(found, model, relative=RELATIVE):
         assert_close(f"the gradient of {name}", found[name], gradient, NOISE * overall, relative)
 
 
-def matches_a_nudged_copy(found, model, backward, relative):
+def nudged_copies(model, backward):
     """Rounding decides a near tie in a max pool, or a ReLU's input near zero, and one such choice can move a gradient
-    by 0.5%. Eager makes the other choice too in the other layout, or once its weights move in their last bits, and
-    must then agree as closely as ever.
+    by 0.5%. Eager makes the other choice too in the other layout, or once its weights move in their last bits.
     """
     generator = torch.Generator().manual_seed(0)
     for number in range(NUDGES):
@@ -52,24 +51,29 @@ def matches_a_nudged_copy(found, model, backward, relative):
             noise = torch.randn(parameter.shape, generator=generator) * 2e-6 * number / NUDGES
             parameter.data += noise * (parameter.data.abs() + (parameter.dim() == 1))
         backward(nudged)
-        with contextlib.suppress(AssertionError):
-            assert_gradients(found, nudged, relative)
-            return True
-    return False
+        yield nudged
+
+
+def assert_any(check, first, others):
+    """Raises what ``check(first)`` does, unless one of the others passes."""
+    try:
+        check(first)
+    except AssertionError:
+        for other in others:
+            with contextlib.suppress(AssertionError):
+                return check(other)
+        raise
 
 
 def assert_trains_as_eager(trainer, model, optimizer, batches, loss=None, draws=False, relative=RELATIVE, ties=False):
     """Each step starts from the trainer's weights. A batch is a tuple of arguments or a dict of keywords.
 
-    ``loss(model, *batch)`` defaults to the model's own. The model and the optimizer are trained too. ``ties`` is for a
-    model with so many max pools and ReLUs that some are near a tie.
+    ``loss(model, *batch)`` defaults to the model's own. The model and the optimizer are trained too. With ``ties``,
+    the trainer may agree with one of the model's nudged copies instead, as closely as ever.
     """
-    for number, batch in enumerate(batches):
-        args, kwargs = ((), batch) if isinstance(batch, dict) else (batch, {})
-        before = weights_of(trainer)
-        model.load_state_dict(before, strict=True)
 
-        def backward(model, number=number, args=args, kwargs=kwargs):
+    def compare(number, args, kwargs):
+        def backward(model):
             model.zero_grad()
             with same_draws(number) if draws else contextlib.nullcontext():
                 value = loss(model, *args, **kwargs) if loss else model(*args, **kwargs)
@@ -77,19 +81,30 @@ def assert_trains_as_eager(trainer, model, optimizer, batches, loss=None, draws=
                 value.backward()
             return value
 
+        def update(gradients):
+            for each, state in zip((model, optimizer), copy.deepcopy(saved), strict=False):
+                each.load_state_dict(state)
+            for name, parameter in model.named_parameters():
+                if name in gradients:
+                    parameter.grad = torch.empty_like(parameter).copy_(torch.as_tensor(gradients[name]))
+            optimizer.step()
+            assert_same_state(weights_of(trainer), model, before, relative)
+
+        before = weights_of(trainer)
+        model.load_state_dict(before, strict=True)
+        start = copy.deepcopy(model) if ties else None
         expected = backward(model)
+        saved = copy.deepcopy((model.state_dict(), optimizer.state_dict())) if ties else ()
         found = trainer.gradients(*args, **kwargs)
-        try:
-            assert_gradients(found, model, relative)
-        except AssertionError:
-            if not (ties and matches_a_nudged_copy(found, model, backward, relative)):
-                raise
-        for name, parameter in model.named_parameters():
-            if name in found:
-                parameter.grad = torch.empty_like(parameter).copy_(torch.as_tensor(found[name]))
-        optimizer.step()
+        copies = nudged_copies(start, backward) if ties else ()
+        assert_any(lambda each: assert_gradients(found, each, relative), model, copies)
         assert_close("the loss", trainer.step(*args, **kwargs).loss, expected, 1e-6, relative / 10)
-        assert_same_state(weights_of(trainer), model, before, relative)
+        # A step may run other kernels than `gradients` does, and break a tie the other way.
+        copies = nudged_copies(start, backward) if ties else ()
+        assert_any(update, found, ({name: p.grad for name, p in each.named_parameters()} for each in copies))
+
+    for number, batch in enumerate(batches):
+        compare(number, *(((), batch) if isinstance(batch, dict) else (batch, {})))
 
 
 def assert_same_state(found, model, before, relative=RELATIVE):

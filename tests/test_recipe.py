@@ -122,8 +122,8 @@ def test_thirty_steps_match_the_eager_loop(name, backend, out):
 
 def follow(trainer, model, optimizers, schedulers, options, backend, name):
     sums, count, start = {}, 0, weights_of(trainer)
-    # Where bfloat16 rounds depends on how a backend fuses operators.
-    rounded = backend != "fx" and ("autocast" in options or "muon" in name)
+    # Muon magnifies the rounding of bfloat16 products, which ONNX Runtime sums in another order.
+    relative = 0.05 if backend == "onnx" and "muon" in name else 2e-4
     for step in range(30):
         x, y = labelled(3 + step % 5)
         # The weights start afresh, so that a huge rate cannot saturate the model. The optimizer's state runs on.
@@ -137,10 +137,10 @@ def follow(trainer, model, optimizers, schedulers, options, backend, name):
             loss = cross_entropy(model, x, y)
         loss.backward()
         gradients = {key: torch.as_tensor(value) for key, value in trainer.gradients(x, y).items()}
-        assert_gradients(gradients, model, 0.05 if rounded else 1e-4)
+        assert_gradients(gradients, model, 1e-4)
         sums, count = {key: value + sums.get(key, 0) for key, value in gradients.items()}, count + 1
         result = trainer.step(x, y)
-        assert_close("the loss", result.loss, loss, relative=0.01 if rounded else 1e-5)
+        assert_close("the loss", result.loss, loss, relative=1e-5)
         assert result.updated == (count == options.get("accumulate", 1))
         if step == 29 and not result.updated:
             result = trainer.flush()
@@ -154,7 +154,7 @@ def follow(trainer, model, optimizers, schedulers, options, backend, name):
         rates = [group["lr"] for each in optimizers for group in each.param_groups]
         assert trainer.lr == pytest.approx(rates if len(rates) > 1 else rates[0], rel=1e-9, abs=1e-15)
         for key, value in weights_of(trainer).items():
-            assert_close(key, value - start[key], model.state_dict()[key] - start[key], 5e-7, 0.25 if rounded else 2e-4)
+            assert_close(key, value - start[key], model.state_dict()[key] - start[key], 5e-7, relative)
     assert trainer.flush() is None
 
 

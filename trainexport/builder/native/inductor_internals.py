@@ -25,6 +25,8 @@ _OPTIONS: dict[str, Any] = {
     # Parameters are inputs that the graph writes to, so nothing may be folded or repacked.
     "freezing": False,
 }
+# Round to bfloat16 wherever eager does. Muon magnifies any other rounding until it is a different update.
+_EAGER_ROUNDING = {"emulate_precision_casts": True}
 
 
 @contextlib.contextmanager
@@ -41,7 +43,7 @@ def _small_loops_serial() -> Iterator[None]:
 
 
 def trace(function: Callable[..., Any], fakes: Sequence[torch.Tensor], mode: Any) -> torch.fx.GraphModule:
-    with mode, torch.no_grad():
+    with mode, torch.no_grad(), torch._inductor.config.patch(_EAGER_ROUNDING):
         return make_fx(function, tracing_mode="symbolic")(*fakes)
 
 
@@ -49,7 +51,7 @@ def compile_package(module: torch.fx.GraphModule, fakes: Sequence[torch.Tensor],
     """Write an AOTInductor package, less its C++ sources: they hold this machine's paths and are not loaded."""
     with tempfile.TemporaryDirectory() as scratch, torch.no_grad(), _small_loops_serial(), warnings.catch_warnings():
         warnings.simplefilter("ignore", FutureWarning)  # torch's, about its own code
-        files = torch._inductor.aot_compile(module, tuple(fakes), options=dict(_OPTIONS))
+        files = torch._inductor.aot_compile(module, tuple(fakes), options=_OPTIONS | _EAGER_ROUNDING)
         whole = Path(scratch, "model.pt2")
         package_aoti(str(whole), files)  # type: ignore[arg-type]
         with zipfile.ZipFile(whole) as source, zipfile.ZipFile(path, "w") as kept:
