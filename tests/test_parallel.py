@@ -71,7 +71,8 @@ def test_a_killed_rank_ends_the_job_which_then_resumes_exactly(small, tmp_path):
     np.savez(tmp_path / "data.npz", x=x, y=y)
 
     def start(name, *more):
-        options = f"--data data.npz --epochs 30 --batch-size 4 --checkpoint {name} --checkpoint-every 20 --log-file {name}.log"
+        options = f"--data data.npz --epochs 30 --batch-size 4 --checkpoint {name} --checkpoint-every 20"
+        options += f" --log-file {name}.log"
         return subprocess.Popen([*TORCHRUN, "-m", "trainexport", "train", small, *options.split(), *more], cwd=tmp_path)
 
     assert start("whole").wait(300) == 0
