@@ -17,7 +17,7 @@ from trainexport.artifact.reader import Artifact
 BATCH = ({0: torch.export.Dim("batch")},)
 LOSSES = {
     "cross_entropy": ((6, 5), lambda: torch.randint(3, (6,)), F.cross_entropy),
-    "cross_entropy over time": ((6, 3, 5), lambda: torch.randint(3, (6, 3)), lambda o, y: F.cross_entropy(o.mT, y)),
+    "cross_entropy over time": ((6, 4, 5), lambda: torch.randint(3, (6, 4)), lambda o, y: F.cross_entropy(o.mT, y)),
     "mse": ((6, 5), lambda: torch.randn(6, 3), F.mse_loss),
     "l1": ((6, 5), lambda: torch.randn(6, 3), F.l1_loss),
     "bce_with_logits": ((6, 5), lambda: torch.rand(6, 3), F.binary_cross_entropy_with_logits),

@@ -37,11 +37,12 @@ def assert_clean(*paths, chosen=None, decimal=None):
         CLEAN.replace("\n", "\r\n").encode("utf-8-sig"),
         CLEAN.replace("\n", "\n,,\n\n").encode(),
         f"Measurements, 2024\nRésumé,,\n\n{CLEAN.upper()}".encode("cp1252"),
-        gzip.compress(CLEAN.encode()),
+        gzip.compress(CLEAN.encode(), mtime=0),
         b'sep=;\nLabel ; a; b;\n0;1,5;-2,25;\n2;"1.234,5";0,004;\n1,0;0;7;',
         b",x1,y,x0\n0,-2.25,0,1.5\n1,4e-3,2,1234.5\n2,7,1,0\n",
         b"name,x_0,x_1,class\nAda,1.5,-2.25,0\nBo,1234.5,.004,2\nCy,0,7,1\n",
         b"a,Remarks,b,label\n1.5,fine,-2.25,0\n1234.5,,.004,2\n0,late,7,1\n",
+        CLEAN.replace("a,b,", "t-2,t-1,").encode(),
         b"0,1,target\n1.5,-2.25,0\n1234.5,4e-3,2\n0,7,1\n",
     ],
 )

@@ -166,6 +166,10 @@ def test_variance(function):
     check(function, torch.randn(3, 4, 5) + 3, other=[torch.randn(6, 4, 2)])
 
 
+def test_a_sigmoid_keeps_its_precision_far_below_zero():
+    check(lambda x: F.binary_cross_entropy(x.sigmoid(), torch.ones_like(x)), torch.linspace(-25, 5, 31))
+
+
 @pytest.mark.parametrize("groups", [1, 2, 4])
 def test_group_norm_with_dynamic_sizes(groups):
     affine = torch.randn(4), torch.randn(4)

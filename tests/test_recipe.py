@@ -27,6 +27,10 @@ def grouped(model, lr):
     ]
 
 
+def chained(optimizer, last):
+    return schedules.ChainedScheduler([schedules.ConstantLR(optimizer, 0.1, 4), last(optimizer)])
+
+
 def muon(model, lr, **options):
     return [optim.Muon(split(model)[0], lr, **options), optim.AdamW(split(model)[1], lr)]
 
@@ -71,6 +75,11 @@ RECIPES = {
         "schedule": lambda o: schedules.OneCycleLR(o, o.defaults["lr"], 31, three_phase=True),
     },
     "sequential": {"schedule": sequential},
+    "chained": {"schedule": partial(chained, last=partial(schedules.ExponentialLR, gamma=0.9)), "earlier": 1},
+    "chained table": {
+        "schedule": partial(chained, last=partial(schedules.MultiplicativeLR, lr_lambda=lambda n: 0.9)),
+        "total_steps": 40,
+    },
     "lambda": {"schedule": lambda o: schedules.LambdaLR(o, lambda n: 1 / (1 + n % 7)), "total_steps": 40},
     "warm-up": {"schedule": warm_up},
     "clip by norm": {"make": MOMENTUM, "clip_grad_norm": 0.1},
@@ -185,7 +194,9 @@ def test_other_optimizers_are_refused_by_name(out):
             build_small(out, model, optimizer=kind(model.parameters()))
 
 
-@pytest.mark.parametrize("name", ["adamw that has stepped", "one-cycle sgd", "nadam", "adafactor", "muon with adamw"])
+@pytest.mark.parametrize(
+    "name", ["adamw that has stepped", "one-cycle sgd", "chained", "nadam", "adafactor", "muon with adamw"]
+)
 def test_training_state_goes_back_into_torch(name, out):
     def made(model):
         optimizers = RECIPES[name].get("make", ADAMW)(model, 0.05)

@@ -105,7 +105,7 @@ def _capture(job: Job, plan: Plan, draft: Draft, differentiable: Collection[str]
     if not reached:
         reasons = some((f"{key}: {why}" for key, why in draft.untrained.items()), 3)
         raise BuildError(f"There is nothing to train: no parameter gets a gradient from the loss ({reasons}).")
-    draft.warnings += [static] * bool(static) + advice.about_gradients(draft.untrained)
+    draft.warnings += seen.warnings + [static] * bool(static) + advice.about_gradients(draft.untrained)
     traced.signature = msgspec.structs.replace(traced.signature, static_note=static)
     return traced, plan.only(reached)
 

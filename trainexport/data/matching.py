@@ -106,9 +106,16 @@ def _numbered(key: str, names: Sequence[str], free: Sequence[int]) -> list[int]:
 
 
 def _in_order(names: Sequence[str], columns: list[int]) -> list[int]:
-    """Columns that differ in a number alone go by that number; any others stay as the file has them."""
+    """Columns that differ in a number alone go by that number; any others stay as the file has them.
+
+    A dash may be a minus sign, as in t-2, t-1.
+    """
     parts = [re.fullmatch(r"(\D*)(\d+)", simple(names[column])) for column in columns]
-    if all(parts) and len({part[1] for part in parts if part}) == 1:
+    if (
+        all(parts)
+        and not any(re.search(r"-\d", names[column]) for column in columns)
+        and len({part[1] for part in parts if part}) == 1
+    ):
         return [
             column for _, column in sorted((int(part[2]), c) for part, c in zip(parts, columns, strict=True) if part)
         ]

@@ -37,10 +37,15 @@ def _paired(manifest: Manifest, optimizers: list[Any], parameters: Mapping[str, 
     return [(*pair, stored) for pair, stored in zip(own, manifest.recipe.groups, strict=True)]
 
 
+def epoch_of(scheduler: Any) -> int:
+    """A ChainedScheduler keeps no count of its own."""
+    return int(scheduler.last_epoch) if hasattr(scheduler, "last_epoch") else epoch_of(scheduler._schedulers[0])
+
+
 def _advance(scheduler: Any, epoch: int) -> None:
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # it steps without its optimizer
-        for _ in range(epoch - scheduler.last_epoch):
+        for _ in range(epoch - epoch_of(scheduler)):
             scheduler.step()
 
 
@@ -57,7 +62,7 @@ def copy_to(
     groups = [] if optimizer is None else _paired(manifest, _listed(optimizer), parameters)
     epochs = {id(owner): stored.schedule_epoch + updates for owner, _, stored in groups if stored.schedule}
     for each in _listed(scheduler):
-        if id(each.optimizer) not in epochs or each.last_epoch > epochs[id(each.optimizer)]:
+        if id(each.optimizer) not in epochs or epoch_of(each) > epochs[id(each.optimizer)]:
             raise InputError("Expected a scheduler of the given optimizer, as it stood at the build or before.")
     model.load_state_dict({name: torch.as_tensor(tensor) for name, tensor in weights.items()}, strict=False)
     for each in _listed(scheduler):

@@ -1,8 +1,12 @@
 """Turning whatever went wrong inside the user's model into a BuildError that says where."""
 
+import contextlib
 import re
 import traceback
+from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
+from unittest import mock
 
 import torch
 
@@ -33,6 +37,23 @@ def without_paths(message: str) -> str:
     return re.sub(
         r"(?<![\w.])(?:[A-Za-z]:)?(?:[/\\][\w.-]+){2,}", "...", re.sub(r" at [^`]*?:\d+( \(`.*?`\))?", "", message)
     )
+
+
+@contextlib.contextmanager
+def no_hidden_branch() -> Iterator[None]:
+    """A branch on a tensor's value stops a trace, unless the model catches the error. This raises that one again."""
+    made: list[Exception] = []
+    initialise = torch_internals.DataDependent.__init__
+
+    def noted(error: Any, *args: Any, **kwargs: Any) -> None:
+        initialise(error, *args, **kwargs)
+        made.append(error)
+
+    with mock.patch.object(torch_internals.DataDependent, "__init__", noted):
+        yield
+    for error in made:  # a traceback starts at the frame that caught it
+        if error.__traceback__ and is_users(error.__traceback__.tb_frame.f_code.co_filename):
+            raise error
 
 
 def explain_trace(error: Exception, layer: str) -> BuildError:

@@ -38,6 +38,15 @@ def _cross_entropy(output: Any, target: Tensor) -> Tensor:
     return F.cross_entropy(logits, target)
 
 
+def doubts(loss: LossFunction | None, output: Any) -> list[str]:
+    if loss is not _cross_entropy or len(shape := prediction(output).shape) != 3 or shape[1] != shape[2]:
+        return []
+    return [
+        f"The logits have shape {list(shape)}, which cross_entropy reads as [batch, time, classes]. If the classes are "
+        "on axis 1, pass loss=torch.nn.functional.cross_entropy."
+    ]
+
+
 def _elementwise(function: Callable[[Tensor, Tensor], Tensor]) -> LossFunction:
     def loss(output: Any, target: Tensor) -> Tensor:
         predicted = prediction(output)

@@ -10,6 +10,7 @@ from torch import nn
 
 from trainexport.artifact.tensors import STORABLE
 from trainexport.builder import torch_internals
+from trainexport.builder.capture import python_state
 from trainexport.errors import BuildError
 from trainexport.lowering.operators import dtype_name
 
@@ -86,10 +87,8 @@ class Model:
 
     @contextlib.contextmanager
     def restoring(self) -> Iterator[None]:
-        """Undo assignments to the layers' attributes, and changes to the lists, dicts and sets among them."""
-        containers: list[Any] = []
-        for layer in self.module.modules():
-            containers += [vars(layer), *(v for v in vars(layer).values() if isinstance(v, dict | list | set))]
+        """Undo assignments to the layers' attributes, and changes to the containers and plain objects among them."""
+        containers = list(python_state.containers(self.module).values())
         saved = [dict(each) if isinstance(each, dict) else list(each) for each in containers]
         try:
             yield
@@ -139,4 +138,4 @@ def _restore(container: Any, contents: Any) -> None:
     elif len(container) == len(contents) and all(new is old for new, old in zip(container, contents, strict=True)):
         return
     container.clear()
-    (container.extend if isinstance(container, list) else container.update)(contents)
+    (container.update if isinstance(container, dict | set) else container.extend)(contents)

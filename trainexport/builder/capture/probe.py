@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from trainexport.builder.capture import failures
+from trainexport.builder.capture import failures, losses, python_state
 from trainexport.builder.capture.batch import Tensors, describe
 from trainexport.builder.capture.encode import place
 from trainexport.builder.capture.task import Task
@@ -25,6 +25,7 @@ class Probe:
 
     outputs: Tensors = field(default_factory=dict)
     listed: dict[str, str] = field(default_factory=dict)
+    warnings: list[str] = field(default_factory=list)
 
 
 def _generator_states(task: Task) -> list[Any]:
@@ -35,12 +36,6 @@ def _generator_states(task: Task) -> list[Any]:
         each.get_state() for each in (np.random, *held) if each is np.random or isinstance(each, np.random.RandomState)
     )
     return states + [(state[1].tobytes(), *state[2:]) for state in legacy]  # type: ignore[index]
-
-
-def _numbers(task: Task) -> dict[tuple[str, str], Any]:
-    layers = task.model.module.named_modules()
-    numeric = (int, float, np.number)
-    return {(n, k): v for n, layer in layers for k, v in vars(layer).items() if isinstance(v, numeric) and v == v}
 
 
 def _leaves(tensors: list[Tensor]) -> Iterator[Tensor]:
@@ -113,11 +108,35 @@ def _drawing_line(task: Task) -> str:
     return lines[-1] if lines else ""
 
 
+def _python_state(task: Task) -> tuple[dict[python_state.Place, Any], dict[python_state.Place, int]]:
+    return python_state.numbers(task.model.module), python_state.lengths(task.model.module)
+
+
+def _unsettled(task: Task, before: Any) -> list[str]:
+    """A cached size settles after one call, and a counter does not. A list that grows may be only a log."""
+    if (once := _python_state(task)) == before:
+        return []
+    _run(task)
+    numbers, lengths = _python_state(task)
+    for (layer, name), value in numbers.items():
+        if once[0].get((layer, name), value) != value:
+            raise BuildError(
+                f"The Python attribute {name!r} of {place(layer)} changes at every call, and a graph would "
+                "keep its first value. Make it a tensor with register_buffer, or remove it."
+            )
+    return [
+        f"The Python attribute {name!r} of {place(layer)} grows at every call, and in the artifact it does not. "
+        "If the model reads it, training will differ: keep that state in a buffer."
+        for (layer, name), length in lengths.items()
+        if once[1].get((layer, name), length) < length
+    ]
+
+
 def probe(task: Task, differentiable: Collection[str]) -> Probe:
     """The model must be borrowed: this changes its buffers."""
     found = Probe()
     with task.model.restoring():
-        generators, numbers = _generator_states(task), _numbers(task)
+        generators, before = _generator_states(task), _python_state(task)
         with _watching_functions(task, found.listed):
             loss, output = _run(task, differentiable)
         describe(output, "output", found.outputs, strict=False)
@@ -132,14 +151,7 @@ def probe(task: Task, differentiable: Collection[str]) -> Probe:
             raise BuildError(
                 f"The loss of the example is {loss.item()}, so nothing could be checked. Use another batch."
             )
-        if (once := _numbers(task)) != numbers:  # a cached size settles after one call; a counter does not
-            _run(task)
-            for (layer, name), value in _numbers(task).items():
-                if once.get((layer, name)) != value:
-                    raise BuildError(
-                        f"The Python attribute {name!r} of {place(layer)} changes at every call, and a graph would "
-                        f"keep its first value. Make it a tensor with register_buffer({name!r}, ...), or remove it."
-                    )
+        found.warnings = _unsettled(task, before) + losses.doubts(task.loss, output)
     return found
 
 

@@ -63,9 +63,9 @@ def _switch(node: Any) -> None:
 def switch_to_eval(module: torch.nn.Module) -> bool:
     """Turn off the dropout and the batch statistics of a program's module. Returns whether its source could be read."""
     code, complete = program_signs.user_code(module)
-    for scope, layer in code.items():
+    for scope in code:
         if _branches_on_mode(scope):
-            raise _refuse(f"the code of {place(layer)} depends on self.training")
+            raise _refuse(f"the code of {getattr(scope, 'name', 'a lambda')} depends on self.training")
     for part in graph_modules(module):
         for node in list(part.graph.nodes):
             counts_batches = node.target is torch.ops.aten.add_.Tensor and str(

@@ -67,7 +67,7 @@ class _Call:
             for key, held in model.held.items():
                 held.put(state[key])
             mend_layers(model.module)
-            with self.layers, draws, mends:
+            with failures.no_hidden_branch(), self.layers, draws, mends:
                 found = self._forward({key: tensor.clone() for key, tensor in batch.items()}, given)
             found |= {("gradient", key): state[key].grad for key in self.trained or ()}
             found |= {("gradient", f"input/{key}"): batch[key].grad for key in self.differentiable}

@@ -15,6 +15,7 @@ from trainexport.builder.recipe import named
 from trainexport.builder.recipe.optimizers import ParameterGroup, read_groups
 from trainexport.builder.recipe.schedules import Schedule, read_schedule
 from trainexport.errors import BuildError
+from trainexport.runtime.handback import epoch_of
 
 
 @dataclass(frozen=True)
@@ -63,7 +64,7 @@ class Plan:
                 },
                 {key: group.steps_taken(key) for key in group.parameters},
                 schedule.description if (schedule := self.schedule_of(group)) else "",
-                schedule.scheduler.last_epoch if schedule else 0,
+                epoch_of(schedule.scheduler) if schedule else 0,
             )
             for group in self.groups
         )

@@ -15,6 +15,7 @@ from trainexport.builder import torch_internals
 from trainexport.builder.recipe.optimizers import momentum_of
 from trainexport.builder.recipe.schedule_rules import RULES, Rates, one_cycle
 from trainexport.errors import BuildError, first_line
+from trainexport.runtime.handback import epoch_of
 
 DEFAULT_TABLE_STEPS = 100_000
 _STEPS_COMPARED = 200
@@ -129,7 +130,7 @@ def _declared_length(scheduler: Any) -> int:
 def _table(scheduler: Any, total_steps: int | None) -> tuple[Advance, int, bool]:
     """The lookup, the updates that it covers, and whether the schedule was still changing at its end."""
     horizon = total_steps or max(DEFAULT_TABLE_STEPS, _declared_length(scheduler) + 1)
-    steps = horizon if total_steps is None else max(1, horizon - scheduler.last_epoch)
+    steps = horizon if total_steps is None else max(1, horizon - epoch_of(scheduler))
     rows = torch.tensor([_rates(scheduler), *_simulate(scheduler, steps)], dtype=torch.float64)
     changes = (rows[1:] != rows[:-1]).flatten(1).any(1).nonzero()
     length = int(changes[-1]) + 2 if len(changes) else 1

@@ -11,7 +11,7 @@ from trainexport.builder.onnx.emitter import Emitter, Tensor, Untranslatable, on
 from trainexport.builder.onnx.rules.registry import translates
 from trainexport.lowering.operators import dtype_name
 
-_UNARY = "Abs Neg Exp Log Sqrt Reciprocal Sin Tan Tanh Sigmoid Erf Sign Asin Acos Atan Sinh Cosh".split()
+_UNARY = "Abs Neg Exp Log Sqrt Reciprocal Sin Tan Tanh Erf Sign Asin Acos Atan Sinh Cosh".split()
 _COMPARISONS = {"eq": "Equal", "lt": "Less", "le": "LessOrEqual", "gt": "Greater", "ge": "GreaterOrEqual"}
 
 
@@ -35,6 +35,12 @@ for _name in ("floor.default", "ceil.default", "round.default"):
 def cos(e: Emitter, x: Tensor) -> Any:
     """Older runtimes have a sine alone in float64, which the schedules use."""
     return e.Sin(e.Add(x, e.cast(math.pi / 2))) if x.dtype == "float64" else e.Cos(e.cast(x))
+
+
+@translates("sigmoid")
+def sigmoid(e: Emitter, x: Tensor) -> Any:
+    """ONNX Runtime's own is 0 below -18, where a logarithm of it must still have a gradient."""
+    return e.Reciprocal(e.Add(e.Exp(e.Neg(e.cast(x))), e.cast(1)))
 
 
 @translates("rsqrt")
