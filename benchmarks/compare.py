@@ -21,6 +21,12 @@ from cases.workloads import WORKLOADS
 
 ROOT = Path(__file__).parent.parent
 _BATCHES, _ROUND_SECONDS = 4, 0.25
+# Left out unless they are asked for by name, as they would double the length of a run.
+_LEFT_OUT = {
+    "distilgpt2": {"executorch"},
+    "lora": {"executorch", "onnx", "torch.compile, optimizer too"},
+    "gpt_dropout": {"executorch", "onnxruntime-training", "torch.compile, optimizer too"},
+}
 
 
 class Failed(Exception):
@@ -38,7 +44,7 @@ class Worker:
         self.log = job.folder / f"{name}.{mode}.log"
         environment |= {
             "OMP_NUM_THREADS": str(job.threads),
-            "TORCHINDUCTOR_CACHE_DIR": str(job.folder / f"cache-{name.replace(' ', '').replace(',', '-')}"),
+            "TORCHINDUCTOR_CACHE_DIR": str(job.folder.parent / f"cache-{name.replace(' ', '').replace(',', '-')}"),
         }
         environment["PATH"] = f"{python.parent}{os.pathsep}{os.environ['PATH']}"
         command = [
@@ -134,7 +140,7 @@ def run(job, names, rounds, memory):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
-    parser.add_argument("--contenders", nargs="+", choices=CONTENDERS, default=list(CONTENDERS))
+    parser.add_argument("--contenders", nargs="+", choices=CONTENDERS)
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--threads", type=int, default=2)
     parser.add_argument("--rounds", type=int, default=9)
@@ -142,13 +148,15 @@ def main():
     parser.add_argument("--out", type=Path, default=ROOT / "out/benchmark", help="for results.json and speed.svg")
     options, results = parser.parse_args(), {}
     options.out.mkdir(parents=True, exist_ok=True)
-    for workload in options.workloads:
-        with tempfile.TemporaryDirectory() as folder:
-            job = Job(workload, Path(folder), options.device, options.threads)
-            results[workload] = run(
-                job, list(dict.fromkeys(["eager", *options.contenders])), options.rounds, options.memory
-            )
-        (options.out / "results.json").write_text(json.dumps(results, indent=1))
+    with tempfile.TemporaryDirectory() as caches:
+        # distilgpt2 goes first, so that it meets each contender's compiler cache empty.
+        for workload in sorted(options.workloads, key=lambda name: name != "distilgpt2"):
+            names = options.contenders or [name for name in CONTENDERS if name not in _LEFT_OUT.get(workload, ())]
+            with tempfile.TemporaryDirectory(dir=caches) as folder:
+                job = Job(workload, Path(folder), options.device, options.threads)
+                results[workload] = run(job, list(dict.fromkeys(["eager", *names])), options.rounds, options.memory)
+            ordered = {name: results[name] for name in options.workloads if name in results}
+            (options.out / "results.json").write_text(json.dumps(ordered, indent=1))
     report.show(options.out / "results.json")
 
 

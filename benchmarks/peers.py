@@ -21,6 +21,9 @@ def build_ort(job):
         training=torch.onnx.TrainingMode.TRAINING, input_names=["x", "y"], output_names=["loss"],
     )  # fmt: skip
     graph = onnx.load(folder / "model.onnx")
+    for node in graph.graph.node:  # its gradient reads an optional output, which the exporter leaves out
+        if node.op_type == "SoftmaxCrossEntropyLoss" and len(node.output) == 1:
+            node.output.append(f"{node.output[0]}_log_prob")
     trained = {name for name, parameter in model.named_parameters(remove_duplicate=False) if parameter.requires_grad}
     names = [each.name for each in graph.graph.initializer]
     artifacts.generate_artifacts(

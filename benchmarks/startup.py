@@ -1,5 +1,6 @@
 """From process start to the first finished step of `mlp`, beside a bare `import torch`: python -m benchmarks.startup"""
 
+import compileall
 import statistics
 import subprocess
 import sys
@@ -25,6 +26,7 @@ def seconds(code):
 
 
 def main():
+    compileall.compile_dir(trainexport.__path__[0], quiet=1)  # as pip does on installing it
     model, make_batch = mlp()
     with tempfile.TemporaryDirectory() as path:
         trainexport.build(model, path, make_batch(), optimizer="adamw", native=True, onnx=True)
