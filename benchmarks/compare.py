@@ -104,10 +104,19 @@ def require_same_step(job, name, losses, known):
         raise Failed(f"takes another step: its losses are {np.round(losses, 4)}, not {np.round(expected, 4)}")
 
 
+@contextlib.contextmanager
+def noting_failure(found):
+    try:
+        yield
+    except Failed as why:
+        found.clear()
+        found["failed"] = str(why)
+    except BrokenPipeError:
+        found.clear()
+        found["failed"] = "was killed, perhaps for lack of memory"
+
+
 def start(job, name, found, known, stack):
-    if CONTENDERS[name].build:
-        with Worker("build", name, job) as worker:
-            found["build"] = worker.answer()
     started = time.perf_counter()
     worker = stack.enter_context(Worker("time", name, job))
     found["first_call"] = worker.answer()
@@ -120,17 +129,19 @@ def start(job, name, found, known, stack):
 def run(job, names, rounds, memory):
     prepare(job)
     found, known, workers = {name: {} for name in names}, {}, {}
+    for name in (name for name in names if CONTENDERS[name].build):  # first, while no other contender holds memory
+        with noting_failure(found[name]), Worker("build", name, job) as worker:
+            found[name]["build"] = worker.answer()
     with contextlib.ExitStack() as stack:
-        for name in names:
-            try:
+        for name in (name for name in names if "failed" not in found[name]):
+            with noting_failure(found[name]):
                 workers[name] = start(job, name, found[name], known, stack)
-            except Failed as why:
-                found[name] = {"failed": str(why)}
             print(job.workload, name, found[name], file=sys.stderr, flush=True)
         for _ in range(rounds):
-            for name, worker in workers.items():
-                found[name].setdefault("rounds", []).append(worker.round())
-    for name in (name for name in workers if memory and name != "floor"):
+            for name in (name for name in workers if "failed" not in found[name]):
+                with noting_failure(found[name]):
+                    found[name].setdefault("rounds", []).append(workers[name].round())
+    for name in (name for name in names if memory and "rounds" in found[name] and name != "floor"):
         # With a fixed threshold, glibc returns each freed tensor to the system, so that RSS follows live memory.
         with Worker("memory", name, job, MALLOC_MMAP_THRESHOLD_="65536") as worker:
             found[name] |= worker.answer()
