@@ -36,7 +36,7 @@ def names(quick):
     return [name if name in quick else pytest.param(name, marks=pytest.mark.slow) for name in MODELS]
 
 
-@pytest.mark.parametrize("name", names({"llama_lora", "resnet"}))
+@pytest.mark.parametrize("name", names({"resnet"}))
 def test_from_the_module(name, out):
     model, example, shapes, batches = make(name)
     trainexport.build(model, out, kwargs=example, optimizer="adamw", dynamic_shapes=shapes)

@@ -147,7 +147,8 @@ print([name for name in "torch._dynamo torch._inductor sympy onnx trainexport.bu
     assert python(code, small) == "[]\n"
 
 
-@pytest.mark.parametrize("backend", ["fx", pytest.param("native", marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("backend", ["fx", "native"])
 def test_the_demo_reaches_97_percent(backend, tmp_path, monkeypatch):
     if backend == "fx":
         monkeypatch.setenv("CXX", "no-such-compiler")

@@ -10,7 +10,11 @@ NAMES = ("tiny", "mlp", "cnn", "gpt")
 
 @pytest.mark.parametrize(
     ("name", "backend"),
-    [*((name, "fx") for name in NAMES), *(pytest.param(name, "native", marks=pytest.mark.slow) for name in NAMES)],
+    [
+        pytest.param(name, backend, marks=[pytest.mark.slow] * (backend == "native" or name == "gpt"))
+        for backend in ("fx", "native")
+        for name in NAMES
+    ],
 )
 def test_fifty_steps_match_eager(workload, name, backend):
     model, make_batch, path = workload(name, native=backend == "native")
