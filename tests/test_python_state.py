@@ -42,6 +42,16 @@ def test_a_counter_is_refused_wherever_it_is_kept(where, out):
     assert model.table["calls"] == model.config.calls == 0
 
 
+def test_an_attribute_that_appears_on_the_second_call_is_refused(out):
+    class Late(nn.Linear):
+        def forward(self, x):
+            setattr(self, "second" if hasattr(self, "first") else "first", 1)
+            return super().forward(x)
+
+    with pytest.raises(BuildError, match=r"'second' of .* changes at every call"):
+        build_small(out, Late(5, 3))
+
+
 def test_a_growing_list_draws_a_warning(out):
     model = WarmUp("history")
     with pytest.warns(BuildWarning, match="'history' of .* grows"):

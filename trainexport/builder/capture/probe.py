@@ -119,7 +119,8 @@ def _unsettled(task: Task, before: Any) -> list[str]:
     _run(task)
     numbers, lengths = _python_state(task)
     for (layer, name), value in numbers.items():
-        if once[0].get((layer, name), value) != value:
+        # A new item of a container is growth, which is only warned of. A new attribute of a layer is a change.
+        if once[0].get((layer, name), value if "." in name else None) != value:
             raise BuildError(
                 f"The Python attribute {name!r} of {place(layer)} changes at every call, and a graph would "
                 "keep its first value. Make it a tensor with register_buffer, or remove it."
