@@ -14,11 +14,11 @@ from torch import nn
 Place = tuple[str, str]  # a layer, and the path from it to a value
 _DEPTH, _MAX_ITEMS = 3, 1000
 _SEQUENCES = (list, tuple, collections.deque)
+_LIBRARIES = (sys.stdlib_module_names - {"__main__"}) | {"torch", "numpy", "trainexport"}
 
 
 def _is_own(kind: type) -> bool:
-    package = str(kind.__module__).partition(".")[0]
-    return package == "__main__" or package not in (*sys.stdlib_module_names, "torch", "numpy", "trainexport")
+    return str(kind.__module__).partition(".")[0] not in _LIBRARIES
 
 
 def _inside(value: Any) -> Any:
