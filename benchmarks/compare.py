@@ -20,7 +20,8 @@ from benchmarks.contenders import CONTENDERS, REFERENCES, Job
 from cases.workloads import WORKLOADS
 
 ROOT = Path(__file__).parent.parent
-_BATCHES, _ROUND_SECONDS = 4, 0.25
+_BATCHES, _ROUND_SECONDS = 4, 0.15
+_STOLEN_SHARE, _ATTEMPTS = 0.03, 4
 # Left out unless they are asked for by name, as they would double the length of a run.
 _LEFT_OUT = {
     "distilgpt2": {"executorch"},
@@ -31,6 +32,10 @@ _LEFT_OUT = {
 
 class Failed(Exception):
     pass
+
+
+def stolen_seconds():
+    return int(Path("/proc/stat").read_text().split()[8]) / os.sysconf("SC_CLK_TCK")
 
 
 class Worker:
@@ -69,11 +74,16 @@ class Worker:
         return json.loads(line)
 
     def round(self):
+        """A round is taken again where the host of a virtual machine held back the cores. The calmest one counts."""
         self.process.send_signal(signal.SIGCONT)
-        print(_ROUND_SECONDS, file=self.process.stdin, flush=True)
-        seconds = self.answer()
+        attempts = []
+        while len(attempts) < _ATTEMPTS and (not attempts or min(attempts)[0] > _STOLEN_SHARE):
+            started, stolen = time.perf_counter(), stolen_seconds()
+            print(_ROUND_SECONDS, file=self.process.stdin, flush=True)
+            seconds = self.answer()
+            attempts.append(((stolen_seconds() - stolen) / (time.perf_counter() - started) / os.cpu_count(), seconds))
         self.process.send_signal(signal.SIGSTOP)
-        return seconds
+        return min(attempts)[1]
 
     def __enter__(self):
         return self
@@ -116,6 +126,14 @@ def noting_failure(found):
         found["failed"] = "was killed, perhaps for lack of memory"
 
 
+def build(job, name):
+    """A kept folder's build is used again, with the seconds that it took then."""
+    if not (record := job.folder / f"{name}.seconds").exists():
+        with Worker("build", name, job) as worker:
+            record.write_text(str(worker.answer()))
+    return float(record.read_text())
+
+
 def start(job, name, found, known, stack):
     started = time.perf_counter()
     worker = stack.enter_context(Worker("time", name, job))
@@ -130,8 +148,8 @@ def run(job, names, rounds, memory):
     prepare(job)
     found, known, workers = {name: {} for name in names}, {}, {}
     for name in (name for name in names if CONTENDERS[name].build):  # first, while no other contender holds memory
-        with noting_failure(found[name]), Worker("build", name, job) as worker:
-            found[name]["build"] = worker.answer()
+        with noting_failure(found[name]):
+            found[name]["build"] = build(job, name)
     with contextlib.ExitStack() as stack:
         for name in (name for name in names if "failed" not in found[name]):
             with noting_failure(found[name]):
@@ -154,18 +172,19 @@ def main():
     parser.add_argument("--contenders", nargs="+", choices=CONTENDERS)
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--threads", type=int, default=2)
-    parser.add_argument("--rounds", type=int, default=9)
+    parser.add_argument("--rounds", type=int, default=21)
     parser.add_argument("--memory", action=argparse.BooleanOptionalAction, default=True)
     parser.add_argument("--out", type=Path, default=ROOT / "out/benchmark", help="for results.json and speed.svg")
+    parser.add_argument("--keep", type=Path, help="keep builds and compiler caches here, and use those already there")
     options, results = parser.parse_args(), {}
     options.out.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory() as caches:
+    with contextlib.nullcontext(options.keep.resolve()) if options.keep else tempfile.TemporaryDirectory() as work:
         # distilgpt2 goes first, so that it meets each contender's compiler cache empty.
         for workload in sorted(options.workloads, key=lambda name: name != "distilgpt2"):
             names = options.contenders or [name for name in CONTENDERS if name not in _LEFT_OUT.get(workload, ())]
-            with tempfile.TemporaryDirectory(dir=caches) as folder:
-                job = Job(workload, Path(folder), options.device, options.threads)
-                results[workload] = run(job, list(dict.fromkeys(["eager", *names])), options.rounds, options.memory)
+            job = Job(workload, Path(work, workload), options.device, options.threads)
+            job.folder.mkdir(parents=True, exist_ok=True)
+            results[workload] = run(job, list(dict.fromkeys(["eager", *names])), options.rounds, options.memory)
             ordered = {name: results[name] for name in options.workloads if name in results}
             (options.out / "results.json").write_text(json.dumps(ordered, indent=1))
     report.show(options.out / "results.json")

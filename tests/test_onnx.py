@@ -11,14 +11,17 @@ import numpy as np
 import onnx
 import pytest
 import torch
-from helpers import build_small, labelled, python, small_model, twin
+from helpers import build_small, cross_entropy, labelled, python, small_model, twin
 from torch import nn
 
 import trainexport
 from cases.hard_models import CASES
 from cases.oracle import assert_close, assert_trains_as_eager
 from cases.survey import outcome
+from trainexport.artifact.reader import Artifact
 from trainexport.builder.onnx import add_onnx
+from trainexport.builder.onnx.packed_updates import pack_updates
+from trainexport.lowering.definitions import OPTIMIZERS
 
 ROOT = Path(__file__).parent.parent
 
@@ -175,3 +178,16 @@ def test_the_cpp_program_takes_the_same_steps(digits, tmp_path, cli):
         if "train_loss" in record
     ]
     assert [float(line.split()[-1]) for line in printed.splitlines()] == pytest.approx(expected, rel=0.03)
+
+
+@pytest.mark.parametrize("optimizer", [{"name": "adamw", "amsgrad": True}, {"name": "sgd", "momentum": 0.9}])
+def test_small_parameters_are_updated_as_one_within_their_group(optimizer, out):
+    model = nn.Sequential(nn.Linear(5, 5), nn.LayerNorm(5), nn.Linear(5, 4), nn.Tanh(), nn.Linear(4, 3))
+    kind = getattr(torch.optim, {"adamw": "AdamW", "sgd": "SGD"}[optimizer["name"]])
+    options = {key: value for key, value in optimizer.items() if key != "name"}
+    groups = [{"params": model[:3].parameters()}, {"params": model[3:].parameters(), "lr": 0.003}]
+    build_small(out, model, optimizer=(eager := kind(groups, lr=0.02, **options)), onnx=True)
+    updates = [node for node in pack_updates(Artifact(out).graph("step")).nodes if node.op in OPTIMIZERS]
+    assert sorted(node.result.dims for node in updates) == [(3,), (3, 4), (9, 5), (19,)]
+    batches = [labelled() for _ in range(3)]
+    assert_trains_as_eager(trainexport.load(out, backend="onnx"), model, eager, batches, cross_entropy)

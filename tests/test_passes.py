@@ -22,6 +22,7 @@ from trainexport.lowering import aliasing, chunked_loss, interpreter
 from trainexport.lowering.channels_last import channels_last
 from trainexport.lowering.compiler_forms import compiler_forms
 from trainexport.lowering.reuse import reuse_operands
+from trainexport.lowering.short_attention import keep_short_attention
 from trainexport.lowering.tied_embedding import add_rows_directly
 
 
@@ -135,6 +136,21 @@ def test_the_loss_in_chunks(bias, monkeypatch):
 def test_a_tied_embedding_needs_no_table_of_zeros(padding):
     left = operators_after([add_rows_directly], *language_model(False, tied=True, padding=padding))
     assert "index_add" in left and "embedding_dense_backward" not in left
+
+
+@pytest.mark.parametrize(("length", "kind"), [(5, "causal"), (5, "masked"), (5, "plain"), (129, "causal")])
+def test_short_attention_keeps_its_weights(length, kind):
+    def function(x, y, fc):
+        query, key, value = fc(x).unflatten(2, (3, 2, 4)).permute(2, 0, 3, 1, 4)
+        mask = y > 0 if kind == "masked" else None
+        return F.scaled_dot_product_attention(query, key, value, mask, is_causal=kind == "causal").square().mean()
+
+    y = torch.randn(3, 1, length, length)
+    y[0, 0, 1] = -1  # a row that attends to nothing
+    model = Net(function, fc=nn.Linear(4, 24))
+    left = operators_after([keep_short_attention, compiler_forms], model, torch.randn(3, length, 4), y)
+    assert ("short_attention_backward" in left, "attention_backward" in left) == (length == 5, length > 5)
+    assert "product_then_bias" in left
 
 
 def test_only_dead_operands_are_written_over():

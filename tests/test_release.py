@@ -25,8 +25,8 @@ GOLDEN = ROOT / "tests/golden/format-1"
 SHARED = "copy_to load_checkpoint load_state_dict lr save_checkpoint state_dict updates"
 RECIPE = "optimizer scheduler total_steps clip_grad_norm clip_grad_value"
 PUBLIC = {
-    "build": f"source out args kwargs loss target {RECIPE} accumulate autocast skip_nonfinite outputs dynamic_shapes "
-    "reference eval_source onnx native",
+    "build": f"source out args kwargs loss target {RECIPE} accumulate autocast skip_nonfinite outputs "
+    "memory_budget_mb dynamic_shapes reference eval_source onnx native",
     "build_stage": f"source out args kwargs {RECIPE} autocast skip_nonfinite recompute dynamic_shapes reference",
     "load": "path device backend seed process_group",
     "load_stage": "path device seed",
@@ -38,7 +38,8 @@ PUBLIC = {
 }
 FLAGS = {
     "build": "out recipe loss optimizer lr weight-decay momentum nesterov optimizer-option scheduler scheduler-option "
-    "total-steps clip-grad-norm clip-grad-value accumulate autocast skip-nonfinite outputs eval-source onnx native",
+    "total-steps clip-grad-norm clip-grad-value accumulate autocast skip-nonfinite outputs memory-budget-mb "
+    "eval-source onnx native",
     "train": "data epochs batch-size validation checkpoint checkpoint-every resume log-file lr seed shuffle "
     "backend device map decimal",
     "inspect": "checkpoint batch-size dim json graph html log all",

@@ -20,6 +20,7 @@ from trainexport.builder.capture.model import Model
 from trainexport.builder.capture.task import Task
 from trainexport.builder.draft import Draft
 from trainexport.builder.evaluation import add_evaluation
+from trainexport.builder.memory_budget import checked_budget
 from trainexport.builder.native import compile_into, require_compiler
 from trainexport.builder.onnx import export_into, require_packages
 from trainexport.builder.recipe.plan import Plan, Settings, make_plan
@@ -48,6 +49,7 @@ def build(
     autocast: Any = None,
     skip_nonfinite: bool = False,
     outputs: bool = False,
+    memory_budget_mb: float | None = None,
     dynamic_shapes: Any = None,
     reference: torch.nn.Module | None = None,
     eval_source: Any = None,
@@ -72,6 +74,8 @@ def build(
         autocast: "bfloat16" runs the model and the loss under autocast, over its own weights.
         skip_nonfinite: A batch whose gradients are not finite changes nothing.
         outputs: Keep the model's outputs in each step's result.
+        memory_budget_mb: The most that a step on the example batch should take above the resting state, on the fx
+            backend. The backward pass computes again as few activations as that needs.
         dynamic_shapes: As in ``torch.export``. By default the first axis of a module's inputs is dynamic.
         reference: With a program: the original model, to check against and to take eval mode from.
         eval_source: With a program: the same model, exported in eval mode.
@@ -79,7 +83,7 @@ def build(
         native: Also compile the step for this machine. This needs a C++ compiler.
     """
     settings = Settings(clip_grad_norm, clip_grad_value, accumulate, autocast, skip_nonfinite, total_steps)
-    loss_name, loss_function = losses.find(loss)
+    (loss_name, loss_function), budget = losses.find(loss), checked_budget(memory_budget_mb)
     if target is not None and loss is None:
         raise BuildError("A target needs a loss to go with it. If the model takes the target itself, put it in args.")
     if target is None and loss is not None and loss_name not in losses.NAMED:
@@ -98,7 +102,7 @@ def build(
             batch = opened.batch(target)
             task = Task(opened.model, batch, loss_function, bool(plan.settings.autocast))
             flexible = opened.program is None and dynamic_shapes is None
-            job = Job(opened, task, opened.axes(batch, dynamic_shapes), flexible, original, outputs)
+            job = Job(opened, task, opened.axes(batch, dynamic_shapes), flexible, original, outputs, budget)
             plan, verification, state = add_training(job, plan, draft)
             verification = replace(verification, evaluation=add_evaluation(job, draft, eval_source, state))
             del state

@@ -19,11 +19,13 @@ from trainexport.builder.capture.trace import Traced, trace
 from trainexport.builder.check.oracle import Oracle
 from trainexport.builder.check.replay import Comparison, Mismatch, check_training
 from trainexport.builder.draft import Draft
+from trainexport.builder.memory_budget import within_budget
 from trainexport.builder.recipe.plan import Plan
 from trainexport.builder.recipe.update import initial_state, update_graph
 from trainexport.builder.recompute import cheapest_to_recompute
 from trainexport.builder.sources import Source
 from trainexport.errors import BuildError, first_line, some
+from trainexport.inspection.batches import example_dims
 
 
 @dataclass(frozen=True)
@@ -36,6 +38,7 @@ class Job:
     flexible: bool
     reference: Model | None
     keep_outputs: bool
+    memory_budget: float | None = None  # bytes
 
     def oracle(self, graph: Graph, trained: Collection[str] | None, differentiable: Collection[str] = ()) -> Oracle:
         """The reference if there is one, and otherwise the source itself."""
@@ -130,6 +133,8 @@ def add_training(
     traced, plan = _capture(job, plan, draft, differentiable)
     roles = ("loss", "gradient", "pending", *["output"] * (job.keep_outputs or plan.is_stage))
     joint, signature = entries.finished(traced, roles)
+    if job.memory_budget:
+        joint = within_budget(joint, example_dims(signature), job.memory_budget)
     draft.initial |= initial_state(plan, draft.initial)
     pending = [port.key for port in joint.outputs if port.role == "pending"]
     kinds = ["after_forward", "after_backward"] if plan.is_stage else ["update"]

@@ -106,6 +106,9 @@ def build(
         bool, Option("--skip-nonfinite", help="Skip a batch whose gradients are not finite.", rich_help_panel=_RECIPE)
     ] = False,
     outputs: Annotated[bool, Option("--outputs", help="Keep the model's outputs in each step's result.")] = False,
+    memory_budget_mb: Annotated[
+        float | None, Option(help="Recompute activations until a step on the example batch fits.")
+    ] = None,
     eval_source: Annotated[Path | None, Option(help="The same model, exported in eval mode.")] = None,
     onnx: Annotated[bool, Option("--onnx", help="Also write the graphs in ONNX.")] = False,
     native: Annotated[bool, Option("--native", help="Also compile the step for this machine.")] = False,
@@ -119,7 +122,7 @@ def build(
     given = {
         "loss": loss, "total_steps": total_steps, "clip_grad_norm": clip_grad_norm, "clip_grad_value": clip_grad_value,
         "accumulate": accumulate, "autocast": autocast, "skip_nonfinite": skip_nonfinite, "outputs": outputs,
-        "eval_source": eval_source, "onnx": onnx, "native": native,
+        "memory_budget_mb": memory_budget_mb, "eval_source": eval_source, "onnx": onnx, "native": native,
     }  # fmt: skip
     arguments |= {key: value for key, value in given.items() if value is not None and value is not False}
     usual = {"lr": lr, "weight_decay": weight_decay, "momentum": momentum, "nesterov": nesterov or None}

@@ -30,6 +30,7 @@ class RecipeFile(Record, frozen=True):
     autocast: Literal["bfloat16"] | None = None
     skip_nonfinite: bool | None = None
     outputs: bool | None = None
+    memory_budget_mb: Positive | None = None
 
 
 def _text(data: bytes) -> str:

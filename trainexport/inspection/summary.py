@@ -197,8 +197,8 @@ def summarize(
     graph = views.view(artifact, "step" if entry == "step" else "joint")
     chosen = _dims(manifest.signatures["train"].dims, batch_size, dims)
     try:
-        at = costs.Sizes(graph, chosen)
-        (phases, layers, operators), levels = _totals(graph, at), memory.timeline(graph, at)
+        (phases, layers, operators), lowered = _totals(graph, costs.Sizes(graph, chosen)), memory.as_run(graph)
+        levels = memory.timeline(lowered, chosen)
     except (ArithmeticError, AssertionError, LookupError, TypeError, ValueError) as error:
         raise artifact.damaged(graph_path(entry), f"its shapes make no sense ({first_line(error)})") from error
     resting = sum(state.bytes for state in manifest.state.values())
@@ -210,7 +210,7 @@ def summarize(
         manifest.recipe, manifest.verification, manifest.warnings,
         {name: Backend(not why, why) for name, why in availability.why_not(manifest).items()},
         chosen, phases, layers, operators,
-        Memory(resting, resting + max(levels, default=0), _thinned(graph.nodes, levels)),
+        Memory(resting, resting + max(levels, default=0), _thinned(lowered.nodes, levels)),
         {name: file.size for name, file in manifest.files.items()},
         None if checkpoint is None else _progress(artifact, Path(checkpoint)),
     )  # fmt: skip

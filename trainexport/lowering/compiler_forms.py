@@ -97,6 +97,15 @@ def whole_linear_cross_entropy(
     return loss, *(scale.t() @ grad if kind == "bias" else gradients[kind] for kind in wanted)
 
 
+def product_then_bias(self: Tensor, mat1: Tensor, mat2: Tensor) -> Tensor:
+    """addmm first copies the bias into every row. As an addition, it joins the loop that comes next."""
+    return mat1 @ mat2 + self
+
+
+def _is_unscaled(node: Node, values: Mapping[str, Value]) -> bool:
+    return not node.args.keys() & {"alpha", "beta"}
+
+
 def _is_tanh(node: Node, values: Mapping[str, Value]) -> bool:
     return node.args.get("approximate") == "tanh"
 
@@ -110,6 +119,7 @@ def _trains_on_images(node: Node, values: Mapping[str, Value]) -> bool:
 _FORMS = {
     op: (operators.kernel(form), suits)
     for op, form, suits in (
+        ("aten.addmm.default", product_then_bias, _is_unscaled),
         ("aten.gelu.default", sigmoid_gelu, _is_tanh),
         ("aten.gelu_backward.default", sigmoid_gelu_backward, _is_tanh),
         ("aten._native_batch_norm_legit_functional.default", batch_norm_by_rows, _trains_on_images),

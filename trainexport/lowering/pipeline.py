@@ -6,7 +6,7 @@ import torch
 
 from trainexport.artifact import edit
 from trainexport.artifact.graph import Graph
-from trainexport.lowering import aliasing, codegen
+from trainexport.lowering import aliasing, chunked_loss_kernel, codegen  # noqa: F401 (it registers the kernel)
 from trainexport.lowering.bind_attention import bind_attention
 from trainexport.lowering.channels_last import channels_last
 from trainexport.lowering.chunked_loss import chunk_loss
@@ -16,6 +16,7 @@ from trainexport.lowering.hoisting import hoist
 from trainexport.lowering.host_reads import gather_host_reads
 from trainexport.lowering.raise_early import raise_early
 from trainexport.lowering.reuse import reuse_operands
+from trainexport.lowering.short_attention import keep_short_attention
 from trainexport.lowering.tied_embedding import add_rows_directly
 from trainexport.lowering.writes import plan_writes
 
@@ -28,8 +29,9 @@ def for_device(graph: Graph, device: torch.device) -> Graph:
 
 def for_compiler(graph: Graph, device: torch.device) -> Graph:
     """What the native path hands to Inductor."""
-    graph = for_device(graph, device)
-    return aliasing.own_outputs(compiler_forms(chunk_loss(graph)) if device.type == "cpu" else graph)
+    if device.type != "cpu":
+        return aliasing.own_outputs(for_device(graph, device))
+    return aliasing.own_outputs(compiler_forms(chunk_loss(for_device(keep_short_attention(graph), device))))
 
 
 def for_fx(

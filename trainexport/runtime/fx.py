@@ -13,7 +13,7 @@ from trainexport.artifact.manifest import graph_path
 from trainexport.artifact.reader import Artifact
 from trainexport.errors import ArtifactError, InputError, first_line
 from trainexport.lowering import channels_last, operators, pipeline, torch_internals
-from trainexport.runtime import threads
+from trainexport.runtime import heap, threads
 from trainexport.runtime.backend import Run
 
 
@@ -63,6 +63,8 @@ class FxBackend:
             for key, state in artifact.manifest.state.items():
                 tensor = weights.read(key).to(self.device) if state.stored else self.zeros(state.shape, state.dtype)
                 self.state[key] = tensor.clone(memory_format=torch.channels_last) if key in converted else tensor
+
+        heap.keep_freed_memory()
 
     def channels_last_state(self) -> Sequence[str]:
         return preferred_channels_last(self.artifact, self.device)

@@ -14,6 +14,7 @@ import torch._inductor
 from torch._inductor.codegen.cpp import CppKernel
 from torch._inductor.package import package_aoti
 from torch.fx.experimental.proxy_tensor import make_fx
+from torch.utils._pytree import tree_leaves
 
 _OPTIONS: dict[str, Any] = {
     "aot_inductor.package": True,
@@ -24,6 +25,7 @@ _OPTIONS: dict[str, Any] = {
     "size_asserts": False,  # the loader has checked the inputs
     # Parameters are inputs that the graph writes to, so nothing may be folded or repacked.
     "freezing": False,
+    "pattern_matcher": False,  # it would undo the forms that lowering chose
 }
 # Round to bfloat16 wherever eager does. Muon magnifies any other rounding until it is a different update.
 _EAGER_ROUNDING = {"emulate_precision_casts": True}
@@ -42,9 +44,31 @@ def _small_loops_serial() -> Iterator[None]:
         yield
 
 
+def _share_scalars(graph: torch.fx.Graph) -> None:
+    """Each parameter's update derives the same coefficients, and each copy would cost five tensors at every step.
+
+    Only what derives from scalar inputs alone is merged. Anything else that the graph repeats, it repeats on purpose.
+    """
+    scalars = {node for node in graph.find_nodes(op="placeholder") if getattr(node.meta["val"], "ndim", None) == 0}
+    seen: dict[str, torch.fx.Node] = {}
+    for node in list(graph.nodes):
+        if node.target is torch.ops.aten.copy_.default:
+            return  # the writes come last
+        if node.op == "call_function" and node.all_input_nodes and scalars.issuperset(node.all_input_nodes):
+            first = seen.setdefault(f"{node.target} {node.args} {node.kwargs}", node)
+            if all(isinstance(each, torch.Tensor) and each.ndim <= 1 for each in tree_leaves(node.meta.get("val"))):
+                scalars.add(node)
+            if first is not node and first in scalars and all(user.op != "output" for user in node.users):
+                node.replace_all_uses_with(first)
+                graph.erase_node(node)
+
+
 def trace(function: Callable[..., Any], fakes: Sequence[torch.Tensor], mode: Any) -> torch.fx.GraphModule:
     with mode, torch.no_grad(), torch._inductor.config.patch(_EAGER_ROUNDING):
-        return make_fx(function, tracing_mode="symbolic")(*fakes)
+        module = make_fx(function, tracing_mode="symbolic")(*fakes)
+    _share_scalars(module.graph)
+    module.recompile()
+    return module
 
 
 def compile_package(module: torch.fx.GraphModule, fakes: Sequence[torch.Tensor], path: Path) -> None:

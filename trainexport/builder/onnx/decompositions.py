@@ -21,7 +21,7 @@ _NONE, _MEAN = 0, 1
 
 def _class_weights(x: Tensor, target: Tensor, weight: Tensor | None, ignore: int) -> tuple[Tensor, Tensor, Tensor]:
     counted = target != ignore
-    classes = target.long() * counted
+    classes = torch.where(counted, target.long(), 0)
     shares = counted.to(x.dtype)
     return counted, classes, shares if weight is None else shares * weight[classes.reshape(-1)].reshape(target.shape)
 

@@ -73,6 +73,8 @@ class Emitter:
     ) -> Any:
         """One value, or a list if the number of ``outputs`` is given. An equal node is reused, unless ``fresh``."""
         values = [each.value if isinstance(each, Tensor) else each for each in inputs]
+        if op_type == "Not" and (inner := values[0].producer()) is not None and inner.op_type == "Not":
+            return inner.inputs[0]
         attributes = {name: int(value) if isinstance(value, bool) else value for name, value in attributes.items()}
         plain = all(isinstance(value, int | float | str | list) for value in attributes.values())
         key = (op_type, *values, outputs, repr(attributes)) if plain and not fresh else object()

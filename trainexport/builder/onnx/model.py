@@ -17,8 +17,10 @@ from trainexport.artifact.manifest import OnnxModel
 from trainexport.artifact.signature import Signature
 from trainexport.builder.capture.encode import place
 from trainexport.builder.onnx.emitter import IR_VERSION, OPSET, Emitter, held_as, onnx_type
+from trainexport.builder.onnx.packed_updates import pack_updates
 from trainexport.builder.onnx.tiled_pooling import without_indices
 from trainexport.builder.onnx.translator import Translator
+from trainexport.builder.rewrites.loss_gradient import fuse_loss_gradient
 from trainexport.errors import BuildError, first_line, some
 from trainexport.lowering.codegen import Block
 from trainexport.lowering.tied_embedding import add_rows_directly
@@ -86,7 +88,7 @@ def _port_names(graph: Graph) -> tuple[list[str], list[str]]:
 def translate(entry: str, graph: Graph, signature: Signature) -> tuple[bytes, OnnxModel]:
     if unheld := [port.key for port in graph.inputs if port.value.dtype in _UNHELD]:
         raise BuildError(f"An ONNX graph cannot take 16-bit or complex inputs or weights, as {some(unheld)} are.")
-    graph = without_indices(add_rows_directly(graph))
+    graph = pack_updates(without_indices(add_rows_directly(fuse_loss_gradient(graph, min_classes=1))))
     e, translator, (input_names, output_names) = Emitter(), Translator(graph, signature), _port_names(graph)
     inputs = [_typed(ir.Value(name=name), port.value) for port, name in zip(graph.inputs, input_names, strict=True)]
     for port, made in zip(graph.inputs, inputs, strict=True):

@@ -9,7 +9,7 @@ _MEAN = 1
 _MANY_CLASSES = 256  # with fewer, torch's two kernels are faster than the several that replace them
 
 
-def fuse_loss_gradient(graph: Graph) -> Graph:
+def fuse_loss_gradient(graph: Graph, min_classes: int = _MANY_CLASSES) -> Graph:
     producers = graph.producers()
 
     def rule(node: Node) -> list[Node] | None:
@@ -18,7 +18,7 @@ def fuse_loss_gradient(graph: Graph) -> Graph:
         loss, shape = producers.get(node.ref("grad_output")), node.result.dims
         if loss is None or loss.op != "aten.nll_loss_backward.default" or loss.args["self"] != node.args["output"]:
             return None
-        many = len(shape) == 2 and isinstance(shape[1], int) and shape[1] >= _MANY_CLASSES
+        many = len(shape) == 2 and isinstance(shape[1], int) and shape[1] >= min_classes
         if not many or node.args["dim"] not in (1, -1) or loss.args["weight"] or loss.args["reduction"] != _MEAN:
             return None
         args = {"grad": loss.args["grad_output"], "log_probabilities": loss.args["self"]}

@@ -7,10 +7,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
+
 from trainexport.builder.onnx.emitter import Emitter, Tensor, Untranslatable, computed, product, text
 from trainexport.builder.onnx.rules.registry import translates
 from trainexport.builder.onnx.rules.shapes import flip, pad
 
+_FEW_TAPS = 32  # over all channels, as in a first layer
 _MAX_TAPS = 64  # beyond this, copying the input once for each tap costs too much memory
 
 
@@ -93,8 +96,22 @@ def _weight_gradient_by_rows(e: Emitter, wide: Tensor, narrow: Tensor, at: _Geom
     )
 
 
-def _weight_gradient(e: Emitter, wide: Tensor, narrow: Tensor, at: _Geometry) -> Any:
+def _weight_gradient_by_planes(e: Emitter, wide: Tensor, narrow: Tensor, at: _Geometry, extra: Sequence[int]) -> Any:
+    """For few channels, which Gather moves slowly: a convolution with the identity lays out each tap's pixels."""
+    taps = int(product(at.weight.shape[1:]))
+    identity = e.constant(np.eye(taps).reshape(taps, -1, *at.kernel), wide.dtype)
+    planes = e.Conv(wide, identity, strides=at.stride, pads=at.padding * 2, dilations=at.dilation)
+    planes = _trimmed(e, planes, narrow.shape, extra, at)
+    area = product(narrow.shape[2:])
+    grads, planes = e.reshape(narrow, [*narrow.shape[:2], area]), e.reshape(planes, [wide.shape[0], taps, area])
+    each = e.MatMul(grads, e.Transpose(planes, perm=[0, 2, 1]))
+    return e.reshape(e.ReduceSum(each, e.ints([0]), keepdims=0), at.weight.shape)
+
+
+def _weight_gradient(e: Emitter, wide: Tensor, narrow: Tensor, at: _Geometry, extra: Sequence[int]) -> Any:
     """The input convolved with the gradient, with the batch as the channels, and stride and dilation swapped."""
+    if at.groups == 1 and int(product(at.weight.shape[1:])) <= _FEW_TAPS:
+        return _weight_gradient_by_planes(e, wide, narrow, at, extra)
     if at.groups == 1 and int(product(at.kernel)) <= _MAX_TAPS:
         return _weight_gradient_by_rows(e, wide, narrow, at)
     batch, inputs, swapped = wide.shape[0], at.weight.shape[1], [1, 0, *at.spatial]
@@ -137,5 +154,5 @@ def convolution_backward(
         of_input = _trimmed(e, _narrowing(e, grad, at, None), x.shape, output_padding, at)
     else:
         of_input = _widening(e, grad, at, x.shape)
-    of_weight = _weight_gradient(e, *((grad, x) if transposed else (x, grad)), at)
+    of_weight = _weight_gradient(e, *((grad, x) if transposed else (x, grad)), at, output_padding)
     return of_input, of_weight, e.ReduceSum(grad, e.ints([0, *at.spatial]), keepdims=0)

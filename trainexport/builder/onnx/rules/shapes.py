@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
+from trainexport.artifact.graph import Node
 from trainexport.builder.onnx.emitter import Emitter, Length, Tensor, Untranslatable, computed, text
 from trainexport.builder.onnx.rules.registry import translates
 
@@ -26,8 +27,19 @@ translates("arange.default")(lambda e, end, *placement: arange(e, 0, end, 1))
 translates("arange.start")(lambda e, start, end, *placement: arange(e, start, end, 1))
 
 
+def _made_by(x: Tensor, op: str) -> Node | None:
+    return x.source if x.source is not None and x.source.op == op else None
+
+
 @translates("reshape", "squeeze")
 def reshape(e: Emitter, x: Tensor, *shape: Any) -> Any:
+    if (summed := _made_by(x, "aten.sum.dim_IntList")) and summed.args.get("keepdim") and x.rank:
+        axes: Any = summed.args["dim"]
+        kept = tuple(size for axis, size in enumerate(x.shape) if axis not in {each % x.rank for each in axes or ()})
+        if axes and kept == e.out.shape:  # as in a bias's gradient
+            return e.ReduceSum(
+                e.cast(e.tensors[summed.ref("self")]), e.ints(sorted(n % x.rank for n in axes)), keepdims=0
+            )
     return e.reshape(x, e.out.shape)
 
 
@@ -73,6 +85,11 @@ def split(e: Emitter, x: Tensor, lengths: Any, axis: int) -> Any:
 
 @translates("unbind.int")
 def unbind(e: Emitter, x: Tensor, axis: int) -> Any:
+    cast = _made_by(x, "aten._to_copy.default")
+    stacked = cast and x.rank == 1 and _made_by(e.tensors[cast.ref("self")], "aten.stack.default")
+    scalars = [e.tensors[name] for name in stacked.reads()] if stacked else []
+    if {each.dtype for each in scalars} == {"float64"} and x.dtype == "float32":  # an optimizer's coefficients
+        return [e.cast(each) for each in scalars]
     return [select(e, x, axis, index) for index in range(len(e.results))]
 
 
