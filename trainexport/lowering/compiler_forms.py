@@ -1,5 +1,6 @@
 """Pass, for the native path on the CPU: operators in the form that Inductor makes the best loops of."""
 
+import itertools
 import math
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -12,6 +13,7 @@ from trainexport.artifact import edit
 from trainexport.artifact.graph import Graph, Node, Value
 from trainexport.lowering import chunked_loss, operators, tiling
 
+_TINY_MATRIX, _SHORT_SIDE = 512, 128  # elements
 _LINEAR = 2 * math.sqrt(2 / math.pi)
 _CUBIC = _LINEAR * 0.044715
 
@@ -97,9 +99,18 @@ def whole_linear_cross_entropy(
     return loss, *(scale.t() @ grad if kind == "bias" else gradients[kind] for kind in wanted)
 
 
+def product(self: Tensor, mat2: Tensor) -> Tensor:
+    """With a tiny matrix among the three, plain loops end before a call of the BLAS has begun."""
+    sizes = (*self.shape, mat2.shape[1])
+    static = [size for size in sizes if isinstance(size, int)]
+    small = any(math.prod(pair) <= _TINY_MATRIX for pair in itertools.combinations(static, 2))
+    small = small and max(static) <= _SHORT_SIDE
+    return (self.unsqueeze(2) * mat2).sum(1) if small else self @ mat2
+
+
 def product_then_bias(self: Tensor, mat1: Tensor, mat2: Tensor) -> Tensor:
     """addmm first copies the bias into every row. As an addition, it joins the loop that comes next."""
-    return mat1 @ mat2 + self
+    return product(mat1, mat2) + self
 
 
 def _is_unscaled(node: Node, values: Mapping[str, Value]) -> bool:
@@ -119,6 +130,7 @@ def _trains_on_images(node: Node, values: Mapping[str, Value]) -> bool:
 _FORMS = {
     op: (operators.kernel(form), suits)
     for op, form, suits in (
+        ("aten.mm.default", product, None),
         ("aten.addmm.default", product_then_bias, _is_unscaled),
         ("aten.gelu.default", sigmoid_gelu, _is_tanh),
         ("aten.gelu_backward.default", sigmoid_gelu_backward, _is_tanh),

@@ -7,6 +7,7 @@ import torch
 
 _C: Any = torch._C
 Schema = Any
+EXTENSION_FILE: str = _C.__file__
 
 _ABOVE_KERNELS = _C.DispatchKeySet(_C.DispatchKey.AutogradFunctionality)
 for _key in ("AutogradOther", "AutogradNestedTensor", "ADInplaceOrView", "AutocastCPU", "AutocastCUDA"):
@@ -15,6 +16,7 @@ for _key in ("AutogradOther", "AutogradNestedTensor", "ADInplaceOrView", "Autoca
 fused_adam: Callable[..., None] = torch._fused_adam_
 fused_adamw: Callable[..., None] = torch._fused_adamw_
 fused_sgd: Callable[..., None] = torch._fused_sgd_
+autocast_is_on: Callable[[], bool] = _C._is_any_autocast_enabled
 copy_each: Callable[..., Any] = torch._foreach_copy_
 cpu_attention = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu.default
 cpu_attention_backward = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward.default

@@ -36,6 +36,10 @@ def find_device(name: Any) -> torch.device:
     return torch.device("cuda", index)
 
 
+def on_threads(run: Run, small: bool) -> Run:
+    return threads.with_serial_blas(run, torch_internals.EXTENSION_FILE) if small else run
+
+
 def checked_graph(artifact: Artifact, entry: str) -> Graph:
     """The entry point's graph, once every operator and argument in it has proved to be allowed."""
     graph = artifact.graph(entry)
@@ -57,6 +61,7 @@ class FxBackend:
 
     def __init__(self, artifact: Artifact, device: Any) -> None:
         self.artifact, self.device = artifact, find_device(device)
+        self._on_cpu = self.device.type == "cpu"
         self.state: dict[str, torch.Tensor] = {}
         weights, converted = artifact.weights("pt"), set(self.channels_last_state())
         with torch.inference_mode(False):
@@ -74,7 +79,7 @@ class FxBackend:
 
     def entry(self, name: str) -> Run:
         run = self.generated(name)
-        return threads.by_size(self.artifact.graph(name), self.device.type == "cpu", lambda dims: run)
+        return threads.by_size(self.artifact.graph(name), self._on_cpu, lambda dims, small: on_threads(run, small))
 
     def generated(self, name: str) -> Run:
         graph = self.artifact.graph(name)
@@ -94,7 +99,7 @@ class FxBackend:
         wanted = getattr(torch, dtype)
         if type(value) is torch.Tensor and value.dtype is wanted and value.layout is torch.strided:
             plain = not (value.requires_grad or value.is_neg() or value.is_conj() or value.is_nested)
-            if plain and value.device == self.device and value.is_contiguous():
+            if plain and (value.is_cpu if self._on_cpu else value.device == self.device) and value.is_contiguous():
                 return value
         if isinstance(value, np.ndarray | np.generic):
             if value.dtype.name != dtype:

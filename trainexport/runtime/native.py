@@ -5,7 +5,7 @@ over the same state.
 """
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -16,7 +16,7 @@ from trainexport.errors import ArtifactError, first_line
 from trainexport.lowering import torch_internals
 from trainexport.runtime import machine, threads
 from trainexport.runtime.backend import Run
-from trainexport.runtime.fx import FxBackend, find_device
+from trainexport.runtime.fx import FxBackend, find_device, on_threads
 
 
 def gpu_capability(device: torch.device) -> str | None:
@@ -34,7 +34,7 @@ class NativeBackend(FxBackend):
         if why := machine.why_unusable(native, str(torch.__version__), gpu_capability(device)):
             raise ArtifactError(f"Cannot load the native library of {artifact.path}: {why}. {remedy}")
         self._libraries, self._channels_last = native.libraries, native.channels_last
-        self._loaded: dict[str, Any] = {}
+        self._loaded: dict[str, Callable[[list[torch.Tensor]], Sequence[torch.Tensor]]] = {}
         self._remedy = remedy
         super().__init__(artifact, device)
 
@@ -48,7 +48,7 @@ class NativeBackend(FxBackend):
             path = self.artifact.checked_path(library.file)
             try:
                 index = self.device.index if self.device.type == "cuda" else -1
-                self._loaded[library.file] = torch_internals.load_native(str(path), index)
+                self._loaded[library.file] = torch_internals.load_native(str(path), index).boxed_run
             except RuntimeError as error:
                 raise ArtifactError(f"Cannot load {path}: {first_line(error)}. {self._remedy}") from error
 
@@ -58,18 +58,22 @@ class NativeBackend(FxBackend):
             return super().entry(name)
         graph = self.artifact.graph(name)
         state = [self.state[port.key] for port in graph.inputs if port.role == "state"]
-        generated, kernels_only = functools.cache(functools.partial(self.generated, name)), torch_internals.kernels_only
+        generated, autocast_is_on = (
+            functools.cache(functools.partial(self.generated, name)),
+            torch_internals.autocast_is_on,
+        )
 
-        def choose(dims: dict[str, int]) -> Run:
+        def choose(dims: dict[str, int], small: bool) -> Run:
             fitting = (each for each in libraries if all(sizes.evaluate(c, dims) for c in each.conditions))
-            if (compiled := next((self._loaded[library.file].boxed_run for library in fitting), None)) is None:
-                return generated()
+            if (compiled := next((self._loaded[library.file] for library in fitting), None)) is None:
+                return on_threads(generated(), small)
 
             def run(*tensors: torch.Tensor) -> Sequence[torch.Tensor]:
-                with kernels_only():
-                    results: Sequence[torch.Tensor] = compiled([*state, *tensors])
-                    return results
+                if not autocast_is_on():  # no input needs a gradient, so autograd records nothing either
+                    return compiled([*state, *tensors])
+                with torch_internals.kernels_only():
+                    return compiled([*state, *tensors])
 
-            return run
+            return on_threads(run, small)
 
-        return threads.by_size(graph, self.device.type == "cpu", choose)
+        return threads.by_size(graph, self._on_cpu, choose)

@@ -4,6 +4,7 @@ A graph cannot write to its inputs, so each piece of state that changes has two 
 writes the other, and then they swap. Both are allocated and bound once.
 """
 
+import functools
 import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -15,6 +16,7 @@ from safetensors.numpy import save_file
 from trainexport.artifact.manifest import OnnxModel
 from trainexport.artifact.reader import Artifact
 from trainexport.errors import ArtifactError, InputError, first_line
+from trainexport.runtime import threads
 from trainexport.runtime.backend import Run
 
 try:
@@ -23,6 +25,7 @@ except ImportError:
     raise ArtifactError("The onnx backend needs ONNX Runtime. Install it with: pip install onnxruntime") from None
 
 _ALIGNMENT = 64
+_SCALAR_TYPES = {"tensor(float)": "float32", "tensor(int64)": "int64", "tensor(bool)": "bool"}
 _FATAL_ONLY = 4  # the runtime's own log would repeat the errors that it raises
 
 
@@ -87,9 +90,10 @@ class OnnxBackend:
         self.artifact.graph(name)
         self._files[name] = self.artifact.read(self._models[name].file)
 
-    def _session(self, name: str) -> Any:
+    def _session(self, name: str, small: bool) -> Any:
         options, (kind, index) = ort.SessionOptions(), self._device
         options.log_severity_level = _FATAL_ONLY
+        options.intra_op_num_threads = int(small)  # 0 leaves it to the runtime
         providers: list[Any] = [("CUDAExecutionProvider", {"device_id": index, "use_tf32": 0})] * (kind == "cuda")
         try:
             session = ort.InferenceSession(
@@ -107,15 +111,27 @@ class OnnxBackend:
         return session
 
     def entry(self, name: str) -> Run:
-        model, session = self._models[name], self._session(name)
+        bound = functools.cache(functools.partial(self._bound, name))
+        return threads.by_size(self.artifact.graph(name), self._device[0] == "cpu", lambda dims, small: bound(small))
+
+    def _bound(self, name: str, small: bool) -> Run:
+        model, session = self._models[name], self._session(name, small)
         arguments = [port for port, (role, _) in model.inputs.items() if role != "state"]
         returned = [port for port, (role, _) in model.outputs.items() if role != "state"]
         written = {port: key for port, (role, key) in model.outputs.items() if role == "state"}
+        scalars = {
+            each.name: _Buffer((), _SCALAR_TYPES[each.type], ("cpu", 0))
+            for each in session.get_outputs()
+            if each.name in returned and each.shape == [] and each.type in _SCALAR_TYPES
+        }
+        sized = [port for port in returned if port not in scalars]
         # Only the step swaps the buffers. Any other entry point that writes has its results copied back.
         bindings = [session.io_binding(), session.io_binding()]
         for side, binding in enumerate(bindings):
-            for port in returned:
+            for port in sized:
                 binding.bind_output(port)
+            for port, buffer in scalars.items():
+                binding.bind_ortvalue_output(port, buffer.value)
             for port, key in written.items():
                 binding.bind_ortvalue_output(port, self._sides[1 - side][key].value)
             for port, (role, key) in model.inputs.items():
@@ -126,20 +142,22 @@ class OnnxBackend:
             binding = bindings[self._now]
             for port, array in zip(arguments, arrays, strict=True):
                 binding.bind_cpu_input(port, array)
-            for port in returned:  # afresh, as shapes vary and the caller may keep the last results
+            for port in sized:  # afresh, as shapes vary and the caller may keep the last results
                 binding.bind_output(port)
             try:
                 session.run_with_iobinding(binding)
             except Exception as error:
                 raise RuntimeError(str(error)) from error
-            outputs = binding.get_outputs_as_ortvaluevector()
-            results = [np.array(outputs[position].numpy()) for position in range(len(returned))]
+            found = {port: buffer.view().copy() for port, buffer in scalars.items()}
+            if sized:
+                outputs = binding.get_outputs_as_ortvaluevector()
+                found |= {port: np.array(outputs[position].numpy()) for position, port in enumerate(sized)}
             if name == "step":
                 self._now = 1 - self._now
             else:
                 for key in written.values():
                     self.write(key, self._sides[1 - self._now][key].view())
-            return results
+            return [found[port] for port in returned]
 
         return run
 

@@ -5,8 +5,6 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import torch
-
 from trainexport.artifact import sizes
 from trainexport.artifact.graph import Graph, bare_dims
 from trainexport.runtime.backend import Run
@@ -15,15 +13,19 @@ _SMALL = 8192  # elements
 
 
 @functools.cache
-def _blas_threads() -> Callable[[int], int] | None:
+def _blas_threads(library: str) -> Callable[[int], int] | None:
     """Sets MKL's count for the calling thread, and returns the old one. torch's own switch is slow, and is for all."""
     try:
-        return ctypes.PyDLL(torch._C.__file__).MKL_Set_Num_Threads_Local
+        return ctypes.PyDLL(library).MKL_Set_Num_Threads_Local
     except (OSError, AttributeError):
         return None
 
 
-def _serially(run: Run, set_threads: Callable[[int], int]) -> Run:
+def with_serial_blas(run: Run, library: str) -> Run:
+    """``library`` is the file that links to MKL, if anything does."""
+    if (set_threads := _blas_threads(library)) is None:
+        return run
+
     def serial(*tensors: Any) -> Sequence[Any]:
         before = set_threads(1)
         try:
@@ -34,8 +36,8 @@ def _serially(run: Run, set_threads: Callable[[int], int]) -> Run:
     return serial
 
 
-def by_size(graph: Graph, on_cpu: bool, choose: Callable[[dict[str, int]], Run]) -> Run:
-    """Calls ``choose(dims)`` once for each size of batch, and runs what it gave on the threads that suit that size."""
+def by_size(graph: Graph, on_cpu: bool, choose: Callable[[dict[str, int], bool], Run]) -> Run:
+    """Calls ``choose(dims, is_small)`` once for each size of batch, and runs what it gave."""
     axes = {dim: (n, axis) for n, port in enumerate(graph.arguments()) for axis, dim in bare_dims(port.value)}
     places, values = list(axes.values()), {value.shape: value for value in graph.values().values()}.values()
     known = all(isinstance(size, int) or sizes.names(size) <= axes.keys() for value in values for size in value.dims)
@@ -43,7 +45,9 @@ def by_size(graph: Graph, on_cpu: bool, choose: Callable[[dict[str, int]], Run])
     @functools.lru_cache(maxsize=1024)
     def chosen(*lengths: int) -> Run:
         dims = dict(zip(axes, lengths, strict=True))
-        small = on_cpu and known and all(value.size(dims) <= _SMALL for value in values)
-        return _serially(choose(dims), switch) if small and (switch := _blas_threads()) else choose(dims)
+        return choose(dims, on_cpu and known and all(value.size(dims) <= _SMALL for value in values))
 
+    if len(places) == 1:  # the usual case, spelt out because a tiny step feels the loop
+        ((position, axis),) = places
+        return lambda *tensors: chosen(tensors[position].shape[axis])(*tensors)
     return lambda *tensors: chosen(*[tensors[n].shape[axis] for n, axis in places])(*tensors)
