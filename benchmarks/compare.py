@@ -2,6 +2,7 @@
 
 import argparse
 import contextlib
+import itertools
 import json
 import os
 import signal
@@ -21,10 +22,11 @@ from cases.workloads import WORKLOADS
 
 ROOT = Path(__file__).parent.parent
 _BATCHES, _ROUND_SECONDS = 4, 0.15
-_STOLEN_SHARE, _ATTEMPTS = 0.03, 4
-# Left out unless they are asked for by name, as they would double the length of a run.
+_MIN_ROUNDS, _ENOUGH_SECONDS = 7, 180
+_STOLEN_SHARE, _ATTEMPTS = 0.05, 3
+# Left out unless they are asked for by name, as they would double the length of a run, or its memory.
 _LEFT_OUT = {
-    "distilgpt2": {"executorch"},
+    "distilgpt2": {"executorch", "onnx"},
     "lora": {"executorch", "onnx", "torch.compile, optimizer too"},
     "gpt_dropout": {"executorch", "onnxruntime-training", "torch.compile, optimizer too"},
 }
@@ -155,7 +157,8 @@ def run(job, names, rounds, memory):
             with noting_failure(found[name]):
                 workers[name] = start(job, name, found[name], known, stack)
             print(job.workload, name, found[name], file=sys.stderr, flush=True)
-        for _ in range(rounds):
+        end = time.perf_counter() + _ENOUGH_SECONDS
+        for _ in itertools.takewhile(lambda done: done < _MIN_ROUNDS or time.perf_counter() < end, range(rounds)):
             for name in (name for name in workers if "failed" not in found[name]):
                 with noting_failure(found[name]):
                     found[name].setdefault("rounds", []).append(workers[name].round())

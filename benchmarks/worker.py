@@ -13,7 +13,7 @@ from pathlib import Path
 
 from benchmarks.contenders import CONTENDERS, REFERENCES, Job
 
-_CHECKED_STEPS, _MIN_STEPS = 4, 2
+_CHECKED_STEPS, _MIN_STEPS, _LONG_STEP = 4, 2, 1.0
 
 
 def megabytes(field):
@@ -41,7 +41,7 @@ def measure_memory(job, step, batches):
 def one_round(step, batches, seconds):
     """The median step. Reading the loss waits for a GPU."""
     times, end = [], time.perf_counter() + seconds
-    while len(times) < _MIN_STEPS or time.perf_counter() < end:
+    while time.perf_counter() < end or (len(times) < _MIN_STEPS and sum(times) < _LONG_STEP):
         batch, started = batches[len(times) % len(batches)], time.perf_counter()
         float(step(*batch))
         times.append(time.perf_counter() - started)

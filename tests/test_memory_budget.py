@@ -46,7 +46,7 @@ def test_a_step_keeps_to_its_budget_with_no_more_work_than_it_needs(tmp_path):
 
 
 def test_a_budget_that_cannot_be_met_says_what_can(out):
-    with pytest.raises(trainexport.BuildError, match="cannot fit into 0.0001 MB") as refusal:
+    with pytest.raises(trainexport.BuildError, match=r"cannot fit into 0\.0001 MB") as refusal:
         build_small(out, memory_budget_mb=1e-4)
     assert not out.exists()
     build_small(out, memory_budget_mb=float(re.search(r"it needs ([\d.]+) MB", str(refusal.value))[1]))

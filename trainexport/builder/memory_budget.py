@@ -23,7 +23,7 @@ def checked_budget(megabytes: Any) -> float | None:
         type(megabytes) is bool or not isinstance(megabytes, int | float) or not megabytes > 0
     ):
         raise BuildError(f"Expected memory_budget_mb to be a positive number, and found {megabytes!r}.")
-    return megabytes and megabytes * 1e6  # type: ignore[no-any-return]
+    return megabytes and megabytes * 1e6
 
 
 def recomputing(joint: Graph, again: Collection[str]) -> Graph:

@@ -34,7 +34,7 @@ def _packed(members: Sequence[Node], values: Mapping[str, Value], namer: edit.Na
         name: replace(
             first,
             op="aten.cat.default",
-            args={"tensors": tuple(node.args[name] for node in members)},  # type: ignore[dict-item,misc]
+            args={"tensors": tuple(node.args[name] for node in members)},
             results=(whole(values[first.ref(name)]),),
         )
         for name in _own_operands(first, values)
