@@ -53,3 +53,8 @@ def python_binding(name: str) -> Callable[..., Any]:
 def load_native(path: str, device_index: int) -> Any:
     """An AOTInductor package, opened without importing Inductor or looking for a compiler."""
     return _C._aoti.AOTIModelPackageLoader(path, "model", True, 1, device_index)
+
+
+def epoch_of(scheduler: Any) -> int:
+    """A ChainedScheduler keeps no count of its own."""
+    return int(scheduler.last_epoch) if hasattr(scheduler, "last_epoch") else epoch_of(scheduler._schedulers[0])

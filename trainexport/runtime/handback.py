@@ -8,6 +8,7 @@ import torch
 
 from trainexport.artifact.manifest import ACCUMULATED, UPDATES, Group, Manifest, accumulator_state, group_state
 from trainexport.errors import InputError, some
+from trainexport.lowering.torch_internals import epoch_of
 
 
 def _listed(value: Any) -> list[Any]:
@@ -35,11 +36,6 @@ def _paired(manifest: Manifest, optimizers: list[Any], parameters: Mapping[str, 
         if missing := [key for key in stored.parameters if id(parameters.get(key)) not in held]:
             raise InputError(f"Expected group {number} of the optimizer to hold this model's {some(missing)}.")
     return [(*pair, stored) for pair, stored in zip(own, manifest.recipe.groups, strict=True)]
-
-
-def epoch_of(scheduler: Any) -> int:
-    """A ChainedScheduler keeps no count of its own."""
-    return int(scheduler.last_epoch) if hasattr(scheduler, "last_epoch") else epoch_of(scheduler._schedulers[0])
 
 
 def _advance(scheduler: Any, epoch: int) -> None:

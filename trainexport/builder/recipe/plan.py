@@ -15,7 +15,7 @@ from trainexport.builder.recipe import named
 from trainexport.builder.recipe.optimizers import ParameterGroup, read_groups
 from trainexport.builder.recipe.schedules import Schedule, read_schedule
 from trainexport.errors import BuildError
-from trainexport.runtime.handback import epoch_of
+from trainexport.lowering.torch_internals import epoch_of
 
 
 @dataclass(frozen=True)

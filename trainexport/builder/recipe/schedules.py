@@ -15,7 +15,7 @@ from trainexport.builder import torch_internals
 from trainexport.builder.recipe.optimizers import momentum_of
 from trainexport.builder.recipe.schedule_rules import RULES, Rates, one_cycle
 from trainexport.errors import BuildError, first_line
-from trainexport.runtime.handback import epoch_of
+from trainexport.lowering.torch_internals import epoch_of
 
 DEFAULT_TABLE_STEPS = 100_000
 _STEPS_COMPARED = 200
