@@ -201,3 +201,11 @@ def test_usual_mistakes_get_an_answer(out, tmp_path):
         with pytest.raises(BuildError, match=answer):
             trainexport.build(out=out, **usual | change)
     assert not out.exists()
+
+
+def test_an_attached_target_shares_the_inputs_batch(out):
+    model, ids = nn.Sequential(nn.Embedding(9, 4), nn.Linear(4, 9)), torch.randint(9, (3, 5))
+    free = (dict.fromkeys((0, 1), torch.export.Dim.AUTO),)
+    trainexport.build(model, out, (ids,), loss="cross_entropy", target=ids, optimizer="sgd", dynamic_shapes=free)
+    with pytest.raises(trainexport.InputError, match="batch is 3 in"):
+        trainexport.load(out).step(ids, ids[:2])

@@ -191,3 +191,16 @@ def test_small_parameters_are_updated_as_one_within_their_group(optimizer, out):
     assert sorted(node.result.dims for node in updates) == [(3,), (3, 4), (9, 5), (19,)]
     batches = [labelled() for _ in range(3)]
     assert_trains_as_eager(trainexport.load(out, backend="onnx"), model, eager, batches, cross_entropy)
+
+
+def test_a_huge_gradient_overflows_no_sooner_than_in_eager(out):
+    model, x = nn.Linear(1, 1, bias=False), torch.ones(2, 1)
+    trainexport.build(
+        model, out, (x,), loss=lambda found, y: (found * y).mean(), target=x, optimizer="adamw", onnx=True
+    )
+    trainer, (model, optimizer) = trainexport.load(out, backend="onnx"), twin(model)
+    for size in (1.0, 1e20, 1.0):
+        trainer.step(x, x * size)
+        model.weight.grad = torch.full((1, 1), size)
+        optimizer.step()
+    assert_close("the weight", trainer.state_dict()["weight"], model.weight, 1e-6, 0)

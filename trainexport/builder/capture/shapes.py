@@ -101,7 +101,9 @@ def with_target_axes(batch: Batch, axes: Axes) -> Axes:
     depth = None if any(axis for _, axis in axes) else 1
     followers = [(key, axis) for key in keys for axis in range(batch.tensors[key].dim())[:depth]]
     wanted = [(key, axis) for key, axis in followers if axis == 0 or batch.tensors[key].shape[axis] > 1]
-    return axes | {(key, axis): Axis(f"{key}/{axis}") for key, axis in wanted}
+    rows = {len(batch.tensors[key]): each for (key, axis), each in reversed(axes.items()) if axis == 0}
+    tied = {(key, 0): rows[size] for key, axis in wanted if axis == 0 and (size := len(batch.tensors[key])) in rows}
+    return axes | {(key, axis): Axis(f"{key}/{axis}") for key, axis in wanted} | tied
 
 
 def widened(tensors: Tensors, axes: Axes) -> Tensors:

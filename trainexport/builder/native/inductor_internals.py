@@ -80,5 +80,7 @@ def compile_package(module: torch.fx.GraphModule, fakes: Sequence[torch.Tensor],
         package_aoti(str(whole), files)  # type: ignore[arg-type]
         with zipfile.ZipFile(whole) as source, zipfile.ZipFile(path, "w") as kept:
             for name in source.namelist():
-                if not name.endswith((".cpp", ".cu", ".o", "_flags.json")):
+                if name.endswith("wrapper.cpp"):  # torch 2.11 finds the metadata by this file's name
+                    kept.writestr(zipfile.ZipInfo(name), "")
+                elif not name.endswith((".cpp", ".cu", ".o", "_flags.json")):
                     kept.writestr(zipfile.ZipInfo(name), source.read(name))

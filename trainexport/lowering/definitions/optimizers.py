@@ -3,6 +3,8 @@
 Each takes the parameter, its gradient, the optimizer's tensors for it, and then scalars: ``step`` (int64,
 1 for the first update), ``lr`` and ``momentum`` (float64; Adam's first beta is its momentum). It returns
 the new parameter, followed by the new value of each optimizer tensor that it was given.
+
+A square is weighted before its second factor, as in torch, so that it overflows no sooner than there.
 """
 
 import torch
@@ -72,7 +74,7 @@ def adam(
         param, 1 - lr * weight_decay, 1 - momentum, eps * root, lr * root / (1 - momentum**count)
     )
     exp_avg = _towards(exp_avg, grad, weight)
-    second = exp_avg_sq = exp_avg_sq * beta2 + grad * grad * (1 - beta2)
+    second = exp_avg_sq = exp_avg_sq * beta2 + grad * (1 - beta2) * grad
     if max_exp_avg_sq is not None:
         second = max_exp_avg_sq = torch.maximum(max_exp_avg_sq, exp_avg_sq)
     if decoupled_weight_decay and weight_decay:
@@ -96,9 +98,9 @@ def adadelta(
 ) -> list[Tensor]:  # fmt: skip
     grad = _descent(param, grad, weight_decay, maximize)
     (lr,) = _coefficients(param, lr)
-    square_avg = square_avg * rho + grad * grad * (1 - rho)
+    square_avg = square_avg * rho + grad * (1 - rho) * grad
     delta = (acc_delta + eps).sqrt() / (square_avg + eps).sqrt() * grad
-    return [param - delta * lr, square_avg, acc_delta * rho + delta * delta * (1 - rho)]
+    return [param - delta * lr, square_avg, acc_delta * rho + delta * (1 - rho) * delta]
 
 
 def adamax(
@@ -125,7 +127,7 @@ def nadam(
         param, 1 - lr * weight_decay, 1 - momentum, 1 - beta2**count,
         lr * (1 - now) / (1 - product), lr * following / (1 - product * following),
     )  # fmt: skip
-    exp_avg, exp_avg_sq = _towards(exp_avg, grad, weight), exp_avg_sq * beta2 + grad * grad * (1 - beta2)
+    exp_avg, exp_avg_sq = _towards(exp_avg, grad, weight), exp_avg_sq * beta2 + grad * (1 - beta2) * grad
     param = param * kept if decoupled_weight_decay and weight_decay else param
     change = (grad * of_grad + exp_avg * of_average) / ((exp_avg_sq / correction).sqrt() + eps)
     return [param - change, exp_avg, exp_avg_sq, mu_product]
@@ -143,7 +145,7 @@ def radam(
     rectifier = (correction * (length - 4) * (length - 2) * limit / ((limit - 4) * (limit - 2) * length)).sqrt()
     size = lr / (1 - momentum**count) * rectifier.masked_fill(length <= 5, 1.0)
     kept, weight, size = _coefficients(param, 1 - lr * weight_decay, 1 - momentum, size)
-    exp_avg, exp_avg_sq = _towards(exp_avg, grad, weight), exp_avg_sq * beta2 + grad * grad * (1 - beta2)
+    exp_avg, exp_avg_sq = _towards(exp_avg, grad, weight), exp_avg_sq * beta2 + grad * (1 - beta2) * grad
     param = param * kept if decoupled_weight_decay and weight_decay else param
     return [param - exp_avg * size / (exp_avg_sq.sqrt() + eps).masked_fill(length <= 5, 1.0), exp_avg, exp_avg_sq]
 
@@ -155,7 +157,7 @@ def rmsprop(
     """It is centred if it has a ``grad_avg``."""
     grad = _descent(param, grad, weight_decay, maximize)
     lr, momentum = _coefficients(param, lr, momentum)
-    variance = square_avg = square_avg * alpha + grad * grad * (1 - alpha)
+    variance = square_avg = square_avg * alpha + grad * (1 - alpha) * grad
     if grad_avg is not None:
         grad_avg = _towards(grad_avg, grad, 1 - alpha)
         variance = square_avg - grad_avg * grad_avg
