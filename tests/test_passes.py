@@ -8,8 +8,10 @@ import torch.nn.functional as F
 from msgspec.structs import replace
 from torch import nn
 
-from cases.oracle import assert_close
+import trainexport
+from cases.oracle import assert_close, assert_trains_as_eager
 from trainexport.artifact import edit
+from trainexport.artifact.graph import Output
 from trainexport.builder.capture import shapes
 from trainexport.builder.capture.batch import Batch
 from trainexport.builder.capture.encode import Constants
@@ -18,10 +20,18 @@ from trainexport.builder.capture.model import Model
 from trainexport.builder.capture.task import Task
 from trainexport.builder.capture.trace import trace
 from trainexport.builder.rewrites import fuse_loss_gradient, pool_before_relu, recognise_gelu
-from trainexport.lowering import aliasing, chunked_loss, interpreter
+from trainexport.lowering import (
+    aliasing,
+    chunked_loss,
+    chunked_loss_kernel,
+    interpreter,
+    onednn_products,
+    torch_internals,
+)
 from trainexport.lowering.channels_last import channels_last
 from trainexport.lowering.compiler_forms import compiler_forms
 from trainexport.lowering.reuse import reuse_operands
+from trainexport.lowering.row_blocks import keep_rows_on_threads
 from trainexport.lowering.short_attention import keep_short_attention
 from trainexport.lowering.tied_embedding import add_rows_directly
 
@@ -125,7 +135,7 @@ def test_the_loss_in_chunks(bias, monkeypatch):
     monkeypatch.setattr(chunked_loss, "CHUNK_BYTES", 1)  # three chunks, the last one shorter
     assert "nll_loss_backward" not in operators_after([fuse_loss_gradient], *language_model(bias, scale=3))
     left = operators_after([fuse_loss_gradient, chunked_loss.chunk_loss], *language_model(bias))
-    assert "linear_cross_entropy" in left and not {"mm", "addmm", "_log_softmax"} & set(left)
+    assert chunked_loss_kernel.linear_cross_entropy.__name__ in left and not {"mm", "addmm", "_log_softmax"} & set(left)
     assert "whole_linear_cross_entropy" in operators_after(
         [fuse_loss_gradient, chunked_loss.chunk_loss, compiler_forms], *language_model(bias)
     )
@@ -151,6 +161,70 @@ def test_short_attention_keeps_its_weights(length, kind):
     left = operators_after([keep_short_attention, compiler_forms], model, torch.randn(3, length, 4), y)
     assert ("short_attention_backward" in left, "attention_backward" in left) == (length == 5, length > 5)
     assert "product_then_bias" in left
+
+
+def wide_layers(batch):
+    """One weight is used transposed, with a bias, and the other as it is stored."""
+
+    def function(x, y, first, second):
+        return F.mse_loss(first(x).tanh() @ second.weight, y)
+
+    model = Net(function, first=nn.Linear(200, 192), second=nn.Linear(200, 192, bias=False))
+    return model, torch.randn(batch, 200), torch.randn(batch, 200)
+
+
+@pytest.mark.parametrize(("batch", "threads", "applies"), [(5, 2, True), (5, 3, True), (70, 2, True), (5, 5, False)])
+def test_threads_keep_their_rows_of_a_weight(batch, threads, applies):
+    def each(graph):
+        weights = [port for port in graph.inputs if port.key.endswith("weight")]
+        written = tuple(Output("state", port.key, port.value.name) for port in weights)
+        after = keep_rows_on_threads(replace(graph, outputs=graph.outputs + written), threads)
+        return replace(after, outputs=graph.outputs)
+
+    left = operators_after([each], *wide_layers(batch))
+    forms = {"blocks_of_outputs", "blocks_of_terms", "blocks_of_gradient"}
+    assert {*left} & {*forms, "mm", "addmm"} == (forms if applies else {"mm", "addmm"})
+
+
+@pytest.fixture
+def onednn_everywhere(monkeypatch):
+    """Every product goes to oneDNN, whatever its size and the processor. The list gains an item for each."""
+    if not torch.backends.mkldnn.is_available():
+        pytest.skip("needs oneDNN")
+    calls, product = [], torch_internals.onednn_product
+    monkeypatch.setattr(torch_internals, "onednn_product", lambda *pair: calls.append(None) or product(*pair))
+    for name, value in {"onednn_is_faster": lambda: True, "MIN_WORK": 1, "MIN_MATRIX": 1}.items():
+        monkeypatch.setattr(onednn_products, name, value)
+    return calls
+
+
+@pytest.fixture
+def two_threads():
+    before = torch.get_num_threads()
+    torch.set_num_threads(2)
+    yield
+    torch.set_num_threads(before)
+
+
+@pytest.mark.parametrize("backend", ["fx", pytest.param("native", marks=pytest.mark.slow)])
+def test_both_forms_of_product_train_as_eager_at_any_batch_size(backend, out, onednn_everywhere, two_threads):
+    def function(x, y, first, second, odd):
+        return F.mse_loss(odd(first(x).tanh() @ second.weight), y)
+
+    layers = {"first": nn.Linear(200, 192), "second": nn.Linear(200, 192, bias=False), "odd": nn.Linear(200, 37)}
+    model, batches = Net(function, **layers), [(torch.randn(n, 200), torch.randn(n, 37)) for n in (6, 1, 2, 65, 300)]
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1, momentum=0.9)
+    trainexport.build(model, out, batches[0], optimizer=optimizer, native=backend == "native")
+    assert_trains_as_eager(trainexport.load(out, backend=backend), model, optimizer, batches)
+    assert onednn_everywhere
+
+
+def test_large_products_on_onednn(onednn_everywhere):
+    left = operators_after([onednn_products.use_onednn], *wide_layers(9))
+    assert left.count("large_product") == len(onednn_everywhere) == 5 and not {"mm", "addmm"} & set(left)
+    onednn_everywhere.clear()
+    operators_after([fuse_loss_gradient, chunked_loss.chunk_loss], *language_model(True))
+    assert len(onednn_everywhere) == 2
 
 
 def test_only_dead_operands_are_written_over():

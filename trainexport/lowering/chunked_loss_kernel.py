@@ -7,6 +7,7 @@ from torch import Tensor
 
 from trainexport.lowering import operators
 from trainexport.lowering.chunked_loss import chunk_rows
+from trainexport.lowering.onednn_products import large_product
 
 
 def linear_cross_entropy(
@@ -20,12 +21,10 @@ def linear_cross_entropy(
     picked, step = hidden.new_empty(rows, 1), chunk_rows(rows, classes * hidden.element_size())
     shapes = {"hidden": hidden.shape, "weight": weight.shape, "transposed": weight.shape[::-1], "bias": (1, classes)}
     found = {kind: (hidden.new_empty if rows else hidden.new_zeros)(shapes[kind]) for kind in wanted}
-    scratch = hidden.new_empty(min(step, rows), classes)
     for start in range(0, rows, step):
         length = min(step, rows - start)
         part, label, share = (each.narrow(0, start, length) for each in (hidden, labels, shares))
-        logits = scratch.narrow(0, 0, length)
-        torch.mm(part, weight, out=logits) if bias is None else torch.addmm(bias, part, weight, out=logits)
+        logits = large_product(part, weight, bias)
         logits.sub_(logits.amax(1, keepdim=True))
         own = logits.gather(1, label)
         total = logits.exp_().sum(1, keepdim=True)
@@ -34,10 +33,11 @@ def linear_cross_entropy(
         grad, scale = logits.scatter_add_(1, label, -total), share / total
         for kind, result in found.items():
             if kind == "hidden":
-                torch.mm(grad, weight.t(), out=result.narrow(0, start, length)).mul_(scale)
+                torch.mul(large_product(grad, weight.t()), scale, out=result.narrow(0, start, length))
             else:
                 scaled = scale if kind == "bias" else part * scale
                 result.addmm_(*((grad.t(), scaled) if kind == "transposed" else (scaled.t(), grad)), beta=min(start, 1))
+        del logits, grad  # before the next chunk's are made
     return picked.masked_fill_(~counted, 0.0).sum() / count, *(found[kind] for kind in wanted)
 
 

@@ -12,6 +12,7 @@ from torch import Tensor
 from trainexport.artifact import edit
 from trainexport.artifact.graph import Graph, Node, Value
 from trainexport.lowering import chunked_loss, operators, tiling
+from trainexport.lowering.onednn_products import large_product
 
 _TINY_MATRIX, _SHORT_SIDE = 512, 128  # elements
 _LINEAR = 2 * math.sqrt(2 / math.pi)
@@ -86,7 +87,7 @@ def whole_linear_cross_entropy(
     hidden: Tensor, weight: Tensor, bias: Tensor | None, target: Tensor, ignore_index: int, wanted: Sequence[str]
 ) -> tuple[Tensor, ...]:
     """In one piece, as a functional graph cannot add to a gradient in place. It takes one exponential, not two."""
-    logits = hidden @ weight if bias is None else torch.addmm(bias, hidden, weight)
+    logits = large_product(hidden, weight, bias)
     counted, top = (target != ignore_index).unsqueeze(1), logits.amax(1, keepdim=True)
     labels, count, weights = target * counted.squeeze(1), counted.sum(), (logits - top).exp()
     # Computed apart, so that nothing reads the logits after their exponentials could take their place.
@@ -95,8 +96,11 @@ def whole_linear_cross_entropy(
     loss = torch.where(counted, total.log() + (top - own), 0.0).sum() / count
     grad, scale = weights.scatter_add(1, labels.unsqueeze(1), -total), counted / (count.clamp(min=1) * total)
     scaled = hidden * scale
-    gradients = {"hidden": grad @ weight.t() * scale, "weight": scaled.t() @ grad, "transposed": grad.t() @ scaled}
-    return loss, *(scale.t() @ grad if kind == "bias" else gradients[kind] for kind in wanted)
+    factors = {"weight": (scaled.t(), grad), "transposed": (grad.t(), scaled), "bias": (scale.t(), grad)}
+    return loss, *(
+        large_product(grad, weight.t()) * scale if kind == "hidden" else large_product(*factors[kind])
+        for kind in wanted
+    )
 
 
 def product(self: Tensor, mat2: Tensor) -> Tensor:

@@ -14,8 +14,10 @@ from trainexport.lowering.compiler_forms import compiler_forms
 from trainexport.lowering.dense_operands import dense_operands
 from trainexport.lowering.hoisting import hoist
 from trainexport.lowering.host_reads import gather_host_reads
+from trainexport.lowering.onednn_products import use_onednn
 from trainexport.lowering.raise_early import raise_early
 from trainexport.lowering.reuse import reuse_operands
+from trainexport.lowering.row_blocks import keep_rows_on_threads
 from trainexport.lowering.short_attention import keep_short_attention
 from trainexport.lowering.tied_embedding import add_rows_directly
 from trainexport.lowering.writes import plan_writes
@@ -31,7 +33,8 @@ def for_compiler(graph: Graph, device: torch.device) -> Graph:
     """What the native path hands to Inductor."""
     if device.type != "cpu":
         return aliasing.own_outputs(for_device(graph, device))
-    return aliasing.own_outputs(compiler_forms(chunk_loss(for_device(keep_short_attention(graph), device))))
+    graph = chunk_loss(for_device(keep_short_attention(graph), device))
+    return aliasing.own_outputs(compiler_forms(_with_best_products(graph)))
 
 
 def for_fx(
@@ -40,7 +43,7 @@ def for_fx(
     """A function of the graph's arguments that updates ``state`` in place and returns the other outputs."""
     graph = chunk_loss(for_device(graph, device))
     if device.type == "cpu":
-        graph = raise_early(graph)
+        graph = raise_early(_with_best_products(graph))
     graph = aliasing.own_outputs(graph, shared=_independent_of_inputs(graph))
     owner, namer = aliasing.owners(graph.nodes), edit.Namer(edit.names_in(graph))
     graph, bound = hoist(graph, state, device)
@@ -51,6 +54,10 @@ def for_fx(
         results |= {("fault", "fault"): fault} if fault else {}
     arguments = [port.value for port in graph.arguments()]
     return codegen.generate(arguments, blocks, list(results.values()), bound, device)
+
+
+def _with_best_products(graph: Graph) -> Graph:
+    return use_onednn(keep_rows_on_threads(graph, torch.get_num_threads()))
 
 
 def _independent_of_inputs(graph: Graph) -> set[str]:

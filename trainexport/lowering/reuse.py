@@ -10,6 +10,7 @@ _IN_PLACE = frozenset(("add", "sub", "mul", "div", "relu", "tanh", "sigmoid", "e
 _FRESH = _IN_PLACE | {
     "mm", "addmm", "bmm", "convolution", "convolution_backward", "_native_batch_norm_legit_functional",
     "native_layer_norm_backward", "native_dropout_backward", "linear_cross_entropy", "cat",
+    "large_product", "blocks_of_outputs", "blocks_of_terms", "blocks_of_gradient",
 }  # fmt: skip
 _WHOLE_VIEWS = ("aten.reshape.default", "aten.t.default", "aten.transpose.int")
 

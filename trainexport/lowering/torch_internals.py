@@ -32,6 +32,16 @@ def kernels_only() -> Any:
     return _C._ExcludeDispatchKeyGuard(_ABOVE_KERNELS)
 
 
+def onednn_product(left: torch.Tensor, right: torch.Tensor) -> torch.Tensor:
+    result: torch.Tensor = torch.ops.mkldnn._linear_pointwise.default(left, right.t(), None, "none", [], "")
+    return result
+
+
+def likely_size(size: Any) -> int:
+    """The size or, while a compiler traces, the example's. It assumes nothing, so it may decide only about speed."""
+    return size if isinstance(size, int) else int(size.node.hint or 0)
+
+
 def schema_of(overload: Any) -> Schema:
     return overload._schema
 

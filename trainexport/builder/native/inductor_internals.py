@@ -12,6 +12,9 @@ from unittest import mock
 import torch
 import torch._inductor
 from torch._inductor.codegen.cpp import CppKernel
+from torch._inductor.ir import ExternKernel, TensorBox
+from torch._inductor.lowering import lowerings
+from torch._inductor.mkldnn_ir import LinearUnary
 from torch._inductor.package import package_aoti
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils._pytree import tree_leaves
@@ -42,6 +45,18 @@ def _small_loops_serial() -> Iterator[None]:
 
     with mock.patch.object(CppKernel, "decide_parallel_depth", decide):
         yield
+
+
+def _onednn_on_any_weight() -> Any:
+    """Inductor's own lowering is for frozen, packed weights. The kernel takes any, transposed or not."""
+
+    def lower(left: Any, right: Any, bias: None, *rest: Any) -> Any:
+        left = ExternKernel.require_contiguous(ExternKernel.realize_input(left))
+        with mock.patch.object(LinearUnary, "require_contiguous", ExternKernel.require_stride1):
+            return TensorBox.create(LinearUnary.create(left, right, bias, *rest))
+
+    present = torch.backends.mkldnn.is_available()
+    return mock.patch.dict(lowerings, {torch.ops.mkldnn._linear_pointwise.default: lower} if present else {})
 
 
 def _share_scalars(graph: torch.fx.Graph) -> None:
@@ -75,7 +90,8 @@ def compile_package(module: torch.fx.GraphModule, fakes: Sequence[torch.Tensor],
     """Write an AOTInductor package, less its C++ sources: they hold this machine's paths and are not loaded."""
     with tempfile.TemporaryDirectory() as scratch, torch.no_grad(), _small_loops_serial(), warnings.catch_warnings():
         warnings.simplefilter("ignore", FutureWarning)  # torch's, about its own code
-        files = torch._inductor.aot_compile(module, tuple(fakes), options=_OPTIONS | _EAGER_ROUNDING)
+        with _onednn_on_any_weight():
+            files = torch._inductor.aot_compile(module, tuple(fakes), options=_OPTIONS | _EAGER_ROUNDING)
         whole = Path(scratch, "model.pt2")
         package_aoti(str(whole), files)  # type: ignore[arg-type]
         with zipfile.ZipFile(whole) as source, zipfile.ZipFile(path, "w") as kept:
