@@ -27,7 +27,9 @@ def make(name, exact=True):
     return model, batches[0], shapes, batches[1:]
 
 
-def compare(path, model, batches, backend="fx", ties=False):
+def compare(path, model, batches, backend="fx"):
+    """The convolutional networks meet near ties, and the processor decides in which step."""
+    ties = model.config.model_type in ("resnet", "mobilenet_v2") and model.dtype == torch.float32
     optimizer = torch.optim.AdamW(model.parameters(), lr=1e-3)
     assert_trains_as_eager(trainexport.load(path, backend=backend), model, optimizer, batches, ties=ties)
 
@@ -74,7 +76,7 @@ print(float(trainexport.load(sys.argv[1]).step(**torch.load(sys.argv[2])).loss))
 def test_on_onnx(name, out):
     model, example, shapes, batches = make(name, exact=False)
     trainexport.build(model, out, kwargs=example, optimizer="adamw", dynamic_shapes=shapes, onnx=True)
-    compare(out, model, batches, "onnx", ties=name == "mobilenet_v2")
+    compare(out, model, batches, "onnx")
 
 
 @pytest.mark.slow
