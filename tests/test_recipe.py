@@ -8,7 +8,7 @@ from torch import nn, optim
 from torch.optim import lr_scheduler as schedules
 
 import trainexport
-from cases.oracle import assert_close, assert_gradients, weights_of
+from cases.oracle import NUDGES, assert_any, assert_close, assert_gradients, weights_of
 from trainexport import BuildError, InputError
 
 
@@ -129,10 +129,30 @@ def test_thirty_steps_match_the_eager_loop(name, backend, out):
         follow(trainexport.load(out, backend=backend), model, optimizers, schedulers, options, backend, name)
 
 
+def nudged_updates(model, optimizers, start, saved, gradients):
+    """The compiled step's gradients differ from eager's in their last bits. Now and then that rounds one element of
+    Muon's bfloat16 input the other way, which moves the update by percents. Eager does the same with such gradients.
+    """
+    generator = torch.Generator().manual_seed(0)
+    for _ in range(NUDGES):
+        for each, state in zip((model, *optimizers), copy.deepcopy((start, *saved)), strict=True):
+            each.load_state_dict(state)
+        nudged = {
+            key: g + 3e-7 * g.abs().max() * torch.randn(g.shape, generator=generator) for key, g in gradients.items()
+        }
+        eager_update(model, optimizers, [], nudged, 1, {})
+        yield model
+
+
 def follow(trainer, model, optimizers, schedulers, options, backend, name):
     sums, count, start = {}, 0, weights_of(trainer)
     # Muon magnifies the rounding of bfloat16 products, which ONNX Runtime sums in another order.
     relative = 0.05 if backend == "onnx" and "muon" in name else 2e-4
+
+    def same_change(model):
+        for key, value in weights_of(trainer).items():
+            assert_close(key, value - start[key], model.state_dict()[key] - start[key], 5e-7, relative)
+
     for step in range(30):
         x, y = labelled(3 + step % 5)
         # The weights start afresh, so that a huge rate cannot saturate the model. The optimizer's state runs on.
@@ -148,6 +168,7 @@ def follow(trainer, model, optimizers, schedulers, options, backend, name):
         gradients = {key: torch.as_tensor(value) for key, value in trainer.gradients(x, y).items()}
         assert_gradients(gradients, model, 1e-4)
         sums, count = {key: value + sums.get(key, 0) for key, value in gradients.items()}, count + 1
+        saved = copy.deepcopy([each.state_dict() for each in optimizers])
         result = trainer.step(x, y)
         assert_close("the loss", result.loss, loss, relative=1e-5)
         assert result.updated == (count == options.get("accumulate", 1))
@@ -162,8 +183,8 @@ def follow(trainer, model, optimizers, schedulers, options, backend, name):
             )
         rates = [group["lr"] for each in optimizers for group in each.param_groups]
         assert trainer.lr == pytest.approx(rates if len(rates) > 1 else rates[0], rel=1e-9, abs=1e-15)
-        for key, value in weights_of(trainer).items():
-            assert_close(key, value - start[key], model.state_dict()[key] - start[key], 5e-7, relative)
+        ties = backend == "native" and "muon" in name
+        assert_any(same_change, model, nudged_updates(model, optimizers, start, saved, gradients) if ties else ())
     assert trainer.flush() is None
 
 

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from trainexport.artifact.graph import Node
-from trainexport.builder.onnx.emitter import Emitter, Length, Tensor, Untranslatable, computed, text
+from trainexport.builder.onnx.emitter import Emitter, Length, Tensor, Untranslatable, computed, held_as, text
 from trainexport.builder.onnx.rules.registry import translates
 
 _END = 2**63 - 1
@@ -36,7 +36,8 @@ def reshape(e: Emitter, x: Tensor, *shape: Any) -> Any:
     if (summed := _made_by(x, "aten.sum.dim_IntList")) and summed.args.get("keepdim") and x.rank:
         axes: Any = summed.args["dim"]
         kept = tuple(size for axis, size in enumerate(x.shape) if axis not in {each % x.rank for each in axes or ()})
-        if axes and kept == e.out.shape:  # as in a bias's gradient
+        # As in a bias's gradient. A 16-bit sum must keep the rounding that follows it.
+        if axes and kept == e.out.shape and held_as(x.dtype) == x.dtype:
             return e.ReduceSum(
                 e.cast(e.tensors[summed.ref("self")]), e.ints(sorted(n % x.rank for n in axes)), keepdims=0
             )
