@@ -1,6 +1,8 @@
 import os
 import random
 import signal
+import subprocess
+import sys
 import threading
 import time
 
@@ -106,6 +108,24 @@ def test_a_write_that_runs_out_of_room_keeps_the_old_checkpoint(small, tmp_path)
     before = snapshot(trainexport.load(small, seed=3), tmp_path)
     assert "What was there before is unchanged" in python(FULL_DISK, small, tmp_path / "snapshot")
     assert [path.read_bytes() for path in tmp_path.iterdir()] == [before]
+
+
+def test_a_small_step_leaves_a_new_thread_its_cores(small):
+    script = """
+import sys, threading, torch, trainexport
+trainer, batch = trainexport.load(sys.argv[1]), (torch.randn(6, 5), torch.randint(3, (6,)))
+def work():
+    trainer.step(*batch)
+    print(torch.get_num_threads())
+for _ in range(4):
+    work()
+thread = threading.Thread(target=work)
+thread.start()
+thread.join()
+"""
+    environment = os.environ | {"OMP_NUM_THREADS": "2"}
+    counts = subprocess.check_output([sys.executable, "-c", script, small], env=environment, text=True).split()
+    assert counts == [counts[0]] * 5
 
 
 def test_each_trainer_owns_its_random_stream(small):

@@ -11,7 +11,7 @@ from torch import nn
 import trainexport
 from cases.oracle import assert_close, assert_trains_as_eager
 from trainexport.artifact import edit
-from trainexport.artifact.graph import Output
+from trainexport.artifact.reader import Artifact
 from trainexport.builder.capture import shapes
 from trainexport.builder.capture.batch import Batch
 from trainexport.builder.capture.encode import Constants
@@ -175,13 +175,7 @@ def wide_layers(batch):
 
 @pytest.mark.parametrize(("batch", "threads", "applies"), [(5, 2, True), (5, 3, True), (70, 2, True), (5, 5, False)])
 def test_threads_keep_their_rows_of_a_weight(batch, threads, applies):
-    def each(graph):
-        weights = [port for port in graph.inputs if port.key.endswith("weight")]
-        written = tuple(Output("state", port.key, port.value.name) for port in weights)
-        after = keep_rows_on_threads(replace(graph, outputs=graph.outputs + written), threads)
-        return replace(after, outputs=graph.outputs)
-
-    left = operators_after([each], *wide_layers(batch))
+    left = operators_after([lambda graph: keep_rows_on_threads(graph, threads)], *wide_layers(batch))
     forms = {"blocks_of_outputs", "blocks_of_terms", "blocks_of_gradient"}
     assert {*left} & {*forms, "mm", "addmm"} == (forms if applies else {"mm", "addmm"})
 
@@ -217,6 +211,18 @@ def test_both_forms_of_product_train_as_eager_at_any_batch_size(backend, out, on
     trainexport.build(model, out, batches[0], optimizer=optimizer, native=backend == "native")
     assert_trains_as_eager(trainexport.load(out, backend=backend), model, optimizer, batches)
     assert onednn_everywhere
+
+
+def test_gradients_round_as_the_step_does_on_wide_layers(out, two_threads):
+    """Muon magnifies a last bit, so the build's check would refuse if the graphs took different forms."""
+    model = nn.Sequential(nn.Linear(256, 512, bias=False), nn.Tanh(), nn.Linear(512, 256, bias=False))
+    x, y = torch.randn(32, 256), torch.randn(32, 256)
+    optimizer = torch.optim.Muon(model.parameters(), lr=0.02)
+    trainexport.build(model, out, (x,), loss="mse", target=y, optimizer=optimizer)
+    artifact = Artifact(out)
+    for name in ("step", "gradients"):
+        graph = artifact.graph(name)
+        assert keep_rows_on_threads(graph, 2) != graph
 
 
 def test_large_products_on_onednn(onednn_everywhere):

@@ -48,16 +48,18 @@ _GRADIENT = operators.kernel(blocks_of_gradient)
 
 
 def keep_rows_on_threads(graph: Graph, threads: int) -> Graph:
-    """Any thread count gives the right result later. This one gives the speed."""
-    written = {port.key for port in graph.outputs if port.role == "state"}
+    """Any thread count gives the right result later. This one gives the speed.
+
+    Every graph with a backward pass gets the same forms, so that ``gradients`` rounds as ``step`` does.
+    """
     weights = {
         port.value.name: port.value.dims
         for port in graph.inputs
-        if port.role == "state" and port.key in written and len(port.value.dims) == 2
+        if port.role == "state" and len(port.value.dims) == 2
         if _MIN_ELEMENTS <= port.value.size({}) <= _MAX_ELEMENTS
         if (rows := int(port.value.dims[0])) % threads == 0 and rows >= _MIN_ROWS * threads
     }
-    if not weights or not 1 < threads <= _MAX_BLOCKS:
+    if not weights or not 1 < threads <= _MAX_BLOCKS or all(node.phase != "backward" for node in graph.nodes):
         return graph
     producers = graph.producers()
 

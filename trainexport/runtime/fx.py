@@ -37,7 +37,7 @@ def find_device(name: Any) -> torch.device:
 
 
 def on_threads(run: Run, small: bool) -> Run:
-    return threads.with_serial_blas(run, torch_internals.EXTENSION_FILE) if small else run
+    return threads.with_serial_blas(run, torch_internals.EXTENSION_FILE, torch.get_num_threads) if small else run
 
 
 def checked_graph(artifact: Artifact, entry: str) -> Graph:

@@ -21,12 +21,16 @@ def _blas_threads(library: str) -> Callable[[int], int] | None:
         return None
 
 
-def with_serial_blas(run: Run, library: str) -> Run:
-    """``library`` is the file that links to MKL, if anything does."""
+def with_serial_blas(run: Run, library: str, start_thread: Callable[[], object]) -> Run:
+    """``library`` is the file that links to MKL, if anything does.
+
+    torch copies MKL's count on its first use in a thread, and keeps it. ``start_thread`` makes that happen first.
+    """
     if (set_threads := _blas_threads(library)) is None:
         return run
 
     def serial(*tensors: Any) -> Sequence[Any]:
+        start_thread()
         before = set_threads(1)
         try:
             return run(*tensors)
