@@ -24,15 +24,24 @@ def by_depth(folder):
         model, batch = Classifier(*blocks, nn.Flatten(), nn.Linear(512, 10)), labelled(4, 8, 64)()
         started = time.perf_counter()
         trainexport.build(model, folder, batch, optimizer="adamw")
-        built = time.perf_counter()
-        trainexport.load(folder).step(*batch)
-        print(
-            f"{layers} layers: build {built - started:.1f} s, load and first step {time.perf_counter() - built:.2f} s"
-        )
+        print(f"{layers} layers: build {time.perf_counter() - started:.1f} s, ", end="", flush=True)
+        in_new_process(first_step, folder, batch)
+
+
+def in_new_process(function, folder, batch, *arguments, **environment):
+    """Away from what a build leaves in this one, which takes memory and slows the garbage collector."""
+    torch.save(batch, f"{folder}.batch")
+    command = [sys.executable, "-m", "benchmarks.scaling", function.__name__, folder, *arguments]
+    subprocess.run(command, env=os.environ | environment, check=True)
+
+
+def first_step(folder):
+    batch, started = torch.load(f"{folder}.batch"), time.perf_counter()
+    trainexport.load(folder).step(*batch)
+    print(f"load and first step {time.perf_counter() - started:.2f} s")
 
 
 def measure(folder, steps):
-    """In a process of its own."""
     batch, before = torch.load(f"{folder}.batch"), megabytes("VmRSS")
     trainer = trainexport.load(folder)
     loading = megabytes("VmHWM") - before
@@ -54,15 +63,13 @@ def memory(folder):
     for name, steps in {"mlp": 10_000, "cnn": 3, "gpt": 3, "distilgpt2": 2}.items():
         model, make_batch = WORKLOADS[name]()
         trainexport.build(model, folder, make_batch(), optimizer="adamw")
-        torch.save(make_batch(), f"{folder}.batch")
         print(f"{name}: ", end="", flush=True)
-        command = [sys.executable, "-m", "benchmarks.scaling", folder, str(steps)]
-        subprocess.run(command, env=os.environ | {"MALLOC_MMAP_THRESHOLD_": "65536"}, check=True)
+        in_new_process(measure, folder, make_batch(), str(steps), MALLOC_MMAP_THRESHOLD_="65536")
 
 
 if __name__ == "__main__":
     if sys.argv[1:]:
-        measure(*sys.argv[1:])
+        {"first_step": first_step, "measure": measure}[sys.argv[1]](*sys.argv[2:])
     else:
         with tempfile.TemporaryDirectory() as scratch:
             by_depth(f"{scratch}/artifact")
