@@ -1,5 +1,6 @@
 """What becomes of each hard model. ``python -m cases.survey`` prints the table of docs/hard-models.md."""
 
+import itertools
 import tempfile
 import warnings
 from concurrent.futures import ProcessPoolExecutor
@@ -15,6 +16,7 @@ from cases.oracle import assert_trains_as_eager
 DRAWS = {"checkpoint_dropout", "lstm_dropout", "gru_dropout", "transformer_dropout", "dropout", "rrelu"}
 ROUNDED = {"autocast_region", "autocast_with_no_grad", "no_grad_with_autocast"}
 ROUTES = ("module", "program", "reference", "onnx")
+STEPS = 10
 
 
 @dataclass
@@ -33,8 +35,9 @@ def fresh(name):
 
 def batches(name, make_batch):
     if name in DYNAMIC:
-        return [make_batch(seed, n=size) for seed, size in enumerate(sorted(DYNAMIC[name][1], key=lambda n: n == 1))]
-    return [make_batch(seed) for seed in range(4)]
+        sizes = sorted(itertools.islice(itertools.cycle(DYNAMIC[name][1]), STEPS), key=lambda n: n == 1)
+        return [make_batch(seed, n=size) for seed, size in enumerate(sizes)]
+    return [make_batch(seed) for seed in range(STEPS)]
 
 
 def build(name, route, out):
