@@ -21,11 +21,15 @@ from trainexport.errors import BuildError, first_line
 
 @dataclass
 class Probe:
-    """``listed`` has the parameters behind tensors that a custom Function got inside a list, with its name."""
+    """``listed`` has the parameters behind tensors that a custom Function got inside a list, with its name.
+
+    ``changed`` names, in words, each piece of Python-side state that was seen to change.
+    """
 
     outputs: Tensors = field(default_factory=dict)
     listed: dict[str, str] = field(default_factory=dict)
     warnings: list[str] = field(default_factory=list)
+    changed: list[str] = field(default_factory=list)
 
 
 def _generator_states(task: Task) -> list[Any]:

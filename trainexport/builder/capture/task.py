@@ -26,6 +26,10 @@ class Task:
         """Not a disabled autocast: that would keep the model's own regions from dropping their cached casts."""
         return torch.autocast("cpu", dtype=torch.bfloat16) if self.autocast else contextlib.nullcontext()
 
+    def restoring(self) -> contextlib.AbstractContextManager[None]:
+        """Undo the changes that calls make to the Python side of the model and the loss."""
+        return self.model.restoring()
+
     def output(self, tensors: Mapping[str, torch.Tensor]) -> Any:
         torch.clear_autocast_cache()
         args, kwargs, _ = self.batch.call(tensors)
