@@ -4,6 +4,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from trainexport.errors import ArtifactError, BuildError, BuildWarning, Error, InputError
+from trainexport.torch_versions import explaining_missing_names
 
 if TYPE_CHECKING:
     from trainexport.builder.build import build, build_stage
@@ -49,7 +50,8 @@ _HOMES = {
 def __getattr__(name: str) -> Any:
     if name not in _HOMES:
         raise AttributeError(f"module 'trainexport' has no attribute {name!r}")
-    return getattr(import_module(f"trainexport.{_HOMES[name]}"), name)
+    with explaining_missing_names(BuildError if name.startswith("build") else ArtifactError):
+        return getattr(import_module(f"trainexport.{_HOMES[name]}"), name)
 
 
 def __dir__() -> list[str]:

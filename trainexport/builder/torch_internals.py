@@ -104,7 +104,9 @@ def is_overload(target: Any) -> bool:
 
 def _compiling() -> Any:
     """Libraries skip their data-dependent shortcuts when ``torch.compiler.is_compiling()``."""
-    return mock.patch.object(torch.compiler, "_is_compiling_flag", True)
+    if hasattr(torch.compiler, "_compile_session_context"):
+        return torch.compiler._compile_session_context()
+    return mock.patch.object(torch.compiler, "_is_compiling_flag", True)  # torch 2.11
 
 
 @contextlib.contextmanager

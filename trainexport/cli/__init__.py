@@ -9,6 +9,7 @@ import typer
 import trainexport
 from trainexport.cli import add_onnx, build, compile, inspect, train, verify, weights
 from trainexport.cli.terminal import say
+from trainexport.torch_versions import explaining_missing_names
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 for _command in (build.build, train.train, inspect.inspect, verify.verify, compile.compile, weights.weights):
@@ -36,7 +37,8 @@ def main() -> None:
     with warnings.catch_warnings():
         warnings.showwarning = show
         try:
-            app(prog_name="trainexport")
+            with explaining_missing_names(trainexport.Error):
+                app(prog_name="trainexport")
         except trainexport.Error as error:
             say(f"Error: {error}")
             sys.exit(1)

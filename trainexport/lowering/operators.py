@@ -45,9 +45,23 @@ class Operator:
             return len(node.results) > 1
         return len(self.schema.returns) > 1 or str(self.schema.returns[0].real_type).startswith("List")
 
+    def under_own_names(self, args: dict[str, Any]) -> dict[str, Any]:
+        """A node's arguments as this torch calls them. Releases rename arguments, but never move them.
+
+        A graph lists them in the schema's order, so an unknown name in the place of a missing one is that argument.
+        """
+        if self.schema is None or args.keys() <= self.arguments.keys():
+            return args
+        renamed = {}
+        for stored, (own, declared) in zip(args, self.arguments.items(), strict=False):
+            is_missing = own not in args and not declared.has_default_value()
+            if is_missing and stored.isidentifier() and stored not in self.arguments:
+                renamed[stored] = own
+        return {renamed.get(name, name): value for name, value in args.items()}
+
     def split(self, args: dict[str, Any]) -> tuple[list[Any], dict[str, Any]]:
         """Named arguments as positional ones, as far as the schema allows, and the rest."""
-        rest, positional = dict(args), []
+        rest, positional = dict(self.under_own_names(args)), []
         for name, argument in self.arguments.items():
             if argument.kwarg_only or name not in rest:
                 break
@@ -105,13 +119,14 @@ def check_node(node: Node) -> None:
     if not is_allowed(node.op):
         raise ValueError(f"the operator {node.op!r} is unknown or not allowed")
     operator = resolve(node.op)
-    for name, value in node.args.items():
+    args = operator.under_own_names(node.args)
+    for name, value in args.items():
         if name not in operator.arguments:
             raise ValueError(f"{node.op} has no argument {name!r}")
         if not _fits(value, kind := str(operator.arguments[name].real_type)):
             raise ValueError(f"the argument {name!r} of {node.op} is not a valid {kind}")
     for name, argument in operator.arguments.items():
-        if name not in node.args and not argument.has_default_value():
+        if name not in args and not argument.has_default_value():
             raise ValueError(f"{node.op} lacks its argument {name!r}")
     returns: Any = operator.schema.returns if operator.schema else ()
     if not str(returns[0].real_type).startswith("List") and len(returns) != len(node.results):
