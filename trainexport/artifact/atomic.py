@@ -2,21 +2,28 @@
 
 import contextlib
 import ctypes
+import errno
 import os
 import shutil
 import sys
 from collections.abc import Iterator
 from pathlib import Path
 
+_CANNOT_SYNC = (errno.EINVAL, errno.ENOSYS, errno.ENOTSUP)
+
 
 def _sync(path: Path) -> None:
-    if os.name == "nt" and path.is_dir():
-        return
     descriptor = os.open(path, os.O_RDWR if os.name == "nt" else os.O_RDONLY)
     try:
         os.fsync(descriptor)
     finally:
         os.close(descriptor)
+
+
+def _sync_folder(folder: Path) -> None:
+    """Windows and many network or FUSE file systems refuse this. The files are whole without it."""
+    with contextlib.suppress(OSError):
+        _sync(folder)
 
 
 def _is_running(pid: int) -> bool:
@@ -29,15 +36,22 @@ def _is_running(pid: int) -> bool:
     return True
 
 
+def _remove_abandoned(folder: Path, prefix: str) -> None:
+    """Remove the scratch folders that killed writers left."""
+    with contextlib.suppress(PermissionError):  # a folder may take files and yet not be listed
+        for left in folder.iterdir():
+            pid = left.name.removeprefix(prefix).partition("-")[0]
+            if left.name.startswith(prefix) and pid.isdecimal() and not _is_running(int(pid)):
+                shutil.rmtree(left, ignore_errors=True)
+
+
 @contextlib.contextmanager
 def _scratch_beside(destination: Path) -> Iterator[Path]:
-    """A new folder on the destination's file system. Those that killed writers left there are removed."""
+    """A new folder on the destination's file system."""
     prefix = f".{destination.name[:100]}.partial-"
     destination.parent.mkdir(parents=True, exist_ok=True)
-    for left in destination.parent.iterdir() if os.name == "posix" else ():
-        pid = left.name.removeprefix(prefix).partition("-")[0]
-        if left.name.startswith(prefix) and pid.isdecimal() and not _is_running(int(pid)):
-            shutil.rmtree(left, ignore_errors=True)
+    if os.name == "posix":
+        _remove_abandoned(destination.parent, prefix)
     scratch = destination.with_name(f"{prefix}{os.getpid()}-{os.urandom(4).hex()}")
     scratch.mkdir()
     try:
@@ -48,8 +62,13 @@ def _scratch_beside(destination: Path) -> Iterator[Path]:
 
 def _settle(file: Path) -> None:
     """Flush a file, and give it the mode that the umask asks for (safetensors makes its files private)."""
-    file.chmod(file.parent.stat().st_mode & 0o666)
-    _sync(file)
+    with contextlib.suppress(OSError):  # FAT, SMB and mounted buckets have no modes
+        file.chmod(file.parent.stat().st_mode & 0o666)
+    try:
+        _sync(file)
+    except OSError as error:
+        if error.errno not in _CANNOT_SYNC:  # any other error means that the data may not have arrived
+            raise
 
 
 @contextlib.contextmanager
@@ -61,7 +80,7 @@ def replacing_file(destination: Path) -> Iterator[Path]:
         yield file
         _settle(file)
         file.replace(destination)
-        _sync(destination.parent)
+        _sync_folder(destination.parent)
 
 
 def _exchange(first: Path, second: Path) -> bool:
@@ -81,16 +100,18 @@ def replacing_folder(destination: Path) -> Iterator[Path]:
         folder.mkdir()
         yield folder
         for path in (*folder.rglob("*"), folder):
-            (_sync if path.is_dir() else _settle)(path)
+            (_sync_folder if path.is_dir() else _settle)(path)
         if not destination.exists():
             folder.rename(destination)
         elif not _exchange(folder, destination):
             # The old folder waits outside the scratch folder, where a kill between the renames cannot lose it.
-            old = destination.rename(scratch.with_name(scratch.name.replace(".partial-", ".previous-")))
+            old = scratch.with_name(scratch.name.replace(".partial-", ".previous-"))
             try:
+                destination.rename(old)
                 folder.rename(destination)
             except BaseException:
-                old.rename(destination)
+                if not destination.exists():
+                    old.rename(destination)
                 raise
             shutil.rmtree(old, ignore_errors=True)
-        _sync(destination.parent)
+        _sync_folder(destination.parent)

@@ -1,9 +1,11 @@
 """A checkpoint: one safetensors file with the state that training changes, and a header in its metadata."""
 
 import hashlib
+import os
+import shlex
 from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, BinaryIO, Literal
 
 import msgspec
 from safetensors import SafetensorError
@@ -16,6 +18,7 @@ from trainexport.errors import ArtifactError, InputError, first_line
 
 KEY = "trainexport"
 _UNSEALED = "0" * 64
+_OPENING_ATTEMPTS = 100
 
 
 class Header(Record, frozen=True):
@@ -33,15 +36,14 @@ def changing_keys(manifest: Manifest) -> list[str]:
     return [key for key, state in manifest.state.items() if state.written or state.role in ("optimizer", "random")]
 
 
-def _digest(path: Path, recorded: str) -> tuple[str, int]:
+def _digest(file: BinaryIO, recorded: str) -> tuple[str, int]:
     """The digest with zeros in place of the recorded one, and where that stands."""
-    with path.open("rb") as file:
-        start = file.read(8)
-        start += file.read(int.from_bytes(start, "little"))
-        at = max(start.find(recorded.encode(), start.find(b"sha256")), 0)
-        digest = hashlib.sha256(start[:at] + _UNSEALED.encode() + start[at + 64 :])
-        while chunk := file.read(1 << 20):
-            digest.update(chunk)
+    start = file.read(8)
+    start += file.read(int.from_bytes(start, "little"))
+    at = max(start.find(recorded.encode(), start.find(b"sha256")), 0)
+    digest = hashlib.sha256(start[:at] + _UNSEALED.encode() + start[at + 64 :])
+    while chunk := file.read(1 << 20):
+        digest.update(chunk)
     return digest.hexdigest(), at
 
 
@@ -75,8 +77,8 @@ def write(
 
     def sealed(file: Path) -> None:
         save(file, {KEY: header.decode()})
-        digest, at = _digest(file, _UNSEALED)
         with file.open("r+b") as opened:
+            digest, at = _digest(opened, _UNSEALED)
             opened.seek(at)
             opened.write(digest.encode())
 
@@ -95,17 +97,40 @@ def _read_header(file: TensorFile) -> Header:
         raise ArtifactError(f"{file.path} has a damaged header ({first_line(error)}).") from None
 
 
+def read_any(path: Path, framework: str) -> tuple[TensorFile, Header]:
+    """A checkpoint of any artifact, once it has proved to be whole. A run may replace it at any moment."""
+    if not path.is_file():
+        raise ArtifactError(f"{path} does not exist or is not a file.")
+    try:
+        for _ in range(_OPENING_ATTEMPTS):
+            with path.open("rb") as raw:
+                file = TensorFile(path, framework)  # safetensors opens by path only
+                if not os.path.samestat(os.fstat(raw.fileno()), path.stat()):
+                    continue  # a save came between the two openings
+                header = _read_header(file)
+                if _digest(raw, header.sha256)[0] != header.sha256:
+                    raise ArtifactError(f"{path} does not match its own checksum, so it was altered or damaged.")
+                return file, header
+    except OSError as error:
+        raise ArtifactError(f"Cannot read {path}: {first_line(error)}.") from None
+    raise ArtifactError(f"{path} was replaced each time that it was opened. Copy it, and read the copy.")
+
+
 def read(path: Path, manifest: Manifest, framework: str) -> tuple[TensorFile, Header]:
     """The file, once it has proved to be whole and to belong to this artifact."""
-    file = TensorFile(path, framework)
-    header = _read_header(file)
+    file, header = read_any(path, framework)
     if header.artifact != manifest.id:
         raise ArtifactError(
             f"{path} is a checkpoint of another artifact (id {header.artifact[:12]}, not {manifest.id[:12]}). "
-            "To carry weights over, write them with `trainexport weights` and use load_state_dict."
+            "If that was an earlier build of the same model, take its weights with "
+            f"`trainexport weights ARTIFACT --checkpoint {shlex.quote(str(path))} -o trained.safetensors`, "
+            "and pass those to load_state_dict."
         )
-    if _digest(path, header.sha256)[0] != header.sha256:
-        raise ArtifactError(f"{path} does not match its own checksum, so it was altered or damaged.")
+    expect_state(file, manifest)
+    return file, header
+
+
+def expect_state(file: TensorFile, manifest: Manifest) -> None:
+    """Raise ArtifactError unless the file has the tensors of a checkpoint of this artifact."""
     replaced = [key for key in file.keys if key in manifest.state and manifest.state[key].keys]
     file.expect({key: manifest.state[key] for key in (*changing_keys(manifest), *replaced)})
-    return file, header

@@ -1,14 +1,26 @@
 """The model's own state dict, from an artifact and a checkpoint, as a plain safetensors file."""
 
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from safetensors.numpy import save_file
 
 from trainexport.artifact import checkpoint
+from trainexport.artifact.graph import shape_text
 from trainexport.artifact.reader import Artifact
 from trainexport.artifact.tensors import TensorFile
-from trainexport.errors import ArtifactError, InputError
+from trainexport.errors import ArtifactError, InputError, some
+
+_TRAINING_STATE = ("optimizer/", "accumulation/", "random/")
+
+
+@dataclass(frozen=True)
+class Written:
+    """``assumed`` names the weights that came from the artifact although the checkpoint is of another build."""
+
+    count: int
+    assumed: list[str]
 
 
 def _is_checkpoint(path: Path) -> bool:
@@ -18,17 +30,57 @@ def _is_checkpoint(path: Path) -> bool:
         return False
 
 
-def write_weights(artifact: Artifact, trained: Path | None, out: Path) -> int:
-    """A tied tensor is written under each of its keys. Returns the number of keys."""
+def _differences(file: TensorFile, artifact: Artifact) -> list[str]:
+    """How the model's tensors in a checkpoint of another build differ from the artifact's."""
+    state = artifact.manifest.state
+    saved = [key for key in file.keys if not key.startswith(_TRAINING_STATE)]
+    found = []
+    if unknown := [key for key in saved if key not in state]:
+        found.append(f"the artifact has no {some(unknown)}")
+    if missing := [key for key, each in state.items() if each.keys and each.written and key not in saved]:
+        found.append(f"the artifact trains {some(missing)}, which the checkpoint lacks")
+    for key in (key for key in saved if key in state):
+        dtype, shape = file.type_of(key)
+        if (dtype, shape) != (state[key].dtype, state[key].shape):
+            found.append(
+                f"{key!r} is {dtype}{shape_text(shape)} in the checkpoint, "
+                f"and {state[key].dtype}{shape_text(state[key].shape)} in the artifact"
+            )
+            break
+    return found
+
+
+def _open_trained(path: Path, artifact: Artifact) -> tuple[TensorFile, bool]:
+    """A checkpoint of the artifact's model, and whether it is of another build."""
+    file, header = checkpoint.read_any(path, "numpy")
+    if header.artifact == artifact.manifest.id:
+        checkpoint.expect_state(file, artifact.manifest)
+        return file, False
+    if differences := _differences(file, artifact):
+        raise ArtifactError(
+            f"{path} is a checkpoint of another artifact, whose tensors differ from those of {artifact.path}: "
+            f"{'; '.join(differences)}. Build the model that was trained into a new folder, with the same "
+            "parameters frozen and any recipe, and name that folder instead."
+        )
+    return file, True
+
+
+def write_weights(artifact: Artifact, trained: Path | None, out: Path) -> Written:
+    """The checkpoint may be of another build of the same model. A tied tensor is written under each of its keys."""
     if _is_checkpoint(out):
         raise InputError(
             f"{out} is a checkpoint, and plain weights would lose its training state. Choose another path."
         )
-    files = [checkpoint.read(trained, artifact.manifest, "numpy")[0]] if trained else []
-    files.append(artifact.weights("numpy"))
-    homes = {key: file for file in reversed(files) for key in file.keys}
+    saved, rebuilt = _open_trained(trained, artifact) if trained else (None, False)
+    saved_keys, initial = set(saved.keys if saved else ()), artifact.weights("numpy")
     tensors: dict[str, Any] = {}
+    assumed: list[str] = []
     for key, state in artifact.manifest.state.items():
-        tensors |= dict.fromkeys(state.keys, homes[key].read(key) if state.keys else None)
+        if not state.keys:
+            continue
+        source = saved if saved and key in saved_keys else initial
+        tensors |= dict.fromkeys(state.keys, source.read(key))
+        if rebuilt and source is initial:
+            assumed += state.keys
     checkpoint.write_safetensors(out, lambda file: save_file(tensors, file, {"format": "pt"}))
-    return len(tensors)
+    return Written(len(tensors), assumed)

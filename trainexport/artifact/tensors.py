@@ -38,6 +38,11 @@ class TensorFile:
         self.metadata: dict[str, str] = self._file.metadata() or {}
         self.keys: list[str] = self._file.keys()
 
+    def type_of(self, key: str) -> tuple[str, tuple[int, ...]]:
+        """A tensor's dtype and shape."""
+        found = self._file.get_slice(key)
+        return DTYPES.get(found.get_dtype(), found.get_dtype()), tuple(found.get_shape())
+
     def expect(self, states: Mapping[str, State]) -> None:
         """Raise ArtifactError unless the file holds exactly these tensors."""
         keys = set(self.keys)
@@ -46,8 +51,7 @@ class TensorFile:
         if extra := keys - states.keys():
             raise ArtifactError(f"{self.path} holds tensors that the artifact does not have: {some(sorted(extra))}.")
         for key, state in states.items():
-            found = self._file.get_slice(key)
-            dtype, shape = DTYPES.get(found.get_dtype(), found.get_dtype()), tuple(found.get_shape())
+            dtype, shape = self.type_of(key)
             if (dtype, shape) != (state.dtype, state.shape):
                 raise ArtifactError(
                     f"{self.path}: expected {key!r} to be {state.dtype}{shape_text(state.shape)}, "
