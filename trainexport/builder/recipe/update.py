@@ -86,10 +86,12 @@ class _Update:
         """Write what the forward pass changed, and return whether the batch counts."""
         assert self.fault is not None
         accepted = self.fault == 0
+        # A skipped batch uses up its draws too: they may be why it was skipped.
+        self.write(accepted, {COUNTER: self.state[COUNTER] + 1})
         if self.settings.skip_nonfinite and self.grads:
             self.metrics["skipped"] = ~_all_finite(self.grads)
             accepted = accepted & ~self.metrics["skipped"]
-        self.write(accepted, self.pending | {COUNTER: self.state[COUNTER] + 1})
+        self.write(accepted, self.pending)
         return accepted
 
     def accumulate(self, when: Tensor) -> None:
