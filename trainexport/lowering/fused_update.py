@@ -1,6 +1,10 @@
-"""Optimizer nodes as calls of torch's fused, in-place kernels, many parameters at a time."""
+"""Optimizer nodes as calls of torch's fused, in-place kernels, many parameters at a time.
 
-from collections.abc import Mapping, Sequence
+The kernels here change nothing yet: each adds its call to a list of writes.
+"""
+
+import functools
+from collections.abc import Callable, Mapping, Sequence
 
 import msgspec
 import torch
@@ -9,6 +13,7 @@ from torch import Tensor
 from trainexport.artifact.graph import Argument, Node, Ref
 from trainexport.lowering import operators, torch_internals
 
+Writes = list[Callable[[], object]]  # calls of torch's own functions, with no Python in them
 # The scalars that the kernels take as Python numbers.
 HOST_SCALARS = ("lr", "momentum", "host_step")
 
@@ -21,25 +26,29 @@ def _in_layout(grads: Sequence[Tensor], params: Sequence[Tensor]) -> list[Tensor
 def fused_adam(
     param: Sequence[Tensor], grad: Sequence[Tensor], exp_avg: Sequence[Tensor], exp_avg_sq: Sequence[Tensor],
     max_exp_avg_sq: Sequence[Tensor] | None, step: Tensor, lr: Tensor, momentum: Tensor,
-    beta2: float, eps: float, weight_decay: float, decoupled_weight_decay: bool, maximize: bool,
+    beta2: float, eps: float, weight_decay: float, decoupled_weight_decay: bool, maximize: bool, writes: Writes,
 ) -> None:  # fmt: skip
     steps = [step if step.is_cpu else step.float()] * len(param)
-    (torch_internals.fused_adamw if decoupled_weight_decay else torch_internals.fused_adam)(
+    write = functools.partial(
+        torch_internals.fused_adamw if decoupled_weight_decay else torch_internals.fused_adam,
         param, _in_layout(grad, param), exp_avg, exp_avg_sq, max_exp_avg_sq or (), steps,
         lr=lr.item(), beta1=momentum.item(), beta2=beta2, weight_decay=weight_decay, eps=eps,
         amsgrad=max_exp_avg_sq is not None, maximize=maximize,
     )  # fmt: skip
+    writes.append(write)
 
 
 def fused_sgd(
     param: Sequence[Tensor], grad: Sequence[Tensor], momentum_buffer: Sequence[Tensor] | None, host_step: Tensor,
-    lr: Tensor, momentum: Tensor, dampening: float, weight_decay: float, nesterov: bool, maximize: bool,
+    lr: Tensor, momentum: Tensor, dampening: float, weight_decay: float, nesterov: bool, maximize: bool, writes: Writes,
 ) -> None:  # fmt: skip
     beta = momentum.item() if momentum_buffer else 0.0
-    torch_internals.fused_sgd(
+    write = functools.partial(
+        torch_internals.fused_sgd,
         param, _in_layout(grad, param), momentum_buffer if beta else (), weight_decay=weight_decay, momentum=beta,
         lr=lr.item(), dampening=dampening, nesterov=nesterov, maximize=maximize, is_first_step=host_step.item() == 1,
     )  # fmt: skip
+    writes.append(write)
 
 
 _FUSED = {
@@ -56,7 +65,7 @@ def can_fuse(node: Node, destination: Mapping[str, str]) -> bool:
     return [value and destination.get(value.name) for value in node.results] == updated
 
 
-def fuse(nodes: Sequence[Node]) -> list[Node]:
+def fuse(nodes: Sequence[Node], writes: Ref) -> list[Node]:
     """One kernel call for each set of nodes that differ in their tensors alone."""
     batches: dict[bytes, list[Node]] = {}
     for node in nodes:
@@ -69,5 +78,5 @@ def fuse(nodes: Sequence[Node]) -> list[Node]:
         args: dict[str, Argument] = {step if name == "step" else name: value for name, value in batch[0].args.items()}
         for name in (*updated, "grad"):
             args[name] = args[name] and tuple(Ref(node.ref(name)) for node in batch)
-        calls.append(Node(op, args, (), "update"))
+        calls.append(Node(op, args | {"writes": writes}, (), "update"))
     return calls

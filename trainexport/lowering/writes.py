@@ -1,9 +1,14 @@
 """From functional commits to writes in place.
 
 Everything is computed before anything is written, so an error in any operator leaves the state as it was.
+The writes are gathered in a list and made by one call of C code. Python runs signal handlers only between its own
+instructions, so Ctrl-C comes before all of them or after all of them.
+
 What only a commit needs is skipped when that commit's flag is false.
 """
 
+import functools
+import operator
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 
@@ -11,16 +16,28 @@ import torch
 from msgspec.structs import replace
 
 from trainexport.artifact import edit
-from trainexport.artifact.graph import Graph, Node, Ref
+from trainexport.artifact.graph import Argument, Graph, Node, Ref, Value
 from trainexport.lowering import aliasing, fused_update, operators, torch_internals
 from trainexport.lowering.codegen import Block
+from trainexport.lowering.fused_update import Writes
 
 
-def assign(targets: Sequence[torch.Tensor], sources: Sequence[torch.Tensor]) -> None:
-    torch_internals.copy_each(targets, sources)
+def no_writes() -> Writes:
+    return []
 
 
+def assign(targets: Sequence[torch.Tensor], sources: Sequence[torch.Tensor], writes: Writes) -> None:
+    writes.append(functools.partial(torch_internals.copy_each, targets, sources))
+
+
+def make_writes(writes: Writes) -> None:
+    with torch_internals.no_function_modes():  # a mode, such as the one of set_default_device, is Python
+        list(map(operator.call, writes))
+
+
+_NO_WRITES = operators.kernel(no_writes)
 _ASSIGN = operators.kernel(assign)
+_MAKE_WRITES = operators.kernel(make_writes)
 
 
 def plan_writes(graph: Graph, owner: dict[str, str]) -> list[Block]:
@@ -35,7 +52,7 @@ def plan_writes(graph: Graph, owner: dict[str, str]) -> list[Block]:
         by_flag[commit.ref("when")].append(commit)
 
     values, namer = graph.values(), edit.Namer(edit.names_in(graph) | set(owner))
-    writes = []
+    gathered, writes = Ref(namer("writes")), []
     for flag, group in by_flag.items():
         destination = {node.ref("new"): node.ref("old") for node in group if reads[node.ref("new")] == 1}
         fused = [
@@ -54,19 +71,20 @@ def plan_writes(graph: Graph, owner: dict[str, str]) -> list[Block]:
                 body.append(aliasing.copy_node(replace(values[commit.ref("old")], name=source), namer))
                 source = body[-1].result.name
             pairs.append((Ref(commit.ref("old")), Ref(source)))
-        nodes = fused_update.fuse(fused)
+        nodes = fused_update.fuse(fused, gathered)
         if pairs:
-            nodes.append(
-                Node(_ASSIGN, dict(zip(("targets", "sources"), zip(*pairs, strict=True), strict=True)), (), "update")
-            )
+            olds, news = zip(*pairs, strict=True)
+            args: dict[str, Argument] = {"targets": olds, "sources": news, "writes": gathered}
+            nodes.append(Node(_ASSIGN, args, (), "update"))
         writes.append(Block(flag, nodes))
-    # A fused kernel reads its learning rate when it runs, so those calls go before any block's assignments.
-    ordered = [
-        Block(b.when, [n for n in b.nodes if (n.op == _ASSIGN) == last]) for last in (False, True) for b in writes
-    ]
     always = {*by_flag, *(port.value for port in graph.returned())}
     always.update(ref.name for b in writes for n in b.nodes for ref in host_arguments(n))
-    return [*sink(body, always, writes), *(block for block in ordered if block.nodes)]
+    blocks = sink(body, always, writes)
+    if not writes:
+        return blocks
+    start = Node(_NO_WRITES, {}, (Value(gathered.name, "bool"),), "update")
+    end = Node(_MAKE_WRITES, {"writes": gathered}, (), "update")
+    return [*blocks, Block(None, [start]), *writes, Block(None, [end])]
 
 
 def host_arguments(node: Node) -> list[Ref]:

@@ -4,12 +4,12 @@ import functools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from trainexport.artifact.manifest import SIGNATURE_OF
+from trainexport.artifact.manifest import SEED, SIGNATURE_OF
 from trainexport.artifact.reader import Artifact
-from trainexport.artifact.signature import fill
 from trainexport.errors import Fault, InputError, first_line
 from trainexport.runtime.backend import Array, Backend, Run
 from trainexport.runtime.inputs import InputChecker
+from trainexport.runtime.result import Layout
 
 
 class Entry:
@@ -18,12 +18,13 @@ class Entry:
         self._backend, self._name = backend, name
         self.signature = artifact.manifest.signatures[SIGNATURE_OF.get(name, "train")]
         self.check = InputChecker(self.signature, backend.accept)
-        self.positions: dict[str, dict[str, int]] = {}
+        positions: dict[str, dict[str, int]] = {}
         for position, port in enumerate(self.graph.returned()):
-            self.positions.setdefault(port.role, {})[port.key] = position
-        self.loss = self.positions.get("loss", {}).get("loss")
-        self.writes = any(port.role == "state" for port in self.graph.outputs)
-        self._fault = self.positions.get("fault", {}).get("fault")
+            positions.setdefault(port.role, {})[port.key] = position
+        writes_state = any(port.role == "state" for port in self.graph.outputs)
+        self.layout = Layout(positions, self.signature.outputs, writes_state)
+        self.draws = any(port.role == "state" and port.key == SEED for port in self.graph.inputs)
+        self._fault = positions.get("fault", {}).get("fault")
 
     @functools.cached_property
     def run(self) -> Run:
@@ -44,13 +45,6 @@ class Entry:
         if self._fault is not None and (number := results[self._fault].item()):
             raise self._explain(int(number), tensors)
         return results
-
-    def by_role(self, results: Sequence[Array], role: str) -> dict[str, Array]:
-        return {key: results[position] for key, position in self.positions.get(role, {}).items()}
-
-    def outputs(self, results: Sequence[Array]) -> Any:
-        """The model's outputs in their own structure, or None if the graph keeps none."""
-        return self.signature.outputs and fill(self.signature.outputs, self.by_role(results, "output").__getitem__)
 
     def _explain(self, number: int, tensors: Sequence[Array]) -> InputError:
         if not 0 < number <= len(self.signature.guards):

@@ -1,7 +1,8 @@
 """The onnx backend: stock ONNX Runtime on NumPy arrays. It never imports torch.
 
 A graph cannot write to its inputs, so each piece of state that changes has two buffers. A step reads one and
-writes the other, and then they swap. Both are allocated and bound once.
+writes the other, and then they swap. Both are allocated and bound once. The swap is one assignment, so an interrupt
+finds the state as it was before the call or after it.
 """
 
 import functools
@@ -74,15 +75,16 @@ class OnnxBackend:
         self._files: dict[str, bytes] = {}
         self._sides: tuple[dict[str, _Buffer], dict[str, _Buffer]] = ({}, {})
         self._now = 0
-        weights, stepped = artifact.weights("numpy"), set(self._models["step"].outputs.values())
+        self._doubled = {
+            key for model in self._models.values() for role, key in model.outputs.values() if role == "state"
+        }
+        weights = artifact.weights("numpy")
         for key, state in artifact.manifest.state.items():
             try:
                 first = self._sides[0][key] = _Buffer(state.shape, state.dtype, self._device)
             except (RuntimeError, TypeError) as error:
                 raise ArtifactError(f"ONNX Runtime cannot hold {key!r} ({first_line(error)}).") from None
-            self._sides[1][key] = (
-                _Buffer(state.shape, state.dtype, self._device) if ("state", key) in stepped else first
-            )
+            self._sides[1][key] = _Buffer(state.shape, state.dtype, self._device) if key in self._doubled else first
             if state.stored:
                 first.write(weights.read(key))
 
@@ -125,7 +127,7 @@ class OnnxBackend:
             if each.name in returned and each.shape == [] and each.type in _SCALAR_TYPES
         }
         sized = [port for port in returned if port not in scalars]
-        # Only the step swaps the buffers. Any other entry point that writes has its results copied back.
+        untouched = self._doubled - set(written.values())
         bindings = [session.io_binding(), session.io_binding()]
         for side, binding in enumerate(bindings):
             for port in sized:
@@ -152,11 +154,10 @@ class OnnxBackend:
             if sized:
                 outputs = binding.get_outputs_as_ortvaluevector()
                 found |= {port: np.array(outputs[position].numpy()) for position, port in enumerate(sized)}
-            if name == "step":
+            if written:
+                for key in untouched:
+                    self._sides[1 - self._now][key].write(self._sides[self._now][key].view())
                 self._now = 1 - self._now
-            else:
-                for key in written.values():
-                    self.write(key, self._sides[1 - self._now][key].view())
             return [found[port] for port in returned]
 
         return run

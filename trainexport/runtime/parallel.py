@@ -1,6 +1,7 @@
 """Data parallelism on ``torch.distributed``: gradients are averaged between the backward pass and the update."""
 
 import contextlib
+import functools
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -12,8 +13,9 @@ from trainexport.artifact.manifest import SEED
 from trainexport.artifact.reader import Artifact, StrPath
 from trainexport.errors import ArtifactError, Error, InputError, first_line
 from trainexport.lowering import torch_internals
+from trainexport.runtime import interrupts
 from trainexport.runtime.fx import find_device
-from trainexport.runtime.result import Result
+from trainexport.runtime.result import Layout, Result
 from trainexport.runtime.session import seed_bits
 from trainexport.runtime.trainer import Trainer
 
@@ -82,13 +84,11 @@ class _Buckets:
         return [round(each) for each in self.statuses.tolist()]
 
 
-class _Joined:
-    """Stands where an entry point would in a Result: the outputs of ``gradients``, and then of ``update``."""
-
-    def __init__(self, gradients: Any, update: Any) -> None:
-        self.loss, self.outputs, self.writes = gradients.loss, gradients.outputs, True
-        offset = len(gradients.graph.returned())
-        self.positions = {"metric": {key: n + offset for key, n in update.positions.get("metric", {}).items()}}
+def _step_layout(gradients: Layout, update: Layout) -> Layout:
+    """For the outputs of ``gradients``, followed by those of ``update``."""
+    offset = sum(map(len, gradients.positions.values()))
+    metrics = {key: offset + position for key, position in update.positions.get("metric", {}).items()}
+    return Layout({**gradients.positions, "metric": metrics}, gradients.output_tree, writes_state=True)
 
 
 class ParallelTrainer(Trainer):
@@ -111,57 +111,67 @@ class ParallelTrainer(Trainer):
         held = {"pending": self._pending, "fault": {"fault": torch.zeros((), dtype=torch.int64, device=device)}}
         held["gradient"] = {key: view for _, views in self._buckets.buckets for key, view in views.items()}
         self._arguments = [held[port.role][port.key] for port in ports]
-        self._results: Any = _Joined(self._step, self._update)
-        self._shift_seed(1)
+        self._layout = _step_layout(self._step.layout, self._update.layout)
+        self._unfinished = False  # whether the other ranks may be at another point of a step than this one
+        self._backend.write(SEED, self._own_seed(seed_bits(seed)))
         ids = torch.tensor([sign * int(artifact.manifest.id[:15], 16) for sign in (1, -1)], device=device)
         with talking():
             dist.all_reduce(ids, dist.ReduceOp.MAX, group)
         if ids.sum().item():
             raise ArtifactError(f"The ranks have different artifacts at {artifact.path}. Copy one to all of them.")
 
-    def _shift_seed(self, sign: int) -> None:
+    def _own_seed(self, saved: int) -> int:
         """Each rank has a random stream of its own. A checkpoint holds the first rank's."""
-        self._backend.write(SEED, seed_bits(int(self._backend.read(SEED)) + sign * self._group.rank() * _SEED_STRIDE))
+        return seed_bits(saved + self._group.rank() * _SEED_STRIDE)
 
     def _exchange(self, results: Sequence[torch.Tensor] | None, status: int) -> list[int]:
+        """The caller ends the step with ``_finish``."""
+        if self._unfinished:
+            raise Error(
+                "An earlier step was cut short while the ranks were exchanging gradients, so they may be out of step. "
+                "This rank's state is whole: save a checkpoint, and start the job again from it."
+            )
+        self._unfinished = self._group.size() > 1
         with talking(), torch_internals.kernels_only():
-            gradients = None if results is None else self._step.by_role(results, "gradient")
+            gradients = None if results is None else self._step.layout.by_role(results, "gradient")
             statuses = self._buckets.average(gradients, status, self._group)
             if self._pending and _ACTIVE in statuses and _FAILED not in statuses:
-                for key, tensor in self._step.by_role(results, "pending").items() if results else ():
+                for key, tensor in self._step.layout.by_role(results, "pending").items() if results else ():
                     self._pending[key].copy_(tensor)
                 dist.broadcast(self._buffers, dist.get_global_rank(self._group, statuses.index(_ACTIVE)), self._group)
         return statuses
+
+    def _finish(self, statuses: Sequence[int]) -> Sequence[torch.Tensor]:
+        """Update, unless a rank has failed or none had a batch. Returns the update's outputs."""
+        outputs = self._update.run(*self._arguments) if _ACTIVE in statuses and _FAILED not in statuses else ()
+        self._unfinished = False
+        return outputs
 
     def step(self, /, *args: Any, **kwargs: Any) -> Result:
         with self._lock:
             try:
                 results = self._step(args, kwargs)
             except InputError:
-                self._exchange(None, _FAILED)
+                self._finish(self._exchange(None, _FAILED))
                 raise
-            if _FAILED in (statuses := self._exchange(results, _ACTIVE)):
+            statuses = self._exchange(results, _ACTIVE)
+            metrics = self._finish(statuses)
+            if _FAILED in statuses:
                 raise InputError(f"Rank {statuses.index(_FAILED)} was given a bad batch. Nothing has changed.")
-            gradients = set(self._step.positions["gradient"].values())
+            gradients = set(self._layout.positions["gradient"].values())
             kept = [None if position in gradients else tensor for position, tensor in enumerate(results)]
-            return Result(self._results, [*kept, *self._update.run(*self._arguments)])
+            return Result(self._layout, [*kept, *metrics])
 
     def join(self) -> None:
         with self._lock:
-            while any(statuses := self._exchange(None, _JOINED)):
-                if _FAILED not in statuses:
-                    self._update.run(*self._arguments)
+            while True:
+                statuses = self._exchange(None, _JOINED)
+                self._finish(statuses)
+                if all(status == _JOINED for status in statuses):
+                    return
 
     def save_checkpoint(self, path: StrPath, notes: Mapping[str, Any] | None = None) -> None:
         with self._lock:
-            self._shift_seed(-1)
-            try:
-                super().save_checkpoint(path, notes)
-            finally:
-                self._shift_seed(1)
-
-    def load_checkpoint(self, path: StrPath) -> dict[str, Any]:
-        with self._lock:
-            notes = super().load_checkpoint(path)
-            self._shift_seed(1)
-            return notes
+            first_seed = seed_bits(int(self._backend.read(SEED)) - self._group.rank() * _SEED_STRIDE)
+            save = functools.partial(super().save_checkpoint, path, notes)
+            interrupts.with_value(self._backend, SEED, first_seed, save)

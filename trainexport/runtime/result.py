@@ -1,49 +1,69 @@
 """What a call gives back."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
+from trainexport.artifact.signature import Tree, fill
 from trainexport.runtime.backend import Array
-from trainexport.runtime.entry import Entry
+
+
+@dataclass(frozen=True)
+class Layout:
+    """What each of the tensors that an entry point returns is. It is plain data, so a Result can be pickled."""
+
+    positions: Mapping[str, Mapping[str, int]]  # by role, and then by key
+    output_tree: Tree | None
+    writes_state: bool
+
+    def by_role(self, values: Sequence[Array], role: str) -> dict[str, Array]:
+        return {key: values[position] for key, position in self.positions.get(role, {}).items()}
+
+    def outputs(self, values: Sequence[Array]) -> Any:
+        """The model's outputs in their own structure, or None if the graph keeps none."""
+        return self.output_tree and fill(self.output_tree, self.by_role(values, "output").__getitem__)
 
 
 class Result:
     """What a step, an evaluation or a flush gives."""
 
-    __slots__ = ("_entry", "_values")
+    __slots__ = ("_layout", "_values")
 
-    def __init__(self, entry: Entry, values: Sequence[Array]) -> None:
-        self._entry, self._values = entry, values
+    def __init__(self, layout: Layout, values: Sequence[Array]) -> None:
+        self._layout, self._values = layout, values
+
+    def __reduce__(self) -> tuple[type["Result"], tuple[Layout, Sequence[Array]]]:
+        return Result, (self._layout, self._values)
+
+    def _find(self, role: str, key: str) -> Array | None:
+        position = self._layout.positions.get(role, {}).get(key)
+        return None if position is None else self._values[position]
 
     @property
     def loss(self) -> Array:
         """The batch's loss, before any update, as a scalar tensor. A flush has none."""
-        return None if self._entry.loss is None else self._values[self._entry.loss]
+        return self._find("loss", "loss")
 
     @property
     def outputs(self) -> Any:
         """The model's outputs as plain dicts and tuples, or None where the build did not keep them."""
-        return self._entry.outputs(self._values)
-
-    def _metric(self, name: str) -> Any:
-        position = self._entry.positions.get("metric", {}).get(name)
-        return None if position is None else self._values[position]
+        return self._layout.outputs(self._values)
 
     @property
     def skipped(self) -> bool:
-        """Whether the batch changed nothing because its gradients were not finite (with ``skip_nonfinite``)."""
-        return bool(self._metric("skipped"))
+        """Whether the batch was left out because its gradients were not finite (with ``skip_nonfinite``)."""
+        return bool(self._find("metric", "skipped"))
 
     @property
     def updated(self) -> bool:
         """Whether the optimizer took a step. It does not in the middle of an accumulation."""
-        flag = self._metric("updated")
-        return self._entry.writes and not self.skipped if flag is None else bool(flag)
+        flag = self._find("metric", "updated")
+        return self._layout.writes_state and not self.skipped if flag is None else bool(flag)
 
     @property
     def grad_norm(self) -> Array | None:
         """The global norm before clipping. None without ``clip_grad_norm``, and in the middle of an accumulation."""
-        return self._metric("grad_norm") if self.updated or self.skipped else None
+        return self._find("metric", "grad_norm") if self.updated or self.skipped else None
 
     def __repr__(self) -> str:
         loss = "" if self.loss is None else f"loss={float(self.loss):.6g}, "

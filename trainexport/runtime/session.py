@@ -6,12 +6,13 @@ import operator
 import threading
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 from trainexport.artifact import checkpoint
 from trainexport.artifact.manifest import SEED, UPDATES, group_state
 from trainexport.artifact.reader import Artifact, StrPath
 from trainexport.errors import InputError, some, suggest
+from trainexport.runtime import interrupts
 from trainexport.runtime.backend import Array, open_backend
 from trainexport.runtime.entry import Entry
 
@@ -54,6 +55,10 @@ class Rates(list[float]):
         return list, (list(self),)
 
 
+class NotCopyable(InputError, TypeError):
+    """A TypeError too, as pickle and copy raise for what they cannot take."""
+
+
 class Session:
     """Calls from several threads take turns."""
 
@@ -65,11 +70,19 @@ class Session:
         self._entries: dict[str, Entry] = {}
         self._changing = set(checkpoint.changing_keys(self._manifest))
         self._replaced: set[str] = set()  # frozen weights that are no longer the artifact's
-        self._generation = 0  # counts the changes to the weights that a stage's saved values must not span
+        self._loads = 0  # of weights or checkpoints, which a stage's saved values must not span
+        self._checkpoints_loaded = 0
         self._state_of = {name: key for key, state in self._manifest.state.items() for name in state.keys}
         for name in self._manifest.entry_points:  # read now: the folder may be replaced while this trains
             self._backend.prepare(name)
         artifact.check_files()
+
+    def __reduce__(self) -> NoReturn:
+        raise NotCopyable(
+            f"A {type(self).__name__} cannot be copied or pickled: it holds a backend's loaded code. Keep its weights "
+            "with state_dict(). For a second one, or one in another process, call save_checkpoint(path), load the "
+            "artifact again and call load_checkpoint(path)."
+        )
 
     def _entry(self, name: str) -> Entry:
         if name not in self._entries:
@@ -106,12 +119,19 @@ class Session:
         if missing := [name for name, key in self._state_of.items() if key not in accepted]:
             raise InputError(f"The state dict lacks {some(missing)}.")
         with self._lock:
-            self._generation += 1
-            for key, tensor in accepted.items():
-                if key not in self._changing:
-                    held = self._backend.accept(self._backend.read(key), self._manifest.state[key].dtype)
-                    self._replaced |= set() if _same(held, tensor) else {key}
-                self._backend.write(key, tensor)
+            frozen = accepted.keys() - self._changing
+            replaced = self._replaced | {key for key in frozen if not self._holds(key, accepted[key])}
+            self._load(accepted, replaced)
+
+    def _holds(self, key: str, tensor: Array) -> bool:
+        return _same(self._backend.accept(self._backend.read(key), self._manifest.state[key].dtype), tensor)
+
+    def _load(self, values: Mapping[str, Array], replaced: set[str]) -> None:
+        def record() -> None:
+            self._replaced = replaced
+            self._loads += 1
+
+        interrupts.write_all(self._backend, values, record)
 
     @property
     def updates(self) -> int:
@@ -137,8 +157,7 @@ class Session:
         if len(rates) != groups:
             raise InputError(f"Expected one learning rate, or one for each of {groups} groups, and found {len(rates)}.")
         with self._lock:
-            for number, rate in enumerate(rates):
-                self._backend.write(group_state(number, "lr"), rate)
+            interrupts.write_all(self._backend, {group_state(number, "lr"): rate for number, rate in enumerate(rates)})
 
     def save_checkpoint(self, path: StrPath, notes: Mapping[str, Any] | None = None) -> None:
         """Write all that resuming needs to one file, atomically. ``notes`` is JSON of your own, such as a position."""
@@ -154,11 +173,14 @@ class Session:
             if reverted := self._replaced - values.keys():
                 weights = self._artifact.weights(self._backend.framework)
                 values |= {key: weights.read(key) for key in reverted}
-            self._generation += 1
-            self._replaced = set(file.keys) - self._changing
-            for key, value in values.items():
-                self._backend.write(key, value)
+            values[SEED] = self._own_seed(int(values[SEED]))
+            self._load(values, set(file.keys) - self._changing)
+            self._checkpoints_loaded += 1
             return header.notes
+
+    def _own_seed(self, saved: int) -> int:
+        """The seed to go on with, given a checkpoint's."""
+        return saved
 
     def copy_to(self, model: Any, optimizer: Any = None, scheduler: Any = None) -> None:
         """Put the weights into a PyTorch model, and the training state into its optimizers and schedulers.

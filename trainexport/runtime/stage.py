@@ -1,11 +1,12 @@
 """A Stage: part of a model, whose outputs' gradients arrive from outside."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 from trainexport.artifact import sizes
 from trainexport.artifact.graph import Value, bare_dims
+from trainexport.artifact.manifest import ACCUMULATED
 from trainexport.artifact.reader import Artifact, StrPath
 from trainexport.artifact.signature import Fields, Fixed, Items, Leaf, Tree, leaves
 from trainexport.errors import ArtifactError, InputError, some
@@ -20,7 +21,7 @@ class Saved:
     """What one forward pass keeps for its backward pass, which uses it up."""
 
     tensors: dict[str, Array] = field(repr=False)
-    _origin: tuple[object, int] | None = field(repr=False)
+    _origin: tuple[object, tuple[int, int]] | None = field(repr=False)
     _dims: dict[str, int] = field(repr=False)
     _by_keyword: bool = field(repr=False)
 
@@ -70,8 +71,9 @@ class Stage(Session):
             results = self._forward(args, kwargs)
             pairs = zip(self._returned, results, strict=True)
             dims = {name: tensor.shape[axis] for value, tensor in pairs for axis, name in bare_dims(value)}
-            saved = Saved(self._forward.by_role(results, "saved"), (self, self._generation), dims, not args)
-            return self._forward.outputs(results), saved
+            layout = self._forward.layout
+            saved = Saved(layout.by_role(results, "saved"), (self, self._weights_version()), dims, not args)
+            return layout.outputs(results), saved
 
     def backward(self, saved: Saved, output_grads: Any) -> Any:
         """Add to the parameters' gradients, and return those of the inputs.
@@ -84,9 +86,8 @@ class Stage(Session):
             given = self._by_output(output_grads)
             tangents = {key: self._tangent(key, value, given.get(key), saved) for key, value in self._tangents.items()}
             ports = self._backward.graph.arguments()
-            results = self._backward.run(*((saved.tensors if p.role == "saved" else tangents)[p.key] for p in ports))
-            saved.tensors, saved._origin = {}, None
-        gradients = self._backward.by_role(results, "gradient")
+            results = self._use_up(saved, [(saved.tensors if p.role == "saved" else tangents)[p.key] for p in ports])
+        gradients = self._backward.layout.by_role(results, "gradient")
         found = {p.name: _spread(p.tree, gradients) for p in self._forward.signature.parameters if not p.optional}
         return found if saved._by_keyword else tuple(found.values())
 
@@ -94,9 +95,23 @@ class Stage(Session):
         """Apply the optimizer to the sum of the gradients since the last update, and clear them."""
         with self._lock:
             entry = self._entry("flush")
-            result = Result(entry, entry.run())
-            self._generation += result.updated
-            return result
+            return Result(entry.layout, entry.run())
+
+    def _weights_version(self) -> tuple[int, int]:
+        return self._loads, self.updates
+
+    def _use_up(self, saved: Saved, arguments: Sequence[Array]) -> Sequence[Array]:
+        """Run the backward pass. After an interrupt, ``saved`` is still usable only if no gradient was added."""
+        origin, passes = saved._origin, int(self._backend.read(ACCUMULATED))
+        try:
+            saved._origin = None
+            results = self._backward.run(*arguments)
+        except BaseException:
+            if int(self._backend.read(ACCUMULATED)) == passes:
+                saved._origin = origin
+            raise
+        saved.tensors = {}
+        return results
 
     def _require_usable(self, saved: Saved) -> None:
         if not isinstance(saved, Saved):
@@ -105,7 +120,7 @@ class Stage(Session):
             raise InputError("These saved values have been through backward already. Call forward again.")
         if saved._origin[0] is not self:
             raise InputError("These saved values come from another stage's forward.")
-        if saved._origin[1] != self._generation:
+        if saved._origin[1] != self._weights_version():
             raise InputError(
                 "The weights have changed since this forward pass, so its gradients would be wrong. "
                 "Finish every backward pass before update()."

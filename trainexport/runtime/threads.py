@@ -21,18 +21,18 @@ def _blas_threads(library: str) -> Callable[[int], int] | None:
         return None
 
 
-def with_serial_blas(run: Run, library: str, start_thread: Callable[[], object]) -> Run:
+def with_serial_blas(run: Run, library: str, thread_count: Callable[[], int]) -> Run:
     """``library`` is the file that links to MKL, if anything does.
 
-    torch copies MKL's count on its first use in a thread, and keeps it. ``start_thread`` makes that happen first.
+    torch copies MKL's count on its first use in a thread, and keeps it. ``thread_count`` makes that happen first.
     """
     if (set_threads := _blas_threads(library)) is None:
         return run
 
     def serial(*tensors: Any) -> Sequence[Any]:
-        start_thread()
-        before = set_threads(1)
+        before = thread_count()  # stands in if an interrupt loses the next line's result
         try:
+            before = set_threads(1)
             return run(*tensors)
         finally:
             set_threads(before)
