@@ -1,7 +1,6 @@
 """A recipe in TOML: the arguments of ``build`` that are plain data."""
 
-import codecs
-import re
+import io
 import tomllib
 from pathlib import Path
 from typing import Annotated, Any, Literal
@@ -10,6 +9,7 @@ import msgspec
 from msgspec import Meta
 
 from trainexport.artifact.graph import Record
+from trainexport.data.text import as_text
 from trainexport.errors import BuildError, first_line, suggest
 
 Positive = Annotated[float, Meta(gt=0)]
@@ -33,18 +33,9 @@ class RecipeFile(Record, frozen=True):
     memory_budget_mb: Positive | None = None
 
 
-def _text(data: bytes) -> str:
-    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        return data.decode("utf-16")
-    try:
-        return data.decode("utf-8-sig")
-    except UnicodeDecodeError:
-        return data.decode("cp1252")
-
-
 def read_recipe(path: Path) -> dict[str, Any]:
     try:
-        table = tomllib.loads(re.sub(r"\r\n?", "\n", _text(path.read_bytes())))
+        table = tomllib.loads(as_text(io.BytesIO(path.read_bytes())).read())
     except (OSError, ValueError, RecursionError) as error:
         raise BuildError(f"Cannot read the recipe {path}: {first_line(error)}.") from None
     known = RecipeFile.__struct_fields__

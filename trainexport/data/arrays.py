@@ -39,7 +39,10 @@ def _npy_at(file: IO[bytes], name: str) -> np.ndarray:
     read_header = npy.read_array_header_1_0 if npy.read_magic(file) == (1, 0) else npy.read_array_header_2_0
     shape, fortran, dtype = read_header(file)
     if dtype.hasobject:
-        raise ValueError(f"{name!r} holds pickled Python objects, as rows of unequal length do; pad them to one length")
+        raise ValueError(
+            f"{name!r} has dtype object, so it is pickled, and pickles are never loaded. Convert it with "
+            ".astype('float32') before saving, after padding any rows of unequal length"
+        )
     return mapped(file, dtype, shape, file.tell(), "F" if fortran else "C")
 
 
@@ -63,7 +66,7 @@ def _npz(path: Path) -> dict[str, np.ndarray]:
                 unpacked.seek(0)
                 found[name] = _npy_at(unpacked, name)
     if not found:
-        raise ValueError("it is a zip archive with no arrays, such as a spreadsheet or a torch.save file")
+        raise ValueError("it is a zip archive with no arrays in it")
     return found
 
 
@@ -82,22 +85,19 @@ def _safetensors(path: Path) -> dict[str, np.ndarray]:
         }
 
 
-def read_arrays(path: Path) -> dict[str, np.ndarray] | None:
-    """The file's arrays, or None if it is in none of these formats. A .npy file's one array has the file's name."""
+def _npy(path: Path) -> dict[str, np.ndarray]:
+    with path.open("rb") as file:
+        array = _npy_at(file, path.stem)
+    return {name: array[name] for name in array.dtype.names} if array.dtype.names else {path.stem: array}
+
+
+READERS = {"npy": _npy, "npz": _npz, "safetensors": _safetensors}
+
+
+def read_arrays(path: Path, kind: str) -> dict[str, np.ndarray]:
+    """A .npy file's one array has the file's name."""
     try:
-        with path.open("rb") as file:
-            start = file.read(9)
-            file.seek(0)
-            if start.startswith(npy.MAGIC_PREFIX):
-                array = _npy_at(file, path.stem)
-                return {name: array[name] for name in array.dtype.names} if array.dtype.names else {path.stem: array}
-        if start.startswith(b"PK\x03\x04") or path.suffix.lower() == ".npz":
-            return _npz(path)
-        if start[6:] == b"\0\0{" or path.suffix.lower() == ".safetensors":
-            return _safetensors(path)
-        if path.suffix.lower() == ".npy":
-            raise ValueError("it does not start as a .npy file does")
-        return None
+        return READERS[kind](path)
     except (*_DAMAGE, ArtifactError) as error:
         why = error.strerror if isinstance(error, OSError) and error.strerror else first_line(error).rstrip(".")
-        raise InputError(f"Cannot read {path}: {why}. Expected a .npz, .npy, safetensors or CSV file.") from None
+        raise InputError(f"Cannot read {path} as {kind}: {why}.") from None

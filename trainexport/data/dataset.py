@@ -1,43 +1,40 @@
 """Rows for each of an artifact's inputs, converted to its types as they are taken."""
 
+import contextlib
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from trainexport.artifact.graph import shape_text
 from trainexport.artifact.signature import Signature, TensorType, fill
 from trainexport.artifact.tensors import numpy_dtype
-from trainexport.data import matching
-from trainexport.data.arrays import read_arrays
-from trainexport.data.table import Table
-from trainexport.errors import InputError
+from trainexport.data import formats, matching, names
+from trainexport.data.arrays import READERS, read_arrays
+from trainexport.data.columns import Table
+from trainexport.data.table import CsvOptions, CsvTable
+from trainexport.data.values import Spool, require_convertible
+from trainexport.errors import InputError, first_line, some
 
-_SCAN_VALUES = 1 << 20
-Where = Callable[[int, int], str]  # the place in a file of a row's nth value
 Columns = dict[str, list[str]]  # by input
-
-
-class Found(NamedTuple):
-    array: np.ndarray
-    source: str
-    where: Where
-    columns: Sequence[str] = ()
+_LISTED = 24  # columns; of more, a message gives the first and the last
 
 
 @dataclass
 class Dataset:
-    """``arrays`` are by input, in the files' own dtypes. An input with no batch axis is the same in every batch.
+    """``arrays`` are by input. An input with no batch axis is the same in every batch.
 
-    ``columns`` has the names that a table's header gives to the values of each input that takes several.
+    ``columns`` has the names of the columns that each input took from a table with a header. ``notes`` tells the
+    user how the files were understood: what each input takes, and what was left out.
     """
 
     signature: Signature
-    arrays: dict[str, np.ndarray]
-    columns: Columns
+    arrays: dict[str, np.ndarray] = field(default_factory=dict)
+    columns: Columns = field(default_factory=dict)
+    notes: list[str] = field(default_factory=list)
 
     def __len__(self) -> int:
         return next((len(array) for key, array in self.arrays.items() if has_rows(self.signature, key)), 1)
@@ -62,32 +59,6 @@ def has_rows(signature: Signature, key: str) -> bool:
     return bool(own) and (own[0] == first or isinstance(own[0], str))
 
 
-def _chunks(array: np.ndarray) -> Iterator[tuple[int, np.ndarray]]:
-    array = np.atleast_1d(array)
-    rows = max(1, _SCAN_VALUES // max(1, math.prod(array.shape[1:])))
-    for start in range(0, len(array), rows):
-        yield start, array[start : start + rows].reshape(len(array[start : start + rows]), -1)
-
-
-def _require_convertible(array: np.ndarray, key: str, dtype: str, where: Where) -> None:
-    """Rounding to a narrower float is expected. Losing a fraction, a sign or a magnitude is not."""
-    if array.dtype.kind not in ("biufc" if dtype.startswith("complex") else "biuf"):
-        raise InputError(f"{where(0, 0)}: cannot convert {array.dtype.name} to the {dtype} of the input {key!r}.")
-    if dtype == "bfloat16" or np.can_cast(array.dtype, dtype, "safe"):
-        return
-    for start, values in _chunks(array):
-        with np.errstate(all="ignore"):
-            converted = values.astype(dtype)
-            lost = (
-                np.isfinite(values) & ~np.isfinite(converted) if converted.dtype.kind in "fc" else converted != values
-            )
-        if lost.any():
-            row, column = map(int, np.argwhere(lost)[0])
-            raise InputError(
-                f"{where(start + row, column)}: {values[row, column]} does not fit the {dtype} of {key!r}."
-            )
-
-
 def _shaped(array: np.ndarray, key: str, tensor: TensorType, by_rows: bool, source: str) -> np.ndarray:
     """Flat rows are folded, and axes of size 1 come and go. Any other difference could scramble the values."""
     lead = array.shape[:by_rows]
@@ -107,45 +78,88 @@ def _shaped(array: np.ndarray, key: str, tensor: TensorType, by_rows: bool, sour
     )
 
 
-def _from_table(table: Table, signature: Signature, chosen: Mapping[str, str], earlier: Columns) -> dict[str, Found]:
+def _add(dataset: Dataset, key: str, array: np.ndarray, source: str, order: str = "") -> None:
+    signature = dataset.signature
+    dataset.arrays[key] = _shaped(array, key, signature.tensors[key], has_rows(signature, key), source)
+    role = " (the target)" if matching.is_target(signature, key) and key != "target" else ""
+    dataset.notes.append(f"The input {key!r}{role} takes {source}{order}.")
+
+
+def _listed(table: Table, positions: Sequence[int]) -> str:
+    """Columns by name, or else by number."""
+    labels = [repr(table.columns[n].name or n + 1) for n in positions]
+    return ", ".join(labels if len(labels) <= _LISTED else [*labels[: _LISTED - 4], "...", *labels[-3:]])
+
+
+def _open_table(
+    path: Path, kind: str, signature: Signature, chosen: Mapping[str, str], decimal: str | None, options: CsvOptions
+) -> Table:
+    if kind == "csv":
+        mapped = (part for text in chosen.values() for part in text.replace(":", ",").split(","))
+        sought = {names.simple(name) for name in (*signature.tensors, *mapped)}
+        return CsvTable(path, decimal, options, lambda word: names.simple(word) in sought or names.means_target(word))
     try:
-        matched = matching.match_columns(signature, table.names, chosen, table.wordy)
+        from trainexport.data.arrow import TABLES
+    except ImportError as error:
+        raise InputError(
+            f"{path} is {'Parquet' if kind == 'parquet' else 'JSON Lines'}, and reading that needs pyarrow "
+            f"({first_line(error)}). Install the extra: pip install 'trainexport[tables]'."
+        ) from None
+    return TABLES[kind](path)
+
+
+def _from_table(table: Table, signature: Signature, chosen: Mapping[str, str], earlier: Columns) -> Dataset:
+    try:
+        matched = matching.match_columns(signature, table.columns, chosen, earlier)
     except InputError as error:
         raise InputError(f"{table.path}: {error}") from None
-    for key in matched.keys() & earlier.keys():
-        matched[key] = matching.as_before(table.names, matched[key], earlier[key])
-    values, lines = table.read([column for columns in matched.values() for column in columns])
-    found = {}
-    start = 0
-    for key, columns in matched.items():
+    with contextlib.ExitStack() as stack:
+        spools = {key: stack.enter_context(Spool(table.path, key, signature.tensors[key].dtype)) for key in matched}
+        table.read(matched, spools)
+        arrays = {key: spool.array() for key, spool in spools.items()}
+    dataset, has_header = Dataset(signature), any(column.name for column in table.columns)
+    for key, positions in matched.items():
+        listed = _listed(table, positions)
+        if len(positions) == 1:
+            _add(dataset, key, arrays[key], f"the column {listed} of {table.path}")
+        else:
+            _add(dataset, key, arrays[key], f"{len(positions)} columns of {table.path}", f", in this order: {listed}")
+        if has_header:
+            dataset.columns[key] = [table.columns[n].name for n in positions]
+    used = {position for positions in matched.values() for position in positions}
+    if unused := [n for n in range(len(table.columns)) if n not in used]:
+        dataset.notes.append(f"No input takes these columns of {table.path}: {_listed(table, unused)}.")
+    warnings = list(table.warnings)
+    if len(used) < sum(len(set(positions)) for positions in matched.values()):
+        warnings.append(f"{table.path}: a column feeds more than one input.")
+    if earlier and not has_header:
+        warnings.append(f"{table.path} has no header, so its columns must be in the order of those trained on.")
+    dataset.notes += [f"Warning: {warning}" for warning in warnings]
+    return dataset
 
-        def where(row: int, position: int, columns: list[int] = columns) -> str:
-            return table.where(int(lines[row]), columns[position])
 
-        names = [table.names[column] for column in columns] if table.has_header else []
-        found[key] = Found(values[:, start : start + len(columns)], f"the columns of {table.path}", where, names)
-        start += len(columns)
-    return found
-
-
-def _from_files(
-    paths: Sequence[Path], signature: Signature, chosen: Mapping[str, str], decimal: str | None, earlier: Columns
-) -> dict[str, Found]:
-    arrays: dict[str, tuple[np.ndarray, str]] = {}
-    for path in paths:
-        if (held := read_arrays(path)) is None:
-            if len(paths) > 1:
-                raise InputError(f"{path} is a table, which must hold every input. Pass it alone.")
-            return _from_table(Table(path, decimal), signature, chosen, earlier)
-        for name, array in held.items():
+def _from_arrays(kinds: Sequence[tuple[Path, str]], signature: Signature, chosen: Mapping[str, str]) -> Dataset:
+    arrays: dict[str, tuple[np.ndarray, Path]] = {}
+    for path, kind in kinds:
+        if kind not in READERS:
+            raise InputError(f"{path} is a table, which must hold every input. Pass it alone.")
+        for name, array in read_arrays(path, kind).items():
             if name in arrays:
                 raise InputError(f"Two files have an array {name!r}. Several files give several inputs, not more rows.")
-            arrays[name] = array, f"{name!r} of {path}"
-    matched = matching.match_arrays(signature, list(arrays), chosen)
-    return {
-        key: Found(*arrays[name], lambda row, n, source=arrays[name][1]: f"{source}, row {row}")  # type: ignore[misc]
-        for key, name in matched.items()
-    }
+            arrays[name] = array, path
+    dataset, matched = Dataset(signature), matching.match_arrays(signature, list(arrays), chosen)
+    for key, name in matched.items():
+        array, path = arrays[name]
+        source = f"{name!r} of {path}"
+
+        def where(row: int, value: int, source: str = source) -> str:
+            return f"{source}, row {row}"
+
+        _add(dataset, key, array, source)
+        require_convertible(array, key, signature.tensors[key].dtype, where)
+    if unused := [name for name in arrays if name not in matched.values()]:
+        dataset.notes.append(f"No input takes these arrays: {some(unused, _LISTED)}.")
+    return dataset
 
 
 def open_dataset(
@@ -154,20 +168,21 @@ def open_dataset(
     chosen: Mapping[str, str],
     decimal: str | None = None,
     earlier: Columns | None = None,
+    options: CsvOptions | None = None,
 ) -> Dataset:
     """``chosen`` names the array or the columns for the inputs whose own names do not.
 
     ``earlier`` is the ``columns`` of data that the model has trained on.
     """
-    found = _from_files(paths, signature, chosen, decimal, earlier or {})
-    arrays = {}
-    for key, tensor in signature.tensors.items():
-        array, source, where, _ = found[key]
-        arrays[key] = _shaped(array, key, tensor, has_rows(signature, key), source)
-        _require_convertible(array, key, tensor.dtype, where)
-    lengths = {key: len(array) for key, array in arrays.items() if has_rows(signature, key)}
+    kinds = [(path, formats.identify(path)) for path in paths]
+    if len(kinds) == 1 and kinds[0][1] not in READERS:
+        table = _open_table(*kinds[0], signature, chosen, decimal, options or CsvOptions())
+        dataset = _from_table(table, signature, chosen, earlier or {})
+    else:
+        dataset = _from_arrays(kinds, signature, chosen)
+    lengths = {key: len(array) for key, array in dataset.arrays.items() if has_rows(signature, key)}
     if len(set(lengths.values())) > 1:
         raise InputError(f"Expected every input to have the same number of rows, and found {lengths}.")
     if 0 in lengths.values():
         raise InputError(f"{paths[0]} has no rows.")
-    return Dataset(signature, arrays, {key: list(own.columns) for key, own in found.items() if len(own.columns) > 1})
+    return dataset

@@ -1,73 +1,62 @@
 """Which array, or which columns, each of an artifact's inputs reads. An ambiguity is an error, never a guess."""
 
 import math
-import re
-import unicodedata
-from collections.abc import Collection, Mapping, Sequence
+from collections import Counter
+from collections.abc import Mapping, Sequence
 
 from trainexport.artifact.graph import shape_text
 from trainexport.artifact.signature import Signature
-from trainexport.errors import InputError, some, suggest
+from trainexport.data import names as naming
+from trainexport.data.columns import Column
+from trainexport.data.names import simple
+from trainexport.errors import InputError, some
 
-_TARGETS = frozenset({"y", "label", "labels", "target", "targets", "class", "classes"})
-
-
-def simple(name: str) -> str:
-    """A name without its letter case, and with one spelling of its word breaks."""
-    return re.sub(r"[\s_.-]+", "_", unicodedata.normalize("NFKC", name).casefold()).strip("_")
+Found = dict[str, list[int]]  # positions, by input
 
 
-def _is_target(name: str) -> bool:
-    return not _TARGETS.isdisjoint(simple(name).split("_"))
+def is_target(signature: Signature, key: str) -> bool:
+    return key == signature.target or (signature.target is None and naming.mentions_target(key))
 
 
-def _only(candidates: list[int], names: Sequence[str], key: str) -> list[int]:
-    if len(candidates) > 1:
-        listed = some(names[position] for position in candidates)
-        raise InputError(f"The input {key!r} could be any of {listed}. Choose with --map {key}=NAME.")
-    return candidates
-
-
-def _named(wanted: str, names: Sequence[str], key: str) -> list[int]:
-    exact = [position for position, name in enumerate(names) if name == wanted]
-    return _only(exact or [n for n, name in enumerate(names) if simple(name) == simple(wanted)], names, key)
-
-
-def _chosen(text: str, names: Sequence[str], key: str) -> list[int]:
-    """A name, or a column's number, or FIRST:LAST; or several of those with commas between."""
-
-    def one(part: str) -> int:
-        if found := _named(part, names, key):
-            return found[0]
-        if part.isdecimal() and 1 <= int(part) <= len(names):
-            return int(part) - 1
-        raise InputError(f"The data has no {part!r}.{suggest(part, names)} It has {some(filter(None, names), 12)}.")
-
-    ends = ([one(end) for end in part.split(":", 1)] for part in text.split(","))
-    return _named(text, names, key) or [position for pair in ends for position in range(pair[0], pair[-1] + 1)]
-
-
-def _by_name(signature: Signature, names: Sequence[str], chosen: Mapping[str, str]) -> dict[str, list[int]]:
+def _chosen(signature: Signature, names: Sequence[str], chosen: Mapping[str, str]) -> Found:
     if unknown := [key for key in chosen if key not in signature.tensors]:
         raise InputError(f"The artifact has no input {unknown[0]!r}. Its inputs are {some(signature.tensors, 20)}.")
-    found = {key: _chosen(text, names, key) for key, text in chosen.items()}
-    for key in signature.tensors:
-        if key not in found and (same := _named(key, names, key) or _named(key.rpartition(".")[2], names, key)):
-            found[key] = same
-    return found
+    return {key: naming.selected(text, names, key) for key, text in chosen.items()}
 
 
-def _free(names: Sequence[str], found: Mapping[str, list[int]]) -> list[int]:
+def _own_name(key: str, names: Sequence[str]) -> list[int]:
+    return naming.named(key, names, key) or naming.named(key.rpartition(".")[2], names, key)
+
+
+def _free(names: Sequence[str], found: Found) -> list[int]:
     taken = {position for positions in found.values() for position in positions}
     return [position for position in range(len(names)) if position not in taken]
 
 
-def _add_target(signature: Signature, names: Sequence[str], found: dict[str, list[int]]) -> None:
-    targets = [key for key in signature.tensors if key not in found and (key == signature.target or _is_target(key))]
-    if len(targets) == 1:
-        free = _free(names, found)
-        usual = [n for n in free if simple(names[n]) in _TARGETS] or [n for n in free if _is_target(names[n])]
-        found |= {targets[0]: _only(usual, names, targets[0])} if usual else {}
+def _open_target(signature: Signature, found: Found) -> str | None:
+    targets = [key for key in signature.tensors if key not in found and is_target(signature, key)]
+    return targets[0] if len(targets) == 1 else None
+
+
+def _usual_target(key: str, names: Sequence[str], free: Sequence[int]) -> list[int]:
+    plain = [n for n in free if simple(names[n]) in naming.TARGETS]
+    return naming.only(plain or [n for n in free if naming.means_target(names[n])], names, key)
+
+
+def _refuse_sharing(
+    signature: Signature, names: Sequence[str], found: Found, chosen: Mapping[str, str], spare: bool
+) -> None:
+    """Sharing is asked for by mapping both inputs, or, if nothing is ``spare``, as in --map labels=input_ids."""
+    owners: dict[int, str] = {}
+    for key, positions in found.items():
+        for position in positions:
+            other = owners.setdefault(position, key)
+            asked = other in chosen and (key in chosen or (is_target(signature, other) and not spare))
+            if other != key and not asked:
+                raise InputError(
+                    f"{names[position]!r} would feed both of the inputs {other!r} and {key!r}. "
+                    f"Say what each takes, with --map {other}=NAME and --map {key}=NAME."
+                )
 
 
 def _unmatched(signature: Signature, key: str, names: Sequence[str], what: str, example: str) -> InputError:
@@ -83,85 +72,161 @@ def match_arrays(signature: Signature, names: Sequence[str], chosen: Mapping[str
     """By name; the target by a usual name; a last input by the last array; and np.savez's arr_N by order."""
     if not chosen and list(names) == [f"arr_{n}" for n in range(len(signature.tensors))]:
         return dict(zip(signature.tensors, names, strict=True))
-    found = _by_name(signature, names, chosen)
-    _add_target(signature, names, found)
+    found = _chosen(signature, names, chosen)
+    found |= {key: own for key in signature.tensors if key not in found and (own := _own_name(key, names))}
+    if target := _open_target(signature, found):
+        free = _free(names, found)
+        usual = _usual_target(target, names, free)
+        if not usual and len(names) == len(signature.tensors):  # each array is some input's, as mnist_labels.npy is
+            usual = naming.only([n for n in free if naming.mentions_target(names[n])], names, target)
+        found |= {target: usual} if usual else {}
     missing = [key for key in signature.tensors if len(found.get(key, ())) != 1]
     if len(missing) == 1 and missing[0] not in found and len(free := _free(names, found)) == 1:
         found[missing.pop()] = free
     if missing:
         raise _unmatched(signature, missing[0], names, "array is", "ARRAY")
+    _refuse_sharing(signature, names, found, chosen, spare=bool(_free(names, found)))
     return {key: names[found[key][0]] for key in signature.tensors}
 
 
-def _numbered(key: str, names: Sequence[str], free: Sequence[int]) -> list[int]:
-    """The columns KEY0, KEY1 and so on, in the order of their numbers."""
-    stems = [simple(key), *(sorted(_TARGETS) if _is_target(key) else ())]
-    for stem in stems:
-        matches = ((re.fullmatch(rf"{re.escape(stem)}_?\[?(\d+)\]?", simple(names[n])), n) for n in free)
-        if found := sorted((int(match[1]), position) for match, position in matches if match):
-            if len(dict(found)) < len(found):
-                raise InputError(f"Two of the columns for {key!r} have the same number. Rename one, or pass --map.")
-            return [position for _, position in found]
-    return []
+class _ColumnMatcher:
+    """Each ``take_`` method settles some of the inputs that are still open."""
 
+    def __init__(self, signature: Signature, columns: Sequence[Column], chosen: Mapping[str, str]) -> None:
+        self.signature, self.columns = signature, columns
+        self.names = [column.name for column in columns]
+        self.found = _chosen(signature, self.names, chosen)
+        self.inferred_target: str | None = None
 
-def _in_order(names: Sequence[str], columns: list[int]) -> list[int]:
-    """Columns that differ in a number alone go by that number; any others stay as the file has them.
+    def open(self) -> list[str]:
+        return [key for key in self.signature.tensors if key not in self.found]
 
-    A dash may be a minus sign, as in t-2, t-1.
-    """
-    parts = [re.fullmatch(r"(\D*)(\d+)", simple(names[column])) for column in columns]
-    if (
-        all(parts)
-        and not any(re.search(r"-\d", names[column]) for column in columns)
-        and len({part[1] for part in parts if part}) == 1
-    ):
-        return [
-            column for _, column in sorted((int(part[2]), c) for part, c in zip(parts, columns, strict=True) if part)
-        ]
-    return columns
+    def width(self, key: str) -> int | None:
+        """The values in a row of the input, if that is fixed."""
+        sizes = self.signature.tensors[key].shape[1:]
+        return None if any(isinstance(size, str) for size in sizes) else math.prod(map(int, sizes))
 
+    def size(self, positions: Sequence[int]) -> int:
+        return sum(self.columns[n].list_size or 1 for n in positions)
 
-def as_before(names: Sequence[str], columns: list[int], earlier: Sequence[str]) -> list[int]:
-    """The same columns as in an earlier file keep that file's order, which is the one that the weights have learnt."""
-    own, wanted = {simple(names[column]): column for column in columns}, [simple(name) for name in earlier]
-    return [own[name] for name in wanted] if len(own) == len(columns) and sorted(own) == sorted(wanted) else columns
+    def is_list(self, position: int) -> bool:
+        return self.columns[position].list_size is not None
+
+    def spare(self) -> list[int]:
+        """The free columns, less those with no name under a header, which are an index or padding."""
+        has_header = any(self.names)
+        return [n for n in _free(self.names, self.found) if not (has_header and naming.is_index(self.names[n]))]
+
+    def take_as_before(self, earlier: Mapping[str, Sequence[str]]) -> None:
+        counts = Counter(map(simple, self.names))
+        unique = {simple(name): n for n, name in enumerate(self.names) if name and counts[simple(name)] == 1}
+        for key in self.open():
+            wanted = [simple(name) for name in earlier.get(key, ())]
+            if wanted and all(name in unique for name in wanted):
+                self.found[key] = [unique[name] for name in wanted]
+
+    def take_own_names(self) -> None:
+        for key in self.open():
+            own = _own_name(key, self.names)
+            if own and (self.is_list(own[0]) or self.width(key) == 1):
+                self.found[key] = own
+
+    def take_numbered(self) -> None:
+        for key in self.open():
+            free = [n for n in _free(self.names, self.found) if not self.is_list(n)]
+            stems = [simple(key), *(sorted(naming.TARGETS) if is_target(self.signature, key) else ())]
+            for stem in stems:
+                series = naming.numbered(stem, self.names, free, key)
+                if series and self.width(key) in (None, len(series)):
+                    self.found[key] = series
+                    self.inferred_target = self.inferred_target if stem == stems[0] else key
+                    break
+
+    def take_target(self) -> None:
+        if key := _open_target(self.signature, self.found):
+            free = [n for n in _free(self.names, self.found) if self.is_list(n) or self.width(key) == 1]
+            if usual := _usual_target(key, self.names, free):
+                self.found[key], self.inferred_target = usual, key
+
+    def doubt_target(self, features: Sequence[int]) -> None:
+        """A 'y' or 'class' that stands among the features, or beside an 'x' or 'z', may be one of them."""
+        if self.inferred_target is None or len(features) < 2:
+            return
+        key, name = self.inferred_target, self.names[self.found[self.inferred_target][0]]
+        among = min(features) < min(self.found[key]) < max(features)
+        axes = {simple(name).replace("y", axis) for axis in "xz"}
+        coordinate = any(simple(self.names[n]) in axes for n in features)
+        if naming.could_be_feature(name) and (among or coordinate):
+            raise InputError(
+                f"The column {name!r} may be the target, or one of the features beside it "
+                f"({some(self.names[n] for n in features)}). Name the target with --map {key}=NAME."
+            )
+
+    def take_rest(self, key: str) -> None:
+        """One list column, or all the other columns. If those are too many, the ones with no numbers are left out."""
+        width, spare = self.width(key), self.spare()
+        lists = [n for n in spare if self.is_list(n) and self.columns[n].numeric]
+        scalars = [n for n in spare if not self.is_list(n)]
+        numeric = [n for n in scalars if self.columns[n].numeric]
+        fitting = [n for n in lists if width in (None, self.size([n]))]
+        if fitting and len(numeric) == width:
+            fitting = sorted(fitting + numeric)
+        if lists and (fitting or len(numeric) != width):
+            self.found[key] = naming.only(fitting or lists, self.names, key)
+            return
+        self.found[key] = naming.in_order(self.names, numeric if len(numeric) == width else scalars)
+        self.doubt_target(self.found[key])
+
+    def check_width(self, key: str) -> None:
+        positions, width = self.found[key], self.width(key)
+        if not positions:
+            raise self.unmatched(key)
+        one_list = len(positions) == 1 and self.is_list(positions[0])  # its shape is checked once it is read
+        if not one_list and width not in (None, self.size(positions)):
+            listed = some((self.names[n] or n + 1 for n in positions), 6)
+            raise InputError(
+                f"The input {key!r} needs {width} columns, and {self.size(positions)} are there for it "
+                f"({listed}). Name them with --map {key}=FIRST:LAST or --map {key}=A,B,C."
+            )
+
+    def keep_order(self, key: str, earlier: Sequence[str]) -> None:
+        """The weights have learnt the earlier columns, in their order."""
+        own, wanted = [simple(self.names[n]) for n in self.found[key]], [simple(name) for name in earlier]
+        if len(wanted) < 2 or len(own) < 2 or not any(self.names) or own == wanted:
+            return
+        if sorted(own) == sorted(wanted) and len(set(own)) == len(own):
+            positions = dict(zip(own, self.found[key], strict=True))
+            self.found[key] = [positions[name] for name in wanted]
+            return
+        raise InputError(
+            f"The input {key!r} was trained on the columns {some(earlier, 12)}, and here it would take "
+            f"{some((self.names[n] for n in self.found[key]), 12)}. Rename them, or list them in the order of "
+            f"training with --map {key}=A,B,C (for validation data, --validation-map)."
+        )
+
+    def unmatched(self, key: str) -> InputError:
+        return _unmatched(self.signature, key, self.names, "columns make", "COLUMN (a name or a number)")
 
 
 def match_columns(
-    signature: Signature, names: Sequence[str], chosen: Mapping[str, str], wordy: Collection[int] = ()
-) -> dict[str, list[int]]:
-    """As for arrays. An input with several values a row takes KEY0, KEY1, ..., or else all the columns left.
+    signature: Signature, columns: Sequence[Column], chosen: Mapping[str, str], earlier: Mapping[str, Sequence[str]]
+) -> Found:
+    """As for arrays. An input with several values a row takes a list column, KEY0, KEY1, ..., or else all that is left.
 
-    If those are too many, the ``wordy`` ones are left out.
+    ``earlier`` has the names of the columns that the model has trained on.
     """
-    widths = {
-        key: None if any(isinstance(size, str) for size in tensor.shape[1:]) else math.prod(map(int, tensor.shape[1:]))
-        for key, tensor in signature.tensors.items()
-    }
-    found = {k: columns for k, columns in _by_name(signature, names, chosen).items() if k in chosen or widths[k] == 1}
-    for key in widths:
-        if key not in found and (columns := _numbered(key, names, _free(names, found))):
-            found |= {key: columns} if widths[key] in (None, len(columns)) else {}
-    if [widths[key] for key in widths if key not in found and (key == signature.target or _is_target(key))] == [1]:
-        _add_target(signature, names, found)
-    missing = [key for key in widths if key not in found]
-    if len(missing) == 1:  # a column with no name under a header is an index or padding
-        rest = [
-            n for n in _free(names, found) if not any(names) or not re.fullmatch(r"(unnamed:_0)?", simple(names[n]))
-        ]
-        numeric = [n for n in rest if n not in wordy]
-        key = missing.pop()
-        found[key] = _in_order(names, numeric if len(numeric) == widths[key] else rest)
+    matcher = _ColumnMatcher(signature, columns, chosen)
+    matcher.take_as_before(earlier)
+    matcher.take_own_names()
+    matcher.take_numbered()
+    matcher.take_target()
+    if len(missing := matcher.open()) > 1:
+        raise matcher.unmatched(missing[-1])
     if missing:
-        raise _unmatched(signature, missing[-1], names, "columns make", "COLUMN (a name or a number)")
-    for key, columns in found.items():
-        if not columns:
-            raise _unmatched(signature, key, names, "columns make", "COLUMN (a name or a number)")
-        if widths[key] not in (None, len(columns)):
-            listed = some((names[n] or n + 1 for n in columns), 6)
-            raise InputError(
-                f"The input {key!r} needs {widths[key]} columns, and {len(columns)} are there for it "
-                f"({listed}). Name them with --map {key}=FIRST:LAST or --map {key}=A,B,C."
-            )
-    return found
+        matcher.take_rest(missing[0])
+    spare = any(columns[n].numeric for n in matcher.spare())
+    _refuse_sharing(signature, matcher.names, matcher.found, chosen, spare)
+    for key in signature.tensors:
+        matcher.check_width(key)
+        matcher.keep_order(key, earlier.get(key, ()))
+    return {key: matcher.found[key] for key in signature.tensors}

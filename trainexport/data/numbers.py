@@ -3,8 +3,10 @@
 import re
 import unicodedata
 
-_FLAGS = {"true": 1.0, "false": 0.0}
+_FLAGS = {"true": "1", "false": "0"}
 _OTHER = {".": ",", ",": "."}
+_POWER = re.compile("[\u00b2\u00b3\u00b9\u2070-\u2089]")
+_MISSING = re.compile(r"[+-]?(nan|inf|infinity)|n/?a|null|none|[-?.]*|#n/a|#[a-z/0]+[!?]", re.IGNORECASE)
 
 
 def _pattern(mark: str) -> re.Pattern[str]:
@@ -24,15 +26,22 @@ def tidy(cell: str) -> str:
     return cell.strip()
 
 
-def parse(cell: str, mark: str) -> float | None:
-    """The cell's value if ``mark`` is the decimal mark, or None if it then is no number."""
+def spelling(cell: str, mark: str) -> str | None:
+    """The cell as Python spells it if ``mark`` is the decimal mark, or None if it then is no number."""
     if _PLAIN[mark].fullmatch(cell):
-        return float(cell.replace(",", "."))
+        return cell.replace(",", ".")
+    if _POWER.search(cell):  # tidying would make 102 of ten squared
+        return None
     cell = tidy(cell)
     if not _PATTERNS[mark].fullmatch(cell):
         return _FLAGS.get(cell.lower())
-    return float(re.sub(f"[{_OTHER[mark]} ']", "", cell).replace(",", "."))
+    return re.sub(f"[{_OTHER[mark]} ']", "", cell).replace(",", ".")
 
 
 def is_number(cell: str) -> bool:
-    return any(parse(cell, mark) is not None for mark in _OTHER)
+    return any(spelling(cell, mark) is not None for mark in _OTHER)
+
+
+def is_missing(cell: str) -> bool:
+    """Whether the cell says what programs write in place of a number."""
+    return bool(_MISSING.fullmatch(tidy(cell)))

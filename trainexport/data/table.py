@@ -1,126 +1,121 @@
-"""A CSV file as people save it. It is read as a stream, and its numbers go to a temporary file that is mapped."""
+"""A CSV file as people save it, read as a stream. Whatever is not taken as an example is reported."""
 
-import array
-import codecs
-import csv
-import gzip
-import itertools
 import math
-import re
-import tempfile
-import zlib
-from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from decimal import Decimal
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
-from trainexport.data import numbers
-from trainexport.data.arrays import mapped
-from trainexport.errors import InputError, first_line
+from trainexport.data import numbers, records
+from trainexport.data.columns import Column
+from trainexport.data.layout import find_layout, is_comment
+from trainexport.data.records import SPACES, Row
+from trainexport.data.totals import Totals
+from trainexport.data.values import Spool
+from trainexport.errors import InputError
 
-Row = tuple[int, list[str]]  # with the number of its line
 _SAMPLE_ROWS = 200
-_DELIMITERS = "\t;|,"  # a comma comes last, because it may be a decimal mark
-_MARKS = ((codecs.BOM_UTF32_LE, "utf-32"), (codecs.BOM_UTF16_LE, "utf-16"), (codecs.BOM_UTF16_BE, "utf-16"))
+_BLOCK_VALUES = 1 << 16
 
 
-def _filled(cells: Sequence[str]) -> set[int]:
-    return {position for position, cell in enumerate(cells) if numbers.tidy(cell)}
+@dataclass(frozen=True)
+class CsvOptions:
+    """The user's answers to the doubts that a file can raise. None leaves it to the file."""
+
+    header: bool | None = None
+    quotes: bool | None = None
+    keep_totals: bool = False
 
 
-class Table:
-    """``names`` has each column's name, which is empty where the header gives none or there is no header.
-
-    ``wordy`` has the columns with no number in the first rows.
-    """
-
-    def __init__(self, path: Path, decimal: str | None = None) -> None:
-        self.path, self._decimal = path, decimal
-        with path.open("rb") as file:
-            self._open: Any = gzip.open if file.read(2) == b"\x1f\x8b" else open
-        try:
-            self._encoding = self._find_encoding()
-            self._delimiter = max(_DELIMITERS, key=self._fitness)
-            self._find_header(list(itertools.islice(self._rows(self._delimiter), _SAMPLE_ROWS)))
-        except (csv.Error, UnicodeError, OSError, EOFError, zlib.error) as error:
-            raise self._unreadable(error) from None
-
-    def _unreadable(self, error: Exception) -> InputError:
-        return InputError(f"Cannot read {self.path} as CSV, .npz, .npy or safetensors ({first_line(error)}).")
-
-    def _find_encoding(self) -> str:
-        with self._open(self.path, "rb") as file:
-            start = file.read(1 << 16)
-        if marked := next((name for mark, name in _MARKS if start.startswith(mark)), None):
-            return marked
-        if b"\0" in start:
-            if b"\0" * 2 in start[:1000]:
-                raise UnicodeError("it is not text")
-            return "utf-16-le" if start.index(b"\0") % 2 else "utf-16-be"
-        try:
-            codecs.getincrementaldecoder("utf-8")().decode(start)
-        except UnicodeDecodeError:
-            return "cp1252"
-        return "utf-8-sig"
-
-    def _rows(self, delimiter: str) -> Iterator[Row]:
-        with self._open(self.path, "rt", encoding=self._encoding, errors="replace", newline="") as file:
-            reader = csv.reader(file, delimiter=delimiter, skipinitialspace=True)
-            yield from ((reader.line_num, cells) for cells in reader if numbers.tidy("".join(cells)).strip("\x1a"))
-
-    def _fitness(self, delimiter: str) -> tuple[bool, float]:
-        """Whether the delimiter splits most rows, and the share of their cells that are then numbers."""
-        try:
-            rows = [cells for _, cells in itertools.islice(self._rows(delimiter), 30)]
-        except csv.Error:
-            return False, 0.0
-        split = [cells for cells in rows if len(cells) > 1]
-        cells = [cell for row in (split if 2 * len(split) > len(rows) else rows) for cell in row[:50] if cell.strip()]
-        return 2 * len(split) > len(rows), sum(map(numbers.is_number, cells)) / max(len(cells), 1)
-
-    def _find_header(self, sample: list[Row]) -> None:
-        """It is the first row that is as full as the rows of numbers. Titles and notes above it are passed over."""
-        data = [frozenset(_filled(cells)) for _, cells in sample if any(map(numbers.is_number, cells))]
-        if not data:
-            raise InputError(
-                f"{self.path} has no rows of numbers. Expected a header, and then one row for each example."
+class CsvTable:
+    def __init__(self, path: Path, decimal: str | None, options: CsvOptions, known: Callable[[str], bool]) -> None:
+        self.path, self._decimal, self._options = path, decimal, options
+        self.warnings: list[str] = []
+        self._quotes = options.quotes is not False
+        self._delimiter = records.find_delimiter(path, self._quotes)
+        sample = records.sample(path, self._delimiter, self._quotes, _SAMPLE_ROWS)
+        if sample and len(sample[-1].lines) > 1 and not any(row.numeric() for row in sample):
+            raise records.stray_quote(path, sample[-1])
+        self._layout = layout = find_layout(path, sample, self._delimiter, options.header, known)
+        below = [row for row in sample if row.line >= layout.first_line]
+        numeric = {column for row in below for column in row.numeric()}
+        self.columns = [Column(name, position in numeric) for position, name in enumerate(layout.names)]
+        self._shortest = len(self.columns) if self._delimiter == SPACES else max(layout.full, default=-1) + 1
+        self._longest = len(layout.header.cells) if layout.header else math.inf
+        for row in sample:
+            self._check_quotes(row)
+        if layout.header and layout.header.numeric() and options.header is None:
+            self.warnings.append(
+                f"{path}: row {layout.header.line} has numbers, and was taken as the header. "
+                "If it is an example, pass --no-header."
             )
-        usual = max(Counter(data).items(), key=lambda item: (item[1], len(item[0])))[0]
-        needed = usual - {0} if len(usual) > 2 else usual  # pandas leaves its index column unnamed
-        line, cells = next(row for row in sample if _filled(row[1]) >= needed)
-        following = next((row for number, row in sample if number > line and _filled(row) >= needed), cells)
-        pairs = zip(cells, following, strict=False)
-        counting = len(cells) > 2 and [cell.strip() for cell in cells] == [*map(str, range(len(cells)))]
-        self.has_header = counting or any(numbers.is_number(b) and not numbers.is_number(a) for a, b in pairs)
-        self.has_header = self.has_header or not any(map(numbers.is_number, cells))
-        above = [row for number, row in sample if number < line and all(map(numbers.is_number, filter(None, row)))]
-        self._header = cells if self.has_header else None
-        self._first_line = line + 1 if self.has_header else 0 if above else line
-        width = max(_filled(cells)) + 1
-        self.names = [re.sub(r"^#\s*", "", numbers.tidy(cell)) if self.has_header else "" for cell in cells[:width]]
-        below = [row for number, row in sample if number >= self._first_line]
-        self.wordy = {n for n in range(width) if not any(n < len(row) and numbers.is_number(row[n]) for row in below)}
-
-    def _data(self) -> Iterator[Row]:
-        for line, cells in self._rows(self._delimiter):
-            comment = cells[0].startswith("#") and len(_filled(cells)) == 1
-            if line >= self._first_line and cells != self._header and not comment:
-                yield line, cells
 
     def where(self, line: int, column: int) -> str:
-        name = f" ({self.names[column]!r})" if column < len(self.names) and self.names[column] else ""
-        return f"{self.path}, row {line}, column {column + 1}{name}"
+        name = self.columns[column].name if column < len(self.columns) else ""
+        return f"{self.path}, row {line}, column {column + 1}" + (f" ({name!r})" if name else "")
+
+    def _check_quotes(self, row: Row) -> None:
+        """A cell may have line breaks, but one that holds whole rows more likely starts at a stray quote."""
+        if len(row.lines) == 1 or self._options.quotes:
+            return
+        first, *others = (records.split(line.replace('"', ""), self._delimiter) for line in row.lines)
+        swallowed = sum(
+            len(cells) >= self._shortest and 2 * sum(map(numbers.is_number, cells)) >= len(self._layout.full)
+            for cells in others
+        )
+        if swallowed + (len(first) >= self._shortest) > 1:
+            raise InputError(f"{records.stray_quote(self.path, row)} If the cell is meant so, pass --quotes.")
+
+    def _check_length(self, row: Row) -> None:
+        """A cell too many or too few moves those after it into other columns."""
+        cells, width = row.cells, len(self.columns)
+        if len(cells) > width:
+            extra = [n for n in range(width, len(cells)) if numbers.tidy(cells[n])]
+            number_in_notes = width - 1 not in self._layout.full and numbers.is_number(cells[width - 1])
+            if extra or (number_in_notes and len(cells) > self._longest):
+                raise InputError(
+                    f"{self.where(row.line, min(extra, default=width))}: the row has more cells than the "
+                    f"{width} columns. Is a number with a comma in it unquoted?"
+                )
+        elif len(cells) < self._shortest:
+            raise InputError(
+                f"{self.path}, row {row.line}: the row has {len(cells)} cells for {width} columns, so which is "
+                "missing is unknown. Complete the row, or remove it."
+            )
+
+    def _why_no_example(self, row: Row) -> str | None:
+        header = self._layout.header
+        if row.is_blank():
+            return "with empty cells only"
+        if header and self._layout.header_is_distinct and row.cells == header.cells:
+            return "that repeat the header"
+        if is_comment(row, self._delimiter):
+            return "that are comments"
+        return "above the table" if row.line < self._layout.first_line else None
+
+    def _examples(self, passed_over: Callable[[str, int], None]) -> Iterator[Row]:
+        header_line = self._layout.header.line if self._layout.header else None
+        for row in records.rows(self.path, self._delimiter, self._quotes):
+            self._check_quotes(row)
+            only_spacing = len(self.columns) > 1 and len(row.cells) <= 1 and row.is_blank()
+            if row.line == header_line or only_spacing:
+                continue
+            if why := self._why_no_example(row):
+                passed_over(why, row.line)
+            else:
+                yield row
 
     def _find_decimal_mark(self, columns: Sequence[int]) -> str:
         """The first number that reads with one mark only settles it. Numbers such as 1,234 read with both."""
         doubt = None
-        for line, cells in self._data():
+        for line, cells, _ in self._examples(lambda why, line: None):
             for column in columns:
                 if column < len(cells) and ("." in (cell := cells[column]) or "," in cell):
-                    marks = [mark for mark in ".," if numbers.parse(cell, mark) is not None]
-                    if len(marks) == 1 or (marks and "," not in cell and self._delimiter == ","):
+                    marks = [mark for mark in ".," if numbers.spelling(cell, mark) is not None]
+                    if len(marks) == 1 or (marks and "," not in cell and self._delimiter in (",", SPACES)):
                         return marks[0]
                     doubt = doubt or (marks and f"{self.where(line, column)}: {cell.strip()!r}")
         if doubt:
@@ -129,32 +124,67 @@ class Table:
             )
         return "."
 
-    def _value(self, line: int, cells: list[str], column: int, mark: str) -> float:
-        cell = cells[column] if column < len(cells) else ""
-        value = numbers.parse(cell, mark)
-        if value is not None and math.isfinite(value):
-            return value
-        problem = f"expected a number, and found {cell.strip()[:40]!r}"
-        if not numbers.tidy(cell):
+    def _number(self, row: Row, column: int, mark: str, whole: bool) -> float:
+        """With ``whole``, an exact int."""
+        cell = row.cells[column] if column < len(row.cells) else ""
+        text = numbers.spelling(cell, mark)
+        if text is not None and math.isfinite(value := float(text)):
+            if not whole:
+                return value
+            if value.is_integer() and abs(value) < 2**53:
+                return int(value)
+            if value.is_integer() and -(2**63) <= (exact := Decimal(text)) < 2**63 and exact == int(exact):
+                return int(exact)
+            problem = f"{cell.strip()[:40]} does not fit the int64 that an input of whole numbers is read as"
+        elif not numbers.tidy(cell):
             problem = "the cell is empty. Fill it, or remove the row"
-        elif value is None and numbers.is_number(cell):
-            problem += f", but the file's decimal mark is {mark!r}"
-        raise InputError(f"{self.where(line, column)}: {problem}.")
+        else:
+            problem = f"expected a number, and found {cell.strip()[:40]!r}"
+            if text is None and numbers.is_number(cell):
+                problem += f", but the file's decimal mark is {mark!r}"
+        raise InputError(f"{self.where(row.line, column)}: {problem}.")
 
-    def read(self, columns: Sequence[int]) -> tuple[np.ndarray, np.ndarray]:
-        """These columns as float64, and the line of each row."""
-        try:
-            mark, count = self._decimal or self._find_decimal_mark(columns), 0
-            with tempfile.TemporaryFile() as file:
-                for count, (line, cells) in enumerate(self._data(), 1):  # noqa: B007
-                    if extra := _filled(cells[len(self.names) :]):
-                        raise InputError(
-                            f"{self.where(line, len(self.names) + min(extra))}: the row has more cells than the "
-                            f"{len(self.names)} columns. Is a number with a comma in it unquoted?"
-                        )
-                    file.write(array.array("d", [line, *(self._value(line, cells, each, mark) for each in columns)]))
-                file.flush()
-                values = mapped(file, np.float64, (count, len(columns) + 1))
-        except (csv.Error, UnicodeError, OSError, EOFError, zlib.error) as error:
-            raise self._unreadable(error) from None
-        return values[:, 1:], values[:, 0]
+    def _blocks(self) -> Iterator[list[Row]]:
+        first, counts = defaultdict[str, list[int]](list), defaultdict[str, int](int)
+
+        def passed_over(why: str, line: int) -> None:
+            counts[why] += 1
+            if len(first[why]) < 5:
+                first[why].append(line)
+
+        block: list[Row] = []
+        for row in self._examples(passed_over):
+            block.append(row)
+            if len(block) * (len(self.columns) + 8) >= _BLOCK_VALUES:
+                yield block
+                block = []
+        if block:
+            yield block
+        for why, lines in first.items():
+            more = f" and {counts[why] - len(lines)} more" if counts[why] > len(lines) else ""
+            self.warnings.append(f"{self.path}: left out the rows {why}: {', '.join(map(str, lines))}{more}.")
+
+    def _values(self, block: Sequence[Row], columns: Sequence[int], mark: str, spool: Spool) -> np.ndarray:
+        whole = spool.takes_whole_numbers
+        cells = [[self._number(row, column, mark, whole) for column in columns] for row in block]
+        values = np.array(cells, np.int64 if whole else np.float64)
+        return spool.converted(values, lambda row, n: self.where(block[row].line, columns[n]))
+
+    def read(self, wanted: Mapping[str, Sequence[int]], spools: Mapping[str, Spool]) -> None:
+        used = sorted({column for columns in wanted.values() for column in columns})
+        unused = sorted(set(range(len(self.columns))).difference(used))
+        mark, totals = self._decimal or self._find_decimal_mark(used), Totals()
+        for block in self._blocks():
+            for row in block:
+                self._check_length(row)
+                labels = (row.cells[n] for n in unused if n < len(row.cells) and row.cells[n].strip())
+                totals.see_label(row.line, next(labels, ""))
+            parts = {key: self._values(block, columns, mark, spools[key]) for key, columns in wanted.items()}
+            for key, values in parts.items():
+                spools[key].append(values)
+            totals.see_values([row.line for row in block], np.hstack([*parts.values()]).real.astype(np.float64))
+        if not self._options.keep_totals and (suspect := totals.suspect()):
+            raise InputError(
+                f"{self.path}, row {suspect[0]} looks like a row of totals: {suspect[1]}. "
+                "Remove the row, or pass --keep-totals if it is an example."
+            )
