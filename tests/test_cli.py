@@ -1,4 +1,5 @@
 import json
+import re
 import signal
 import subprocess
 import sys
@@ -15,6 +16,7 @@ from torch import nn
 
 import trainexport
 from trainexport.cli import schemas
+from trainexport.cli.recipe_file import read_recipe
 
 ROOT = Path(__file__).parent.parent
 RECIPE = """
@@ -128,6 +130,130 @@ def test_a_loss_that_is_not_finite_never_replaces_a_checkpoint(cli, small, data)
     np.savez(data, x=np.full((50, 5), np.nan), y=np.zeros(50))
     code, text = cli("train", small, "--data", data, "--checkpoint", "run", "--resume", "--epochs", 2)
     assert code == 1 and "The loss is nan" in text and Path("run").read_bytes() == before
+
+
+def test_renamed_columns_are_a_doubt_that_a_map_settles(cli, small):
+    table = np.column_stack(labelled(12))
+    np.savetxt("first.txt", table, header="a b c d e y")
+    np.savetxt("other.txt", table[:, [1, 0, 2, 3, 4, 5]], header="b a c d e_cm y")
+    options = ["train", small, "--data", "first.txt", "--validation"]
+    code, text = cli(*options, "other.txt")
+    assert code == 1 and "'e_cm'" in text and "--validation-map" in text
+    code, text = cli(*options, "first.txt", "--log", "same")
+    assert code == 0 and "The input 'target' takes the column 'y' of first.txt" in text and "on 12 rows" in text
+    assert cli(*options, "other.txt", "--validation-map", "input=a,b,c,d,e_cm", "--log", "mapped")[0] == 0
+    assert Path("same").read_text() == Path("mapped").read_text()
+    resuming = ["train", small, "--data", "other.txt", "--resume", "--epochs", 2]
+    assert cli(*resuming)[0] == 1
+    code, text = cli(*resuming, "--map", "input=a,b,c,d,e_cm")
+    assert code == 0 and "Warning: until now, the input 'input' took 'a', 'b', 'c', 'd', 'e'." in text
+
+
+def test_options_settle_a_csv_files_doubts(cli, small):
+    rows = [f'"n,{",".join(map(str, row))}' for row in np.column_stack(labelled(8))]
+    Path("data.csv").write_text("\n".join(["name,0,1,2,3,4,0", *rows, "Total,1,1,1,1,1,2"]))
+    options = ["train", small, "--data", "data.csv", "--map", "target=7"]
+    for option in ("--header", "--no-quotes", "--keep-totals"):
+        code, text = cli(*options)
+        assert code == 1 and option in text
+        options.append(option)
+    code, text = cli(*options)
+    assert code == 0 and "Training on 9 rows" in text
+
+
+@pytest.mark.parametrize("encoding", "utf-8 utf-8-sig utf-16 utf-32 cp1252".split())
+def test_a_recipe_in_any_encoding(encoding, tmp_path):
+    (tmp_path / "recipe.toml").write_text('# Größe\nloss = "größe"\n', encoding=encoding, newline="\r")
+    assert read_recipe(tmp_path / "recipe.toml") == {"loss": "größe"}
+
+
+class Observed(nn.Module):
+    """Has buffers that are infinite from the start, and one that an input can overflow."""
+
+    def __init__(self):
+        super().__init__()
+        self.linear = nn.Linear(3, 2, bias=False)
+        self.register_buffer("lowest", torch.full((3,), torch.inf))
+        self.register_buffer("mask", torch.tensor([0, -torch.inf]))
+        self.register_buffer("energy", torch.zeros(()))
+
+    def forward(self, x, index):
+        if self.training:
+            self.lowest.copy_(torch.minimum(self.lowest, x.amin(0) - self.mask[1] * (torch.arange(3) + 1)))
+            self.energy.add_(x[:, 2].square().sum())
+        return self.linear(x * torch.tensor([1.0, 1, 0])) * torch.ones(2)[index, None]
+
+
+@pytest.fixture(scope="module")
+def fragile(tmp_path_factory):
+    """Its loss, a distance, is finite at zero, where its gradient is not."""
+    return trainexport.build(
+        Observed(),
+        tmp_path_factory.mktemp("fragile") / "artifact",
+        (torch.randn(4, 3), torch.zeros(4, dtype=torch.int64)),
+        target=torch.randn(4, 2),
+        loss=lambda output, target: (output - target).square().sum(1).sqrt().mean(),
+        optimizer="adam",
+        accumulate=2,
+        onnx=True,
+    )
+
+
+def fragile_run(artifact, zero_row=None, huge_row=None, bad_row=None):
+    """The command for five batches of four rows."""
+    x, index, target = np.random.default_rng(0).normal(size=(20, 3)), np.zeros(20, int), np.ones((20, 2))
+    if zero_row is not None:
+        x[zero_row], target[zero_row] = 0, 0
+    if huge_row is not None:
+        x[huge_row, 2] = 1e30
+    if bad_row is not None:
+        index[bad_row] = 5
+    np.savez("data.npz", x=x, index=index, target=target)
+    return ["train", artifact, "--data", "data.npz", "--batch-size", "4", "--no-shuffle", "--checkpoint", "run"]
+
+
+@pytest.mark.parametrize("backend", ["fx", "onnx"])
+@pytest.mark.parametrize(
+    ("fault", "options", "message"),
+    [
+        ({"zero_row": 19}, [], "After step 10 .* in 'linear.weight'"),  # by the flush at the end
+        ({"zero_row": 4}, ["--checkpoint-every", 7], "After step 7 .* in 'linear.weight'"),
+        ({"zero_row": 0}, ["--checkpoint-every", 6], "After step 6 .* not finite"),  # in the accumulated gradient
+        ({"zero_row": 4, "bad_row": 8}, [], "Batch 3 of epoch 2: .* After step 7"),
+        ({"huge_row": 3}, [], "After step 10 .* in 'energy'"),
+    ],
+)
+def test_a_state_that_is_not_finite_never_replaces_a_checkpoint(cli, fragile, backend, fault, options, message):
+    assert cli(*fragile_run(fragile), "--backend", backend)[0] == 0
+    before = Path("run").read_bytes()
+    code, text = cli(*fragile_run(fragile, **fault), *options, "--backend", backend, "--resume", "--epochs", 2)
+    assert code == 1 and re.search(message, text) and "run holds step 5." in text
+    assert Path("run").read_bytes() == before
+
+
+def test_a_refused_save_says_what_is_on_disk(cli, fragile, monkeypatch):
+    assert "No checkpoint has been written" in cli(*fragile_run(fragile, zero_row=19))[1] and not Path("run").exists()
+    assert "run holds step 4." in cli(*fragile_run(fragile, zero_row=19), "--checkpoint-every", 2)[1]
+    assert trainexport.inspect(fragile, "run")["checkpoint"]["notes"]["position"]["step"] == 4
+    before, step = Path("run").read_bytes(), trainexport.Trainer.step
+
+    def interrupted(self, **batch):
+        signal.raise_signal(signal.SIGTERM)
+        return step(self, **batch)
+
+    monkeypatch.setattr(trainexport.Trainer, "step", interrupted)
+    code, text = cli(*fragile_run(fragile, zero_row=0))
+    assert code == 1 and "After step 1 " in text and "run is from an earlier run, and is unchanged" in text
+    assert Path("run").read_bytes() == before and not Path("run.previous").exists()
+
+
+@pytest.mark.slow
+def test_every_rank_stops_at_a_state_that_is_not_finite(cli, fragile):
+    command = [*map(str, fragile_run(fragile, zero_row=19)), "--checkpoint-every", "1"]
+    launcher = "-m torch.distributed.run --standalone --local-addr 127.0.0.1 --nproc-per-node 2 -m trainexport".split()
+    done = subprocess.run([sys.executable, *launcher, *command], capture_output=True, text=True, timeout=300)
+    assert done.returncode and "run holds step 2." in done.stderr and "Lost contact" not in done.stderr
+    assert all(not tensor.isnan().any() for tensor in load_file("run").values())
 
 
 def test_schemas_are_current_and_describe_the_files(cli, small):

@@ -41,7 +41,7 @@ FLAGS = {
     "total-steps clip-grad-norm clip-grad-value accumulate autocast skip-nonfinite outputs memory-budget-mb "
     "eval-source onnx native",
     "train": "data epochs batch-size validation checkpoint checkpoint-every resume log-file lr seed shuffle "
-    "backend device map decimal",
+    "backend device map decimal validation-map header quotes keep-totals",
     "inspect": "checkpoint batch-size dim json graph html log all",
     "verify": "data device native map decimal",
     "compile": "device parallel",

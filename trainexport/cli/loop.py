@@ -3,7 +3,6 @@
 import contextlib
 import math
 import signal
-import time
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,15 +12,16 @@ import msgspec
 
 from trainexport.artifact import checkpoint
 from trainexport.artifact.reader import Artifact
+from trainexport.artifact.signature import Signature
 from trainexport.cli.ranks import Ranks
 from trainexport.cli.reporting import Reporter, reporting
+from trainexport.cli.saving import ADVICE, Saver
 from trainexport.cli.terminal import say
 from trainexport.data.batches import Batches
-from trainexport.data.dataset import Columns, open_dataset
+from trainexport.data.dataset import Columns, Dataset, open_dataset
+from trainexport.data.table import CsvOptions
 from trainexport.errors import Error, InputError, some
 from trainexport.runtime.trainer import load
-
-_SECONDS_BETWEEN_SAVES = 60
 
 
 @dataclass(frozen=True)
@@ -30,7 +30,9 @@ class Settings:
     data: list[Path]
     validation: list[Path]
     chosen: dict[str, str]
+    validation_chosen: dict[str, str]
     decimal: str | None
+    csv: CsvOptions
     epochs: int
     batch_size: int | None
     checkpoint: Path
@@ -57,6 +59,7 @@ class Position(msgspec.Struct):
     loss_sum: float = 0.0
     rows_seen: float = 0.0
     columns: Columns = {}
+    chosen: dict[str, str] = {}  # the --map that gave those columns
 
 
 class Run:
@@ -68,24 +71,55 @@ class Run:
         self.trainer = load(
             artifact.path, ranks.device, settings.backend, settings.seed or 0, process_group=ranks.group
         )
+        self.saver = Saver(self.trainer, settings.checkpoint, settings.resume, self.first)
         earlier = self._resumed()
-        reading = settings.chosen, settings.decimal
-        self.data = open_dataset(settings.data, signatures["train"], *reading, earlier.columns if earlier else {})
-        for key, names in self.data.columns.items() if self.first else ():
-            say(f"The input {key!r} takes these columns, in this order: {some(names, 8)}.")
+        self.data = self._training_data(signatures["train"], earlier)
         size = settings.batch_size or (earlier.batch_size if earlier else None)
         self.batches = Batches.of(signatures["train"], len(self.data), size, ranks.count)
+        self._report_rows("Training", self.batches)
         self.at = self._position(earlier)
-        self.at.columns = self.at.columns | self.data.columns
-        if self.batches.dropped and self.first:
-            say(f"Each epoch leaves out {self.batches.dropped} rows: the artifact takes no batch of that size.")
+        self.at.columns, self.at.chosen = self.at.columns | self.data.columns, settings.chosen
         if settings.validation:
             artifact.graph("evaluate")
-            self.held_out = open_dataset(settings.validation, signatures["evaluate"], *reading, self.at.columns)
+            self.held_out = self._validation_data(signatures["evaluate"])
             self.held_out_batches = Batches.of(signatures["evaluate"], len(self.held_out), self.batches.size)
+            self._report_rows("Validation", self.held_out_batches)
         if settings.lr is not None:
             self.trainer.lr = settings.lr
-        self._signal, self._saved_at, self._owns_file = 0, time.monotonic(), settings.resume
+        self._signal, self._skipped = 0, 0
+
+    def _say(self, text: str) -> None:
+        if self.first:
+            say(text)
+
+    def _open(self, paths: list[Path], signature: Signature, chosen: dict[str, str], earlier: Columns) -> Dataset:
+        dataset = open_dataset(paths, signature, chosen, self.settings.decimal, earlier, self.settings.csv)
+        for note in dataset.notes:
+            self._say(note)
+        return dataset
+
+    def _training_data(self, signature: Signature, earlier: Position | None) -> Dataset:
+        """A resumed run keeps each input's columns, unless a new --map says otherwise."""
+        chosen, before = self.settings.chosen, earlier.columns if earlier else {}
+        changed = {key for key, text in chosen.items() if earlier and earlier.chosen.get(key) != text}
+        kept = {key: names for key, names in before.items() if key not in changed}
+        dataset = self._open(self.settings.data, signature, chosen, kept)
+        for key, names in before.items():
+            if key in changed and dataset.columns.get(key, names) != names:
+                self._say(f"Warning: until now, the input {key!r} took {some(names, 24)}.")
+        return dataset
+
+    def _validation_data(self, signature: Signature) -> Dataset:
+        own = self.settings.validation_chosen
+        kept = {key: names for key, names in self.at.columns.items() if key not in own}
+        return self._open(self.settings.validation, signature, self.settings.chosen | own, kept)
+
+    def _report_rows(self, purpose: str, batches: Batches) -> None:
+        self._say(f"{purpose} on {batches.rows} rows.")
+        if batches.dropped:
+            self._say(
+                f"Warning: each epoch leaves out {batches.dropped} of them: the artifact takes no batch of that size."
+            )
 
     def _check_paths(self, artifact: Artifact) -> None:
         settings = self.settings
@@ -104,9 +138,11 @@ class Run:
             return None
         notes = self.trainer.load_checkpoint(path)
         try:
-            return msgspec.convert(notes.get("position"), Position | None)
+            position = msgspec.convert(notes.get("position"), Position | None)
         except msgspec.ValidationError as error:
             raise InputError(f"{path} has no valid place in the data: {error}.") from None
+        self.saver.resumed(position.step if position else 0)
+        return position
 
     def _position(self, earlier: Position | None) -> Position:
         seed = self.settings.seed if self.settings.seed is not None else earlier.seed if earlier else 0
@@ -123,16 +159,16 @@ class Run:
         return msgspec.structs.replace(earlier, **{name: getattr(now, name) for name in names})
 
     def _save(self) -> None:
-        path, self._saved_at = self.settings.checkpoint, time.monotonic()
-        if not self.first:
-            return
-        if not self._owns_file and path.exists():  # a forgotten --resume must not cost the earlier run
-            try:
-                say(f"Moved the earlier {path} to {path.replace(path.with_name(f'{path.name}.previous'))}.")
-            except OSError as error:
-                raise InputError(f"Cannot replace {path}: {error.strerror}.") from None
-        self._owns_file = True
-        self.trainer.save_checkpoint(path, {"position": msgspec.structs.asdict(self.at)})
+        self.saver.save(self.at.step, {"position": msgspec.structs.asdict(self.at)})
+
+    def _stopped_by(self, error: Error, place: str) -> Error:
+        """Saves the state, which is that of the last step that ran. The error to raise says what is on disk."""
+        try:
+            if self.at.step:
+                self._save()
+        except Error as refusal:
+            return type(error)(f"{place}: {error} {refusal}")
+        return type(error)(f"{place}: {error} {self.saver.on_disk()}")
 
     @contextlib.contextmanager
     def _catching_signals(self) -> Iterator[None]:
@@ -150,28 +186,28 @@ class Run:
             for number, handler in previous.items():
                 signal.signal(number, handler)
 
-    def _step(self, rows: Any, reporter: Reporter) -> bool:
-        """Returns whether any rank has been asked to stop."""
+    def _step(self, rows: Any, reporter: Reporter) -> tuple[bool, bool]:
+        """Returns whether any rank has been asked to stop, and whether any finds it time to save."""
         at, rate = self.at, self.trainer.lr if reporter.log else None
         try:
             result = self.trainer.step(**self.data.batch(rows))
-        except Error as error:  # the state is that of the last good step
-            if at.step:
-                self._save()
-            raise type(error)(f"Batch {at.batch + 1} of epoch {at.epoch + 1}: {error}") from error
-        total, count, stops = self.ranks.total([float(result.loss) * len(rows), len(rows), self._signal])
+        except Error as error:
+            raise self._stopped_by(error, f"Batch {at.batch + 1} of epoch {at.epoch + 1}") from error
+        own = [float(result.loss) * len(rows), len(rows), self._signal, self.saver.has_waited()]
+        total, count, stops, waited = self.ranks.total(own)
         if not math.isfinite(total) and not self.skips:
             raise InputError(
-                f"The loss is {total} at step {at.step + 1}, so this state was not saved. Look for NaN in the data, "
-                "lower the learning rate, or build with --skip-nonfinite."
+                f"The loss is {total} at step {at.step + 1}, so this state was not saved. "
+                f"{self.saver.on_disk()} {ADVICE}"
             )
+        self._skipped += result.skipped
         at.step, at.batch = at.step + 1, at.batch + 1
         if math.isfinite(total):
             at.loss_sum, at.rows_seen = at.loss_sum + total, at.rows_seen + count
         extra: dict[str, Any] = {"skipped": True} if result.skipped else {}
         extra |= {} if result.grad_norm is None else {"grad_norm": float(result.grad_norm)}
         reporter.step(step=at.step, epoch=at.epoch + 1, loss=total / count, lr=rate, **extra)
-        return bool(stops)
+        return bool(stops), bool(waited)
 
     def _validation_loss(self) -> float:
         batches, total, count = self.held_out_batches, 0.0, 0
@@ -191,8 +227,10 @@ class Run:
         try:
             figures |= {"validation_loss": self._validation_loss()} if self.settings.validation else {}
         except Error as error:
-            self._save()
-            raise type(error)(f"In the validation data: {error}") from error
+            raise self._stopped_by(error, "In the validation data") from error
+        if self._skipped:
+            self._say(f"Warning: epoch {at.epoch} skipped {self._skipped} batches, whose gradients were not finite.")
+            self._skipped = 0
         if self.first:
             reporter.epoch(step=at.step, epoch=at.epoch, **figures)
 
@@ -207,14 +245,13 @@ class Run:
             while at.epoch < settings.epochs and not stop:
                 epoch, order = at.epoch, self.batches.order(at.seed if at.shuffle else None, at.epoch)
                 while at.epoch == epoch and not stop:
-                    stop = self._step(self.batches.take(order, at.batch, self.ranks.rank), reporter)
+                    stop, waited = self._step(self.batches.take(order, at.batch, self.ranks.rank), reporter)
                     if at.batch >= len(self.batches):
                         self._end_epoch(reporter)
-                    every, waited = settings.checkpoint_every, time.monotonic() - self._saved_at
-                    due = at.step % every == 0 if every else waited > _SECONDS_BETWEEN_SAVES
+                    every = settings.checkpoint_every
+                    due = at.step % every == 0 if every else waited
                     if due or stop or at.step == steps:
                         self._save()
-        if self.first:
-            ending = " Continue with --resume." if at.step < steps else ""
-            say(f"Saved {settings.checkpoint} at step {at.step}.{ending}")
+        ending = " Continue with --resume." if at.step < steps else ""
+        self._say(f"Saved {settings.checkpoint} at step {at.step}.{ending}")
         return (self._signal or signal.SIGTERM) if at.step < steps else 0

@@ -17,6 +17,15 @@ Mapped = Annotated[
     typer.Option("--map", metavar="INPUT=NAME", help="The array or columns (A,B,C or FIRST:LAST) of an input."),
 ]
 Decimal = Annotated[str | None, typer.Option(help="A CSV file's decimal mark, where its numbers leave a doubt.")]
+Header = Annotated[
+    bool | None,
+    typer.Option("--header/--no-header", help="Whether a CSV file's first row names the columns, if that is in doubt."),
+]
+Quotes = Annotated[
+    bool | None,
+    typer.Option("--quotes/--no-quotes", help="Whether quotes enclose a CSV file's cells, if that is in doubt."),
+]
+KeepTotals = Annotated[bool, typer.Option("--keep-totals", help="Take a CSV row that looks like totals as an example.")]
 
 
 def say(text: str) -> None:

@@ -6,12 +6,25 @@ from typing import Annotated
 import typer
 from typer import Option
 
-from trainexport.cli.terminal import ArtifactPath, Decimal, Device, Mapped, decimal_mark, pairs
+from trainexport.cli.terminal import (
+    ArtifactPath,
+    Decimal,
+    Device,
+    Header,
+    KeepTotals,
+    Mapped,
+    Quotes,
+    decimal_mark,
+    pairs,
+)
 
 
 def train(
     artifact: ArtifactPath,
-    data: Annotated[list[Path], Option(help="A .npz, .npy, safetensors or CSV file. Repeat it for one file an input.")],
+    data: Annotated[
+        list[Path],
+        Option(help="A .npz, .npy, safetensors, CSV, Parquet or JSON Lines file. Repeat it for one file an input."),
+    ],
     epochs: Annotated[int, Option(min=1, help="Passes over the data, counting those before --resume.")] = 1,
     batch_size: Annotated[
         int | None, Option(min=1, help="Rows for each step and rank. 32 if the artifact allows.")
@@ -37,13 +50,21 @@ def train(
     device: Device = "cpu",
     map_: Mapped = None,
     decimal: Decimal = None,
+    validation_map: Annotated[
+        list[str] | None, Option(metavar="INPUT=NAME", help="As --map, where the validation data has other names.")
+    ] = None,
+    header: Header = None,
+    quotes: Quotes = None,
+    keep_totals: KeepTotals = False,
 ) -> None:
     """Train an artifact on a data file. Under torchrun, each rank takes its share of every batch."""
     from trainexport.cli.loop import Run, Settings
     from trainexport.cli.ranks import joined
+    from trainexport.data.table import CsvOptions
 
     settings = Settings(
-        artifact, data, validation or [], pairs(map_, "--map"), decimal_mark(decimal), epochs, batch_size,
+        artifact, data, validation or [], pairs(map_, "--map"), pairs(validation_map, "--validation-map"),
+        decimal_mark(decimal), CsvOptions(header, quotes, keep_totals), epochs, batch_size,
         checkpoint or Path(f"{artifact.absolute().name.removesuffix('.zip')}.checkpoint.safetensors"),
         checkpoint_every, resume, log, lr, seed, shuffle, backend,
     )  # fmt: skip
