@@ -30,6 +30,19 @@ def sigmoid_gelu_backward(grad_output: Tensor, self: Tensor, approximate: str) -
     return grad_output * (1 - rest) * (1 + self * rest * (_LINEAR + 3 * _CUBIC * self * self))
 
 
+def hardtanh_backward(grad_output: Tensor, self: Tensor, min_val: float, max_val: float) -> Tensor:
+    """This and the next two are as ATen's kernels have them. Inductor's own forms differ at NaN or at -0.0."""
+    return torch.where((self > min_val) & (self < max_val), grad_output, 0.0)
+
+
+def hardswish_backward(grad_output: Tensor, self: Tensor) -> Tensor:
+    return torch.where(self <= -3, 0.0, torch.where(self >= 3, grad_output, grad_output * (self / 3 + 0.5)))
+
+
+def inverse_root(self: Tensor, exponent: float) -> Tensor:
+    return self.rsqrt()
+
+
 def _rows(images: Tensor) -> Tensor:
     """``[rows, width, channels]``. Summing each row first reads the images once, in order, on every thread."""
     return images.permute(0, 2, 3, 1).flatten(0, 1)
@@ -73,7 +86,8 @@ def tiled_max_pool(self: Tensor, kernel_size: Sequence[int], **unused: Any) -> t
     best, *others = (cell for row in tiles.unbind(2) for cell in row.unbind(3))
     place = torch.zeros_like(best)
     for number, cell in enumerate(others, 1):
-        best, place = torch.maximum(best, cell), place.masked_fill(cell > best, number)
+        wins = (cell > best) | (cell != cell)  # as in ATen: the first of equals, and the last NaN
+        best, place = torch.maximum(best, cell), place.masked_fill(wins, number)
     return best.permute(0, 3, 1, 2), place
 
 
@@ -121,6 +135,10 @@ def _is_unscaled(node: Node, values: Mapping[str, Value]) -> bool:
     return not node.args.keys() & {"alpha", "beta"}
 
 
+def _is_inverse_root(node: Node, values: Mapping[str, Value]) -> bool:
+    return node.args["exponent"] == -0.5
+
+
 def _is_tanh(node: Node, values: Mapping[str, Value]) -> bool:
     return node.args.get("approximate") == "tanh"
 
@@ -138,6 +156,9 @@ _FORMS = {
         ("aten.addmm.default", product_then_bias, _is_unscaled),
         ("aten.gelu.default", sigmoid_gelu, _is_tanh),
         ("aten.gelu_backward.default", sigmoid_gelu_backward, _is_tanh),
+        ("aten.hardtanh_backward.default", hardtanh_backward, None),
+        ("aten.hardswish_backward.default", hardswish_backward, None),
+        ("aten.pow.Tensor_Scalar", inverse_root, _is_inverse_root),
         ("aten._native_batch_norm_legit_functional.default", batch_norm_by_rows, _trains_on_images),
         ("aten.native_batch_norm_backward.default", batch_norm_backward_by_rows, _trains_on_images),
         (tiling.POOL, tiled_max_pool, None),

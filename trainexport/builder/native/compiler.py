@@ -14,6 +14,7 @@ from trainexport.artifact.signature import Signature
 from trainexport.builder import torch_internals
 from trainexport.builder.capture.expressions import print_size
 from trainexport.builder.native import inductor_internals
+from trainexport.builder.native.aten_calls import aten_calls
 from trainexport.errors import BuildError, first_line
 from trainexport.lowering import interpreter, pipeline
 from trainexport.runtime.fx import checked_graph, preferred_channels_last
@@ -43,9 +44,11 @@ def _conditions(mode: Any, dims: dict[str, Any]) -> tuple[str, ...]:
     return (*found, *(print_size(each, names) for each in assumed if each.free_symbols <= names.keys()))
 
 
-def _compile(
+def compile_graph(
     graph: Graph, signature: Signature, device: torch.device, channels_last: Collection[str], path: Path
 ) -> tuple[str, ...]:
+    """Write the library of a stored graph to ``path``, and return the conditions on sizes under which it holds."""
+    graph = aten_calls(pipeline.for_compiler(graph, device), device)
     mode = torch_internals.new_fake_mode()
     dims = {
         name: torch_internals.new_size(mode, name, dim.example, 2, dim.max)
@@ -69,18 +72,13 @@ def _compile(
 
 
 def compile_entry(artifact: Artifact, entry: Any, device: torch.device, prefix: str) -> tuple[Library, ...]:
-    graph = pipeline.for_compiler(checked_graph(artifact, entry), device)
+    graph, channels_last = checked_graph(artifact, entry), preferred_channels_last(artifact, device)
     signature, file = artifact.manifest.signatures[SIGNATURE_OF.get(entry, "train")], f"{prefix}{entry}.pt2"
     try:
-        return (
-            Library(
-                entry,
-                file,
-                _compile(graph, signature, device, preferred_channels_last(artifact, device), artifact.folder / file),
-            ),
-        )
+        conditions = compile_graph(graph, signature, device, channels_last, artifact.folder / file)
     except Exception as error:
         raise BuildError(
             f"AOTInductor cannot compile this step ({type(error).__name__}: {first_line(error)}). "
             "The fx backend does not need it."
         ) from error
+    return (Library(entry, file, conditions),)

@@ -1,6 +1,8 @@
 """Every private Inductor name that compiling the native library relies on."""
 
 import contextlib
+import dataclasses
+import logging
 import tempfile
 import warnings
 import zipfile
@@ -11,13 +13,15 @@ from unittest import mock
 
 import torch
 import torch._inductor
-from torch._inductor.codegen.cpp import CppKernel
+from torch._inductor.codegen.cpp import CppKernel, TilingSelect
+from torch._inductor.dependencies import extract_read_writes
 from torch._inductor.ir import ExternKernel, TensorBox
-from torch._inductor.lowering import lowerings
+from torch._inductor.lowering import fallback_handler, lowerings
 from torch._inductor.mkldnn_ir import LinearUnary
 from torch._inductor.package import package_aoti
-from torch.fx.experimental.proxy_tensor import make_fx
-from torch.utils._pytree import tree_leaves
+from torch.fx.experimental.proxy_tensor import disable_proxy_modes_tracing, make_fx
+from torch.fx.experimental.symbolic_shapes import statically_known_true
+from torch.utils._pytree import TreeSpec, tree_flatten, tree_leaves, tree_unflatten
 
 _OPTIONS: dict[str, Any] = {
     "aot_inductor.package": True,
@@ -44,6 +48,97 @@ def _small_loops_serial() -> Iterator[None]:
             return usual(*args)
 
     with mock.patch.object(CppKernel, "decide_parallel_depth", decide):
+        yield
+
+
+def _accumulate_along_one_axis() -> Any:
+    """In a loop that is tiled along two axes, Inductor adds to the wrong addresses, some of them past the buffer."""
+    usual = TilingSelect._select_tiling_indices
+
+    def select(self: Any, bodies: Any, sizes: Any, factor: int) -> Any:
+        axes = usual(self, bodies, sizes, factor)
+        if len(axes) < 2:
+            return axes
+        writes = [each for body, n in zip(bodies, sizes, strict=True) for each in extract_read_writes(body, *n).writes]
+        return axes[-1:] if any(getattr(write, "mode", None) for write in writes) else axes
+
+    return mock.patch.object(TilingSelect, "_select_tiling_indices", select)
+
+
+@dataclasses.dataclass(frozen=True)
+class _Call:
+    """An ATen call that is hidden from Inductor's rewrites. Its tensors and symbolic sizes travel apart from it."""
+
+    operator: Any
+    structure: TreeSpec
+    leaves: list[Any]  # the types Tensor and SymInt stand for those that travel
+    operand_formats: list[torch.memory_format]
+    result_formats: list[torch.memory_format]
+
+    def run(self, function: Callable[..., Any], tensors: Sequence[Any], sizes: Sequence[Any]) -> list[Any]:
+        sources = {torch.Tensor: iter(tensors), torch.SymInt: iter(sizes)}
+        leaves = [next(sources[leaf]) if isinstance(leaf, type) else leaf for leaf in self.leaves]
+        args, kwargs = tree_unflatten(leaves, self.structure)
+        return [each for each in tree_leaves(function(*args, **kwargs)) if each is not None]
+
+
+_CALLS: list[_Call] = []
+
+
+@torch.library.custom_op("trainexport_native::hidden", mutates_args=(), tags=(torch.Tag.flexible_layout,))
+def _hidden(number: int, tensors: list[torch.Tensor], sizes: list[int]) -> list[torch.Tensor]:
+    raise NotImplementedError("This operator exists only while compiling.")
+
+
+def _format_of(tensor: torch.Tensor) -> torch.memory_format:
+    channels_innermost = tensor.dim() == 4 and statically_known_true(tensor.stride(1) == 1)
+    if channels_innermost and not statically_known_true(tensor.stride(3) == 1):
+        return torch.channels_last
+    return torch.contiguous_format
+
+
+@_hidden.register_fake
+def _hidden_results(number: int, tensors: list[torch.Tensor], sizes: list[int]) -> list[torch.Tensor]:
+    call = _CALLS[number]
+    found = call.run(call.operator, tensors, sizes)
+    return [torch.empty_like(each, memory_format=kind) for each, kind in zip(found, call.result_formats, strict=True)]
+
+
+def _lower_hidden(number: int, tensors: list[Any], sizes: list[Any]) -> list[Any]:
+    """The library assumes each result's strides, and a kernel need not give those that tracing predicts."""
+    call, operands = _CALLS[number], []
+    for tensor, kind in zip(tensors, call.operand_formats, strict=True):
+        dense = ExternKernel.require_channels_last if kind == torch.channels_last else ExternKernel.require_contiguous
+        operands.append(dense(tensor))
+    found = call.run(fallback_handler(call.operator, add_to_fallback_set=False), operands, sizes)
+    settle = fallback_handler(torch.ops.aten.contiguous.default, add_to_fallback_set=False)
+    return [settle(each, memory_format=kind) for each, kind in zip(found, call.result_formats, strict=True)]
+
+
+def call_as_it_is(operator: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    """While tracing, a call that the library will hand to ATen's own kernel."""
+    leaves, structure = tree_flatten((args, kwargs))
+    if any(isinstance(leaf, torch.SymFloat | torch.SymBool) for leaf in leaves):
+        return operator(*args, **kwargs)  # the library cannot pass these on
+    with disable_proxy_modes_tracing():
+        predicted, returned = tree_flatten(operator(*args, **kwargs))
+    tensors = [leaf for leaf in leaves if isinstance(leaf, torch.Tensor)]
+    sizes = [leaf for leaf in leaves if isinstance(leaf, torch.SymInt)]
+    kinds = [next((kind for kind in (torch.Tensor, torch.SymInt) if isinstance(leaf, kind)), leaf) for leaf in leaves]
+    result_formats = [_format_of(each) for each in predicted if each is not None]
+    _CALLS.append(_Call(operator, structure, kinds, [*map(_format_of, tensors)], result_formats))
+    found = iter(_hidden(len(_CALLS) - 1, tensors, sizes))
+    return tree_unflatten([None if each is None else next(found) for each in predicted], returned)
+
+
+@contextlib.contextmanager
+def _hidden_calls() -> Iterator[None]:
+    """Inductor logs a warning for each operator that it reaches through the dispatcher."""
+    log, lowering = (
+        logging.getLogger("torch._inductor.ir"),
+        {torch.ops.trainexport_native.hidden.default: _lower_hidden},
+    )
+    with mock.patch.dict(lowerings, lowering), mock.patch.object(log, "disabled", True):
         yield
 
 
@@ -90,7 +185,7 @@ def compile_package(module: torch.fx.GraphModule, fakes: Sequence[torch.Tensor],
     """Write an AOTInductor package, less its C++ sources: they hold this machine's paths and are not loaded."""
     with tempfile.TemporaryDirectory() as scratch, torch.no_grad(), _small_loops_serial(), warnings.catch_warnings():
         warnings.simplefilter("ignore", FutureWarning)  # torch's, about its own code
-        with _onednn_on_any_weight():
+        with _onednn_on_any_weight(), _accumulate_along_one_axis(), _hidden_calls():
             files = torch._inductor.aot_compile(module, tuple(fakes), options=_OPTIONS | _EAGER_ROUNDING)
         whole = Path(scratch, "model.pt2")
         package_aoti(str(whole), files)  # type: ignore[arg-type]
