@@ -2,7 +2,7 @@
 
 import contextlib
 import logging
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 from unittest import mock
 
@@ -12,6 +12,7 @@ import torch._functorch.config
 import torch.fx.config
 from torch import nn
 from torch._functorch.aot_autograd import aot_export_module
+from torch._subclasses import fake_impls
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.fx.experimental import symbolic_shapes
@@ -100,6 +101,32 @@ def all_decompositions() -> dict[Any, Callable[..., Any]]:
 
 def is_overload(target: Any) -> bool:
     return isinstance(target, torch._ops.OpOverload)
+
+
+@contextlib.contextmanager
+def python_kernels(replacements: Mapping[Any, Callable[..., Any] | None]) -> Iterator[None]:
+    """Replace the Python functions that tracing runs in these operators' place. With None, the operator is recorded."""
+    keys = (_C.DispatchKey.Autograd, _C.DispatchKey.CompositeImplicitAutograd)
+    with contextlib.ExitStack() as stack:
+        for overload, function in replacements.items():
+            kernels = {key: kernel for key, kernel in overload.py_kernels.items() if key not in keys}
+            if function is not None:
+                kernels |= dict.fromkeys(keys, function)
+            stack.enter_context(mock.patch.dict(overload.py_kernels, kernels, clear=True))
+            stack.callback(overload._dispatch_cache.clear)
+            overload._dispatch_cache.clear()
+        yield
+
+
+def add_shape_rule(overload: Any, rule: Callable[..., torch.Tensor]) -> None:
+    """From now on, fake tensors get this operator's result from ``rule``, unless torch has a rule in Python."""
+
+    def apply(mode: Any, _: Any, *args: Any, **kwargs: Any) -> torch.Tensor:
+        with mode:
+            return rule(*args, **kwargs)
+
+    if overload not in torch._decomp.meta_table:
+        fake_impls.op_implementations_dict.setdefault(overload, apply)
 
 
 def _compiling() -> Any:

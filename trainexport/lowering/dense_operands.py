@@ -17,15 +17,25 @@ _ASSUME_CONTIGUOUS = frozenset(
         "_cdist_backward.default",
         "_pdist_forward.default",
         "_pdist_backward.default",
+        "nll_loss2d_backward.default",
+        "adaptive_max_pool3d_backward.default",
     )
 )
+_NEAREST = ("aten.upsample_nearest2d.default", "aten.upsample_nearest3d.default")
+
+
+def _depends_on_layout(node: Node) -> bool:
+    """With a fractional scale, nearest upsampling picks other elements from a channels-last operand."""
+    if node.op in _NEAREST:
+        return any(isinstance(scale, float) and not scale.is_integer() for scale in node.args.values())
+    return node.op in _ASSUME_CONTIGUOUS
 
 
 def dense_operands(graph: Graph) -> Graph:
     values, namer = graph.values(), edit.Namer(edit.names_in(graph))
 
     def rule(node: Node) -> list[Node] | None:
-        if node.op not in _ASSUME_CONTIGUOUS:
+        if not _depends_on_layout(node):
             return None
         dense = {atom.name: namer(atom.name) for atom in node.atoms() if isinstance(atom, Ref)}
         copies = [

@@ -7,6 +7,7 @@ import sympy
 
 from trainexport.errors import BuildError
 
+LARGEST_PRODUCT = 8  # a whole power up to this one is written as a product
 _INFIX = {
     "Add": "+", "Mul": "*", "FloorDiv": "//", "CleanDiv": "//", "Mod": "%", "PythonMod": "%",
     "IntTrueDiv": "/", "FloatTrueDiv": "/", "And": "and", "Or": "or", "Equality": "==", "Unequality": "!=",
@@ -37,15 +38,17 @@ def print_size(expression: Any, names: Mapping[Any, str]) -> str:
         return str(int(expression))
     if expression.is_Number:
         return repr(float(expression))
+    if kind == "Mul" and parts[0].is_Rational and not parts[0].is_Integer:  # a third has no exact float
+        return f"{inner(expression * parts[0].q)} {'//' if expression.is_integer else '/'} {parts[0].q}"
     if kind in _INFIX:
         return f" {_INFIX[kind]} ".join(map(inner, parts))
     if kind in _CALLS:
         return f"{_CALLS[kind]}({', '.join(print_size(part, names) for part in parts)})"
     if kind in ("Pow", "PowByNatural"):
-        if parts[1].is_Integer and 0 < parts[1] <= 8:
+        if parts[1].is_Integer and 0 < parts[1] <= LARGEST_PRODUCT:
             return " * ".join([inner(parts[0])] * int(parts[1]))
         power = f"pow({inner(parts[0])}, {inner(parts[1])})"
-        return f"round({power})" if kind == "PowByNatural" else power
+        return f"round({power})" if expression.is_integer else power
     if kind == "Not":
         return f"not {inner(parts[0])}"
     if kind == "Identity":

@@ -18,7 +18,7 @@ from trainexport.artifact.graph import Graph, Node, Ref, Size, Special, Value
 from trainexport.artifact.manifest import COUNTER, SEED
 from trainexport.artifact.signature import Signature, TensorType, Tree
 from trainexport.builder import torch_internals
-from trainexport.builder.capture import decompositions, failures, shapes
+from trainexport.builder.capture import decompositions, failures, shapes, size_arithmetic, upsampling
 from trainexport.builder.capture.batch import Tensors, describe
 from trainexport.builder.capture.canonical import canonicalise
 from trainexport.builder.capture.encode import ASSERT, Constants, Encoder, Port
@@ -26,6 +26,7 @@ from trainexport.builder.capture.expressions import print_size
 from trainexport.builder.capture.layers import LayerTracker
 from trainexport.builder.capture.mends import Mends, mend_layers
 from trainexport.builder.capture.randomness import ExplicitRandomness
+from trainexport.builder.capture.squeezes import Squeezes
 from trainexport.builder.capture.task import Task
 from trainexport.builder.custom_ops import ops
 from trainexport.errors import BuildError
@@ -67,7 +68,7 @@ class _Call:
             for key, held in model.held.items():
                 held.put(state[key])
             mend_layers(model.module)
-            with failures.no_hidden_branch(), self.layers, draws, mends:
+            with failures.no_hidden_branch(), self.layers, draws, mends, Squeezes():
                 found = self._forward({key: tensor.clone() for key, tensor in batch.items()}, given)
             found |= {("gradient", key): state[key].grad for key in self.trained or ()}
             found |= {("gradient", f"input/{key}"): batch[key].grad for key in self.differentiable}
@@ -104,7 +105,7 @@ class _Call:
 
 def _export(call: _Call, inputs: list[Tensor], mode: torch_internals.FakeTensorMode) -> torch.fx.GraphModule:
     try:
-        with torch_internals.quiet():
+        with torch_internals.quiet(), size_arithmetic.as_in_python(), upsampling.kept_whole():
             return torch_internals.export_functional(call, inputs, mode, decompositions.table())
     except Exception as error:
         raise failures.explain_trace(error, call.layers.stack[-1] if call.layers.stack else "") from error

@@ -16,6 +16,7 @@ from trainexport.builder.onnx.emitter import Untranslatable
 Taps = tuple[Tensor, Tensor]  # positions and weights, each [outputs, taps]
 TapsOf = Callable[[int, Any, Any], Taps]  # from the axis's number, and its lengths before and after
 _CUBIC = -0.75
+_SMALL_IMAGE = 128  # height plus width
 
 
 def _column(length: Any, dtype: torch.dtype = torch.int64) -> Tensor:
@@ -49,9 +50,20 @@ def _ratio(before: Any, after: Any, scale: float | None) -> Tensor:
     return torch.full((), 1 / scale, dtype=torch.float32) if scale else torch.full((), before).float() / after
 
 
-def _nearest(exact: bool, scales: Sequence[float | None]) -> TapsOf:
+def _equal(first: Any, second: Any) -> Tensor:
+    """As a tensor, since a branch on a dynamic size would hold for the example alone."""
+    return torch.full((), first) == second
+
+
+def _nearest(exact: bool, scales: Sequence[float | None], shortcuts: Tensor) -> TapsOf:
+    """With ``shortcuts``, an axis that keeps or exactly doubles its size ignores its scale."""
+
     def taps(axis: int, before: Any, after: Any) -> Taps:
-        at = ((_column(after, torch.float32) + 0.5 * exact) * _ratio(before, after, scales[axis])).floor()
+        ratio = _ratio(before, after, scales[axis])
+        if scales[axis] and not exact:
+            whole = _equal(after, before) | _equal(after, 2 * before)
+            ratio = torch.where(shortcuts & whole, _ratio(before, after, None), ratio)
+        at = ((_column(after, torch.float32) + (0.5 if exact else 0.0)) * ratio).floor()
         return at.long(), torch.ones_like(at)
 
     return taps
@@ -63,8 +75,8 @@ def _interpolated(cubic: bool, corners: bool, scales: Sequence[float | None]) ->
             source = _column(after, torch.float32) * _ratio(before - 1, torch.sym_max(after - 1, 1), None)
         else:
             source = (_column(after, torch.float32) + 0.5) * _ratio(before, after, scales[axis]) - 0.5
-        if not cubic and isinstance(before, int) and before == after:  # torch copies, whatever the scale
-            source = _column(after, torch.float32)
+        if scales[axis] and not cubic:  # torch copies an axis that keeps its size, whatever the scale
+            source = torch.where(_equal(after, before), _column(after, torch.float32), source)
         at = source.floor() + (torch.arange(4) - 1 if cubic else torch.arange(2))
         gap = (at - source).abs()
         near, far = ((_CUBIC + 2) * gap - (_CUBIC + 3)) * gap * gap + 1, (((gap - 5) * gap + 8) * gap - 4) * _CUBIC
@@ -111,20 +123,27 @@ def _average_pool_backward(
     return _spread(grad, x.shape[-count:], _average(kernel, stride, padding, *rest[1:]))
 
 
-def _upsampling(name: str, options: Sequence[Any]) -> TapsOf:
+def _upsampling(name: str, options: Sequence[Any], shortcuts: Tensor) -> TapsOf:
     if "nearest" in name:
-        return _nearest("exact" in name, options)
+        return _nearest("exact" in name, options, shortcuts)
     return _interpolated("cubic" in name, options[0], options[1:])
 
 
 def _upsample(name: str, x: Tensor, lengths: Any, *options: Any) -> Tensor:
+    """Of the forward kernels for contiguous operands, only that for small images takes the shortcuts."""
     if lengths is None:
         raise Untranslatable
-    return _resample(x, lengths, _upsampling(name, options))
+    shortcuts = torch.full((), sum(lengths)) <= _SMALL_IMAGE if len(lengths) == 2 else torch.full((), False)
+    return _resample(x, lengths, _upsampling(name, options, shortcuts))
 
 
 def _upsample_backward(name: str, grad: Tensor, lengths: Any, shape: Any, *options: Any) -> Tensor:
-    return _spread(grad, shape[2:], _upsampling(name, options))
+    taps = _upsampling(name, options, torch.full((), True))
+    if "cubic" in name and any(options[1:]):  # it copies if both axes keep their size, though the forward does not
+        kept = _equal(lengths[0], shape[2]) & _equal(lengths[1], shape[3])
+        unscaled = _interpolated(True, options[0], (None, None))
+        return torch.where(kept, _spread(grad, shape[2:], unscaled), _spread(grad, shape[2:], taps))
+    return _spread(grad, shape[2:], taps)
 
 
 DECOMPOSITIONS: dict[str, Callable[..., Any]] = {}
