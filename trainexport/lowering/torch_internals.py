@@ -17,6 +17,7 @@ fused_adam: Callable[..., None] = torch._fused_adam_
 fused_adamw: Callable[..., None] = torch._fused_adamw_
 fused_sgd: Callable[..., None] = torch._fused_sgd_
 autocast_is_on: Callable[[], bool] = _C._is_any_autocast_enabled
+function_mode_is_on: Callable[[], bool] = _C._is_torch_function_mode_enabled
 no_function_modes: Callable[[], Any] = _C.DisableTorchFunction
 copy_each: Callable[..., Any] = torch._foreach_copy_
 cpu_attention = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu.default

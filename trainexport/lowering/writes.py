@@ -31,7 +31,10 @@ def assign(targets: Sequence[torch.Tensor], sources: Sequence[torch.Tensor], wri
 
 
 def make_writes(writes: Writes) -> None:
-    with torch_internals.no_function_modes():  # a mode, such as the one of set_default_device, is Python
+    if torch_internals.function_mode_is_on():  # such as the one of set_default_device, which is Python
+        with torch_internals.no_function_modes():
+            make_writes(writes)
+    else:
         list(map(operator.call, writes))
 
 
