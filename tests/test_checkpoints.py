@@ -1,6 +1,12 @@
+import copy
+import errno
 import os
+import pickle
 import random
+import re
+import shlex
 import signal
+import stat
 import subprocess
 import sys
 import threading
@@ -13,6 +19,7 @@ from safetensors.torch import load_file
 
 import trainexport
 from trainexport import ArtifactError, InputError
+from trainexport.artifact import checkpoint
 
 RESUME = """
 import sys, torch, trainexport
@@ -108,6 +115,106 @@ def test_a_write_that_runs_out_of_room_keeps_the_old_checkpoint(small, tmp_path)
     before = snapshot(trainexport.load(small, seed=3), tmp_path)
     assert "What was there before is unchanged" in python(FULL_DISK, small, tmp_path / "snapshot")
     assert [path.read_bytes() for path in tmp_path.iterdir()] == [before]
+
+
+@pytest.mark.parametrize("saved", ["before", "after"])
+def test_a_checkpoint_can_be_read_while_a_run_saves_it(saved, small, tmp_path, monkeypatch, cli):
+    running, path, opened = trainexport.load(small), tmp_path / "run", checkpoint.TensorFile
+    weights, due = {}, []
+
+    def save():
+        for _ in range(3):
+            running.step(*labelled())
+        weights[running.updates] = running.state_dict()
+        running.save_checkpoint(path, {"updates": running.updates})
+
+    def open_during_a_save(*args):
+        if saved == "before" and due:
+            due.pop()()
+        file = opened(*args)
+        if saved == "after" and due:
+            due.pop()()
+        return file
+
+    save()
+    monkeypatch.setattr(checkpoint, "TensorFile", open_during_a_save)
+    reader = trainexport.load(small)
+    due += [save, save]
+    updates = reader.load_checkpoint(path)["updates"]
+    torch.testing.assert_close(reader.state_dict(), weights[updates], rtol=0, atol=0)
+    due += [save, save]
+    assert trainexport.inspect(small, checkpoint=path)["checkpoint"]["notes"] == {"updates": 5}
+    due += [save, save]
+    assert cli("weights", small, "--checkpoint", path, "-o", "weights")[0] == 0
+    torch.testing.assert_close(load_file("weights"), weights[7], rtol=0, atol=0)
+
+
+def test_the_advice_for_a_rebuilt_artifact_recovers_the_weights(out, tmp_path, cli):
+    model, path = small_model(torch.nn.BatchNorm1d(8)), tmp_path / "my run"
+    model[0].requires_grad_(False)
+    trainer = trainexport.load(build_small(out, model))
+    trainer.load_state_dict(model.state_dict() | {"0.bias": torch.ones(8)})
+    trainer.step(*labelled())
+    trainer.save_checkpoint(path)
+    model[3].requires_grad_(False)
+    rebuilt = trainexport.load(build_small(out, model, optimizer="sgd", accumulate=2))
+    with pytest.raises(ArtifactError, match="another artifact") as refusal:
+        rebuilt.load_checkpoint(path)
+    command = shlex.split(re.search("`trainexport (.*)`", str(refusal.value))[1])
+    code, text = cli(*(out if word == "ARTIFACT" else word for word in command))
+    assert code == 0 and "frozen" in text and "'0.weight'" in text and "'0.bias'" not in text
+    rebuilt.load_state_dict(load_file(command[-1]))
+    torch.testing.assert_close(rebuilt.state_dict(), trainer.state_dict(), rtol=0, atol=0)
+
+
+def test_the_weights_of_another_model_are_refused(small, out, tmp_path, cli):
+    model = torch.nn.Sequential(torch.nn.Linear(5, 4), torch.nn.Tanh(), torch.nn.Linear(4, 3))
+    trainexport.load(build_small(out, model)).save_checkpoint(tmp_path / "run")
+    code, text = cli("weights", small, "--checkpoint", "run", "-o", "weights")
+    text = " ".join(text.split())
+    assert code != 0 and not (tmp_path / "weights").exists()
+    assert "has no '2.bias', '2.weight'" in text and "trains '1.weight'" in text
+    assert "'0.bias' is float32[4] in the checkpoint, and float32[8] in the artifact" in text
+
+
+def refusing(number):
+    def refuse(*args, **kwargs):
+        raise OSError(number, os.strerror(number))
+
+    return refuse
+
+
+def test_saving_needs_no_chmod_and_no_fsync_of_a_folder(out, tmp_path, monkeypatch, cli):
+    def sync_files_only(descriptor):
+        if stat.S_ISDIR(os.fstat(descriptor).st_mode):
+            refusing(errno.EACCES)()
+
+    monkeypatch.setattr(os, "chmod", refusing(errno.EPERM))
+    monkeypatch.setattr(os, "fsync", sync_files_only)
+    trainer = trainexport.load(build_small(out))
+    trainer.step(*labelled())
+    trainer.save_checkpoint("run")
+    assert cli("weights", out, "--checkpoint", "run", "-o", "weights")[0] == 0
+    torch.testing.assert_close(load_file("weights"), trainer.state_dict(), rtol=0, atol=0)
+
+    monkeypatch.setattr(os, "fsync", refusing(errno.EINVAL))
+    trainer.save_checkpoint("run", {"kept": True})
+    monkeypatch.setattr(os, "fsync", refusing(errno.EIO))
+    with pytest.raises(ArtifactError, match="unchanged"):
+        trainer.save_checkpoint("run", {"kept": False})
+    assert trainer.load_checkpoint("run") == {"kept": True}
+
+
+def test_a_result_can_be_pickled_and_a_trainer_says_what_to_do(small):
+    trainer = trainexport.load(small)
+    results = [trainer.step(*labelled()) for _ in range(4)]
+    for result in (*results, trainer.flush(), trainer.evaluate(*labelled())):
+        twin = pickle.loads(pickle.dumps(result))
+        for name in ("loss", "outputs", "grad_norm", "updated", "skipped"):
+            torch.testing.assert_close(getattr(twin, name), getattr(result, name), rtol=0, atol=0)
+    for duplicate in (copy.copy, copy.deepcopy, pickle.dumps):
+        with pytest.raises(InputError, match=r"A Trainer cannot be copied.*save_checkpoint"):
+            duplicate(trainer)
 
 
 def test_a_small_step_leaves_a_new_thread_its_cores(small):
