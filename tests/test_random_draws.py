@@ -201,10 +201,11 @@ def test_a_parameter_that_eager_refuses_is_an_input_error(out, tmp_path):
 
 
 def test_a_draw_around_a_constant_is_fresh_at_each_step(out):
-    prior = torch.tensor([1.0, 2.0, 3.0])
+    prior = torch.rand(3, 4)
 
     def draw(x):
-        return F.gumbel_softmax(prior.log(), dim=0), prior.clone().normal_(), torch.normal(prior, 1.0)
+        needs_its_strides = (prior.t() * 2).t().view(-1)
+        return F.gumbel_softmax(prior.log(), dim=0), prior.sort().values.normal_(), torch.normal(needs_its_strides, 1.0)
 
     trainer = trainexport.load(build_drawing(out, draw, torch.rand(4)))
     for step in range(2):

@@ -48,9 +48,17 @@ class ExplicitRandomness(torch_internals.TorchDispatchMode):
         if torch.Tag.nondeterministic_seeded in func.tags:
             return self._draw(func, args, kwargs)
         result = func(*args, **kwargs)
-        if self._is_outside_trace(result) and func._schema.returns[0].alias_info is None:
-            return torch.ops.aten.lift_fresh_copy(result)  # it may be drawn into, as empty_like(constant) is
-        return result
+        if any(each.alias_info is not None for each in func._schema.returns):
+            return result
+        return tuple(map(self._writable, result)) if type(result) is tuple else self._writable(result)
+
+    def _writable(self, result: Any) -> Any:
+        """A new tensor that was made from constants may be drawn into, as gumbel_softmax does."""
+        if not self._is_outside_trace(result) or result.layout is not torch.strided:
+            return result
+        return torch.empty_strided(result.shape, result.stride(), dtype=result.dtype, device=result.device).copy_(
+            result
+        )
 
     def _draw(self, func: Any, args: Any, kwargs: Named) -> Any:
         name = func.overloadpacket.__name__
