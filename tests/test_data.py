@@ -408,6 +408,7 @@ OTHER_FORMATS = {
     "a JSON array": json.dumps([{"x": [1, 2], "y": 0}] * 3),
     "one JSON document": json.dumps({"x": X.tolist(), "y": [0, 1, 2]}),
     "JSON document": json.dumps({"x": X.tolist()}, indent=2),
+    "row 1: expected one whole JSON object": '# made by hand\n{"x": [1, 2], "y": 0}\n',
     "a single line": "1.5," * 100_000,
     "line 2: a single line": "a,b,y\n" + "1.5," * 2_200_000,
     "Excel": archive("xl/workbook.xml"),

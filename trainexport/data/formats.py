@@ -98,6 +98,8 @@ def _text_format(path: Path) -> Literal["csv", "jsonl"]:
         if first.rstrip().endswith("}") and (others or one_record):
             return "jsonl"
         raise _refusal(path, "one JSON document, where JSON Lines has an object on each line")
+    if re.match(r'((#|//|```).*\n+){1,20}\{\s*"', start):  # the reader will object to the comment
+        return "jsonl"
     if not others and len(first) > _LONGEST_ONLY_LINE:
         raise _refusal(path, f"a single line of over {_LONGEST_ONLY_LINE:,} characters, not a line for each example")
     return "csv"

@@ -2,6 +2,9 @@
 
 import re
 import unicodedata
+from collections.abc import Sequence
+
+import numpy as np
 
 _FLAGS = {"true": "1", "false": "0"}
 _OTHER = {".": ",", ",": "."}
@@ -38,8 +41,19 @@ def spelling(cell: str, mark: str) -> str | None:
     return re.sub(f"[{_OTHER[mark]} ']", "", cell).replace(",", ".")
 
 
+def plain_values(cells: Sequence[str], mark: str) -> np.ndarray | None:
+    """Many cells at once, which is faster. None unless every one is a finite number with nothing to tidy."""
+    if not re.fullmatch(f"[-+0-9eE{mark}]*", "".join(cells)):
+        return None
+    try:
+        values = np.array([float(cell.replace(",", ".")) for cell in cells])
+    except ValueError:
+        return None
+    return values if np.isfinite(values).all() else None
+
+
 def is_number(cell: str) -> bool:
-    return any(spelling(cell, mark) is not None for mark in _OTHER)
+    return spelling(cell, ".") is not None or spelling(cell, ",") is not None
 
 
 def is_missing(cell: str) -> bool:

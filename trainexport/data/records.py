@@ -12,7 +12,7 @@ from trainexport.errors import InputError, first_line
 
 SPACES = " "
 _DELIMITERS = "\t;|,"  # a comma comes last, because it may be a decimal mark
-_SAMPLE_CHARACTERS = 1 << 19
+_SAMPLE_CHARACTERS = 1 << 17
 
 
 class Row(NamedTuple):

@@ -166,8 +166,12 @@ class CsvTable:
 
     def _values(self, block: Sequence[Row], columns: Sequence[int], mark: str, spool: Spool) -> np.ndarray:
         whole = spool.takes_whole_numbers
-        cells = [[self._number(row, column, mark, whole) for column in columns] for row in block]
-        values = np.array(cells, np.int64 if whole else np.float64)
+        cells = [row.cells[column] if column < len(row.cells) else "" for row in block for column in columns]
+        values = numbers.plain_values(cells, mark)
+        if values is None or (whole and np.abs(values).max() >= 2**53):
+            exact = [self._number(row, column, mark, whole) for row in block for column in columns]
+            values = np.array(exact, np.int64 if whole else np.float64)
+        values = values.reshape(len(block), len(columns))
         return spool.converted(values, lambda row, n: self.where(block[row].line, columns[n]))
 
     def read(self, wanted: Mapping[str, Sequence[int]], spools: Mapping[str, Spool]) -> None:
