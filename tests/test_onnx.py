@@ -89,7 +89,8 @@ def test_the_check_catches_a_wrong_translation(out, monkeypatch):
     from trainexport.builder.onnx.rules.registry import RULES
 
     monkeypatch.setitem(RULES, "tanh_backward", lambda e, grad, y: e.Mul(grad, e.Sub(e.cast(1.01), e.Mul(y, y))))
-    with pytest.raises(trainexport.BuildError, match=r"the gradient '0\.weight' is off"):
+    where = "first part at aten.tanh_backward, in the backward pass of the layer '1'"
+    with pytest.raises(trainexport.BuildError, match=rf"gradient of '0\.weight' is off.*{where}"):
         build_small(out, onnx=True)
 
 

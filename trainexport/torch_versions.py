@@ -1,4 +1,4 @@
-"""The torch releases that trainexport is tested with, and the error for one that lacks a private name. Needs no torch."""
+"""The torch releases that trainexport supports, and the error for one that lacks a private name. Needs no torch."""
 
 import contextlib
 import sys

@@ -86,3 +86,8 @@ def fill(tree: Tree, tensor: Callable[[str], Any]) -> Any:
     if isinstance(tree, Fields):
         return {name: fill(field, tensor) for name, field in tree.fields.items()}
     return tree.value
+
+
+def example_dims(signature: Signature) -> dict[str, int]:
+    """The size of each dynamic dimension in the build's example."""
+    return {name: dim.example for name, dim in signature.dims.items()}

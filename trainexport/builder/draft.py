@@ -1,6 +1,6 @@
 """An artifact while it is being built, and writing it out."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -53,16 +53,18 @@ class Draft:
         weights = {key: held.tensor.detach() for key, held in model.held.items()}
         return cls(model, weights | {SEED: torch.tensor(0), COUNTER: torch.tensor(0)})
 
-    def working_state(self, *graphs: Graph) -> dict[str, Tensor]:
-        """The state that the manifest would list for these graphs, on the CPU. What they write is a copy."""
+    def split_state(self, graphs: Collection[Graph]) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
+        """The state that training may change, and the rest of what the graphs or the model hold. On the CPU."""
         read = {port.key for graph in graphs for port in graph.inputs if port.role == "state"}
         written = {port.key for graph in graphs for port in graph.outputs if port.role == "state"}
-        held, found = self.model.held, self.initial | self.constants.tensors
-        return {
-            key: tensor.to("cpu", memory_format=torch.contiguous_format, copy=key in written).contiguous()
-            for key, tensor in found.items()
-            if key in read or key in (SEED, COUNTER) or (key in held and held[key].kind != "attribute")
-        }
+        changing, frozen = {}, {key: tensor for key, tensor in self.constants.tensors.items() if key in read}
+        for key, tensor in self.initial.items():
+            held = self.model.held.get(key)
+            if held is None or key in written:
+                changing[key] = tensor.cpu()
+            elif key in read or held.kind != "attribute":
+                frozen[key] = tensor.cpu()
+        return changing, frozen
 
     def _describe(self, recipe: Recipe) -> dict[str, State]:
         graphs, keys = self.graphs.values(), self.model.state_dict_keys()

@@ -12,15 +12,18 @@ from trainexport.artifact import edit
 from trainexport.artifact.graph import Graph, Input
 from trainexport.builder import entries
 from trainexport.builder.capture import program_eval
-from trainexport.builder.capture.batch import Tensors
 from trainexport.builder.capture.failures import without_paths
 from trainexport.builder.capture.model import Model
 from trainexport.builder.capture.probe import probe
-from trainexport.builder.check.replay import Comparison, Mismatch
 from trainexport.builder.draft import Draft
+from trainexport.builder.eager_check import EagerCheck, matching_keys
 from trainexport.builder.sources import open_source
-from trainexport.builder.training import Job, matching_keys, traced_with_fallback
+from trainexport.builder.training import Job, traced_with_fallback
 from trainexport.errors import BuildError
+from trainexport.verify import trials
+from trainexport.verify.sides import State
+from trainexport.verify.small_sizes import SmallSizes
+from trainexport.verify.tensors import as_arrays
 
 
 @contextlib.contextmanager
@@ -52,10 +55,9 @@ def _rekeyed(graph: Graph, keys: dict[str, str], model: Model, draft: Draft) -> 
     return Graph(tuple(inputs.values()), nodes, edit.redirect_outputs(graph.outputs, same))
 
 
-def _add(job: Job, draft: Draft, trained_state: Tensors, derived: bool) -> None:
+def _add(job: Job, draft: Draft, trained_state: State, derived: bool) -> None:
     """``job`` has the model in eval mode."""
-    model, checked = job.task.model, job.reference or job.task.model
-    probe(replace(job.task, model=checked), ())
+    model, seen = job.task.model, probe(job.checked_task, ())
     traced, _ = traced_with_fallback(job, draft, None)
     if derived:
         changes = any(port.role == "pending" for port in traced.graph.outputs)
@@ -63,15 +65,11 @@ def _add(job: Job, draft: Draft, trained_state: Tensors, derived: bool) -> None:
     matching_keys(draft.model, model, "eval_source")
     traced.graph = _rekeyed(traced.graph, matching_keys(model, draft.model, "source"), model, draft)
     whole, signature = entries.finished(traced, ("loss", "output"))
-    oracle = job.oracle(whole, None)
-    oracle.keys = matching_keys(draft.model, checked, "reference")
-    comparison = Comparison(whole, signature, traced.example, oracle, draft.working_state(whole) | trained_state)
-    try:
-        for number in range(2):
-            comparison.step(number)
-        settled = comparison.settled_signature(traced.floors, job.unverifiable(signature))
-    except Mismatch as mismatch:
-        raise BuildError(f"in eval mode {mismatch}.") from None
+    check, rows = EagerCheck(draft, {"evaluate": whole}, signature, job.checked_task), as_arrays(traced.example)
+    with check.refusing("in eval mode the graph differs from the model", seen.changed, job.reference is not None):
+        trials.check_inference(check.comparison, "evaluate", trained_state, rows)
+        small = SmallSizes(check.comparison, "evaluate", trained_state, rows)
+        settled = small.settled_signature(traced.floors, job.unverifiable(signature))
     note = draft.signatures["train"].static_note
     traced.signature = msgspec.structs.replace(
         traced.signature, dims=settled.dims, constraints=settled.constraints, static_note=note
@@ -87,7 +85,7 @@ def _add(job: Job, draft: Draft, trained_state: Tensors, derived: bool) -> None:
         draft.graphs["predict"], draft.signatures["predict"] = entries.finished(predicting, ("output",))
 
 
-def _from_second_source(job: Job, source: Any, draft: Draft, state: Tensors, derived: bool = False) -> bool:
+def _from_second_source(job: Job, source: Any, draft: Draft, state: State, derived: bool = False) -> bool:
     """Evaluate with a program or module other than the one that trains. Returns whether its source code was found."""
     second = open_source(source, job.source.args, job.source.kwargs, draft.model)
     complete = program_eval.switch_to_eval(second.model.module) if derived else True
@@ -101,7 +99,7 @@ def _from_second_source(job: Job, source: Any, draft: Draft, state: Tensors, der
     return complete
 
 
-def add_evaluation(job: Job, draft: Draft, eval_source: Any, state: Tensors) -> str:
+def add_evaluation(job: Job, draft: Draft, eval_source: Any, state: State) -> str:
     """Returns where eval mode came from, for the manifest. ``state`` has been trained, so its statistics have moved."""
     if eval_source is not None:
         try:

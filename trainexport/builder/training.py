@@ -9,23 +9,25 @@ import msgspec
 from trainexport.artifact import edit, partition
 from trainexport.artifact.graph import Graph
 from trainexport.artifact.manifest import Verification
-from trainexport.artifact.signature import Signature
+from trainexport.artifact.signature import Signature, example_dims
 from trainexport.builder import advice, entries
 from trainexport.builder.capture import failures, program_signs, programs, shapes
 from trainexport.builder.capture.model import Model
-from trainexport.builder.capture.probe import probe
+from trainexport.builder.capture.probe import Probe, probe
 from trainexport.builder.capture.task import Task
 from trainexport.builder.capture.trace import Traced, trace
-from trainexport.builder.check.oracle import Oracle
-from trainexport.builder.check.replay import Comparison, Mismatch, check_training
 from trainexport.builder.draft import Draft
+from trainexport.builder.eager_check import EagerCheck
 from trainexport.builder.memory_budget import within_budget
 from trainexport.builder.recipe.plan import Plan
 from trainexport.builder.recipe.update import initial_state, update_graph
 from trainexport.builder.recompute import cheapest_to_recompute
 from trainexport.builder.sources import Source
 from trainexport.errors import BuildError, first_line, some
-from trainexport.inspection.batches import example_dims
+from trainexport.verify import batches, trials
+from trainexport.verify.sides import State
+from trainexport.verify.small_sizes import SmallSizes
+from trainexport.verify.tensors import as_arrays
 
 
 @dataclass(frozen=True)
@@ -40,12 +42,10 @@ class Job:
     keep_outputs: bool
     memory_budget: float | None = None  # bytes
 
-    def oracle(self, graph: Graph, trained: Collection[str] | None, differentiable: Collection[str] = ()) -> Oracle:
-        """The reference if there is one, and otherwise the source itself."""
-        model = self.reference or self.task.model
-        keys = matching_keys(self.task.model, model, "reference")
-        draws = any(node.op == "trainexport.random_key" for node in graph.nodes)
-        return Oracle(replace(self.task, model=model), keys, trained, draws, differentiable)
+    @property
+    def checked_task(self) -> Task:
+        """What eager runs: the reference if there is one, and otherwise the source itself."""
+        return replace(self.task, model=self.reference or self.task.model)
 
     def unverifiable(self, signature: Signature) -> dict[str, str]:
         """The dimensions at whose size 1 a bare program may be as wrong as its graph."""
@@ -61,19 +61,6 @@ class Job:
         return {
             size: note for tensor in signature.tensors.values() for size in tensor.shape[:1] if isinstance(size, str)
         }
-
-
-def matching_keys(model: Model, other: Model, what: str) -> dict[str, str]:
-    """For each of a model's tensors that another form of it has too, the key there."""
-    found = {}
-    for key, held in model.held.items():
-        own = next((other.key_of[name] for name in held.names if name in other.key_of), None)
-        twin = other.held[own].tensor if own else None
-        if own and twin is not None and (twin.shape, twin.dtype) == (held.tensor.shape, held.tensor.dtype):
-            found[key] = own
-        elif held.kind == "parameter":
-            raise BuildError(f"The {what} is not the same model: it has no {key!r} of shape {list(held.tensor.shape)}.")
-    return found
 
 
 def traced_with_fallback(job: Job, draft: Draft, *wanted: Any) -> tuple[Traced, str]:
@@ -96,9 +83,8 @@ def traced_with_fallback(job: Job, draft: Draft, *wanted: Any) -> tuple[Traced, 
     return traced, pinned if job.flexible else ""
 
 
-def _capture(job: Job, plan: Plan, draft: Draft, differentiable: Collection[str]) -> tuple[Traced, Plan]:
-    model = job.reference or job.task.model
-    seen = probe(replace(job.task, model=model), differentiable)
+def _capture(job: Job, plan: Plan, draft: Draft, differentiable: Collection[str]) -> tuple[Traced, Plan, Probe]:
+    seen = probe(job.checked_task, differentiable)
     tangents = [key for key, tensor in seen.outputs.items() if tensor.requires_grad] if plan.is_stage else []
     if plan.is_stage and not tangents:
         raise BuildError("None of the stage's outputs needs a gradient, so there is no backward pass to build.")
@@ -110,7 +96,7 @@ def _capture(job: Job, plan: Plan, draft: Draft, differentiable: Collection[str]
         raise BuildError(f"There is nothing to train: no parameter gets a gradient from the loss ({reasons}).")
     draft.warnings += seen.warnings + [static] * bool(static) + advice.about_gradients(draft.untrained)
     traced.signature = msgspec.structs.replace(traced.signature, static_note=static)
-    return traced, plan.only(reached)
+    return traced, plan.only(reached), seen
 
 
 def _stage_graphs(joint: Graph, writing: dict[str, Graph], recompute: bool) -> tuple[Graph, dict[str, Graph]]:
@@ -127,10 +113,10 @@ def _stage_graphs(joint: Graph, writing: dict[str, Graph], recompute: bool) -> t
 
 def add_training(
     job: Job, plan: Plan, draft: Draft, differentiable: Collection[str] = (), recompute: bool = False
-) -> tuple[Plan, Verification, dict[str, Any]]:
-    """Returns the plan for the parameters that get a gradient, what was checked, and the state after the check."""
+) -> tuple[Plan, Verification, State]:
+    """Returns the plan for the parameters that get a gradient, what was checked, and a state in mid-training."""
     wanted = plan.trained
-    traced, plan = _capture(job, plan, draft, differentiable)
+    traced, plan, seen = _capture(job, plan, draft, differentiable)
     roles = ("loss", "gradient", "pending", *["output"] * (job.keep_outputs or plan.is_stage))
     joint, signature = entries.finished(traced, roles)
     if job.memory_budget:
@@ -147,17 +133,13 @@ def add_training(
     else:
         draft.graphs = {"step": edit.compose(joint, writing["update"]), "gradients": joint, **writing}
 
-    state = draft.working_state(*draft.graphs.values())
-    comparison = Comparison(joint, signature, traced.example, job.oracle(joint, wanted, differentiable), state)
-    per_batch = [draft.graphs[name] for name in (("forward", "backward") if plan.is_stage else ("step",))]
+    graphs = draft.graphs | {"gradients": joint}
+    check = EagerCheck(draft, graphs, signature, job.checked_task, plan, wanted, differentiable)
+    comparison, rows = check.comparison, as_arrays(traced.example)
     against: Any = "program" if job.source.program is not None and job.reference is None else "model"
-    try:
-        draft.signatures["train"] = comparison.settled_signature(traced.floors, job.unverifiable(signature))
-        steps = check_training(comparison, plan, per_batch, writing.get("flush"))
-    except Mismatch as mismatch:
-        remedy = "Look for Python-side state, or a branch on anything but shapes, in the model's code."
-        if job.reference is not None:
-            remedy = "torch.export erases custom backward passes, hooks and .data: build from the live module."
-        raise BuildError(f"The graph does not train as the {against} does: {mismatch}. {remedy}") from None
-    verification = Verification(against, steps, tuple(comparison.compared), "", comparison.needed_float64)
-    return plan, verification, state
+    with check.refusing(f"The graph does not train as the {against} does", seen.changed, job.reference is not None):
+        example = batches.resampled(comparison.subject, rows, example_dims(signature))
+        state = trials.check_training(comparison, [example], single_rows=False)
+        small = SmallSizes(comparison, "gradients", state, rows)
+        draft.signatures["train"] = small.settled_signature(traced.floors, job.unverifiable(signature))
+    return plan, Verification(against, comparison.steps, tuple(comparison.sizes), "", comparison.needed_float64), state

@@ -9,7 +9,7 @@ from typer import Option
 
 from trainexport.artifact.reader import Artifact
 from trainexport.cli.terminal import ArtifactPath, Decimal, Device, Mapped, decimal_mark, pairs
-from trainexport.errors import ArtifactError
+from trainexport.errors import ArtifactError, InputError
 from trainexport.inspection.code import plain
 
 DISAGREES = 3
@@ -39,9 +39,23 @@ def _batches(artifact: Artifact, data: list[Path], chosen: dict[str, str], decim
     return [(dataset.tensors(each), dataset.batch(each)) for each in rows]
 
 
+def _disagreement(artifact: Artifact, backend: str, device: str, examples: list[Any]) -> str | None:
+    from trainexport.verify import backends, locate
+    from trainexport.verify.comparison import Mismatch
+    from trainexport.verify.sides import Refused
+
+    comparison = backends.open_comparison(artifact, backend, device)
+    try:
+        backends.check_backend(artifact, comparison, examples)
+    except Mismatch as mismatch:
+        return locate.explain(comparison, mismatch)
+    except Refused as refusal:
+        raise InputError(f"Cannot compare {backend} on this data: {str(refusal).rstrip('.')}.") from None
+    return None
+
+
 def _verdicts(artifact: Artifact, batches: list[Any], device: str, native: bool) -> Iterator[tuple[str, bool, str]]:
-    from trainexport.inspection import agreement, availability
-    from trainexport.runtime.backend import open_backend
+    from trainexport.inspection import availability
     from trainexport.runtime.trainer import load
 
     reasons = availability.why_not(artifact.manifest, device)
@@ -50,7 +64,6 @@ def _verdicts(artifact: Artifact, batches: list[Any], device: str, native: bool)
     first = "onnx" if reasons["fx"] else "fx"
     loss = float(load(artifact.path, backend=first).step(**batches[0][1]).loss)
     yield f"{first} on cpu", loss == loss and abs(loss) != float("inf"), f"the reference, with a loss of {loss:.6g}"
-    reference = open_backend(artifact, first, "cpu")
     reasons |= {} if native else {"native": "left out by --no-native"}
     for name, reason in reasons.items():
         if (name, device) == (first, "cpu"):
@@ -58,13 +71,7 @@ def _verdicts(artifact: Artifact, batches: list[Any], device: str, native: bool)
         if reason:
             yield f"{name} on {device}", True, f"skipped: {reason}"
             continue
-        pair, problem = agreement.Pair(artifact, open_backend(artifact, name, device), reference), None
-        for tensors, _ in batches:  # a ReLU on its edge may flip in one batch, and a wrong backend is wrong in all
-            try:
-                if (problem := pair.everything(tensors)) is None:
-                    break
-            except agreement.Refused as error:
-                problem = problem or f"the reference refuses the batch ({error})"
+        problem = _disagreement(artifact, name, device, [tensors for tensors, _ in batches])
         yield f"{name} on {device}", problem is None, f"DISAGREES: {problem}" if problem else "agrees"
 
 

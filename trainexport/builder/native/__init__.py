@@ -1,5 +1,6 @@
 """The native library: entry points compiled by AOTInductor, from an artifact's graphs alone."""
 
+import functools
 import os
 import shutil
 import sys
@@ -12,6 +13,7 @@ from msgspec.structs import replace
 from trainexport.artifact import writer
 from trainexport.artifact.manifest import Native
 from trainexport.artifact.reader import Artifact, StrPath
+from trainexport.builder.backend_check import add_checked
 from trainexport.errors import BuildError
 from trainexport.runtime import machine
 from trainexport.runtime.fx import find_device, preferred_channels_last
@@ -32,13 +34,10 @@ def require_compiler() -> None:
         )
 
 
-def compile_into(
-    folder: Path, device: Any, example: dict[str, torch.Tensor] | None = None, parallel: bool = False
-) -> None:
-    """Add a library for this machine to an artifact that is not in place yet, and check it against the graphs."""
-    from trainexport.builder.native import check, compiler
+def _write_libraries(folder: Path, device: torch.device, parallel: bool) -> None:
+    from trainexport.builder.native import compiler
 
-    device, artifact = find_device(device), Artifact(folder)
+    artifact = Artifact(folder)
     if artifact.manifest.kind != "trainer":
         raise BuildError("A stage has no single step to compile. It runs on the fx backend.")
     prefix = f"native/{device.type}/"
@@ -56,7 +55,15 @@ def compile_into(
     )
     kept = {name: file for name, file in artifact.manifest.files.items() if not name.startswith(prefix)}
     writer.seal(folder, replace(artifact.manifest, files=kept, native=artifact.manifest.native | {device.type: native}))
-    check.against_graphs(Artifact(folder), device, example, parallel)
+
+
+def compile_into(
+    folder: Path, device: Any, example: dict[str, torch.Tensor] | None = None, parallel: bool = False
+) -> None:
+    """Add a library for this machine to an artifact that is not in place yet, and check it against the graphs."""
+    device = find_device(device)
+    write = functools.partial(_write_libraries, device=device, parallel=parallel)
+    add_checked(folder, "native", str(device), write, example)
 
 
 def add_native(path: StrPath, device: Any = "cpu", parallel: bool = False) -> None:

@@ -10,9 +10,8 @@ from msgspec.structs import replace
 from trainexport.artifact import writer
 from trainexport.artifact.manifest import SIGNATURE_OF, Onnx
 from trainexport.artifact.reader import Artifact, StrPath
-from trainexport.errors import ArtifactError, BuildError
-from trainexport.inspection import agreement
-from trainexport.runtime.backend import open_backend
+from trainexport.builder.backend_check import add_checked
+from trainexport.errors import BuildError
 from trainexport.runtime.fx import checked_graph
 
 
@@ -21,8 +20,7 @@ def require_packages() -> None:
         raise BuildError(f"ONNX export needs {', '.join(missing)}. Install them with: pip install 'trainexport[onnx]'")
 
 
-def export_into(folder: Path, example: dict[str, torch.Tensor] | None = None) -> None:
-    """Add the ONNX graphs to an artifact that is not in place yet, and check them against its own."""
+def _write_models(folder: Path) -> None:
     from trainexport.builder.onnx.emitter import OPSET
     from trainexport.builder.onnx.model import translate
 
@@ -37,16 +35,11 @@ def export_into(folder: Path, example: dict[str, torch.Tensor] | None = None) ->
         writer.write_file(folder, models[entry].file, data)
     kept = {name: file for name, file in manifest.files.items() if not name.startswith("onnx/")}
     writer.seal(folder, replace(manifest, files=kept, onnx=Onnx(OPSET, models)))
-    artifact = Artifact(folder)
-    try:
-        pair = agreement.Pair(artifact, open_backend(artifact, "onnx", "cpu"), open_backend(artifact, "fx", "cpu"))
-        problem = agreement.at_two_sizes(artifact, pair.everything, example)
-    except ArtifactError as error:
-        problem = str(error.__cause__ or error)
-    if problem:
-        raise BuildError(
-            f"The ONNX graph does not train as the model does: {problem}. Use the fx backend for this model."
-        )
+
+
+def export_into(folder: Path, example: dict[str, torch.Tensor] | None = None) -> None:
+    """Add the ONNX graphs to an artifact that is not in place yet, and check them against its own."""
+    add_checked(folder, "onnx", "cpu", _write_models, example)
 
 
 def add_onnx(path: StrPath) -> None:

@@ -6,10 +6,9 @@ from typing import Any
 
 from trainexport.artifact import edit
 from trainexport.artifact.graph import Argument, Graph, Node, Ref, Special, Value, bare_dims
-from trainexport.artifact.signature import Signature
+from trainexport.artifact.signature import Signature, example_dims
 from trainexport.builder.onnx import decompositions, expansion, rules, stock, tiled_pooling
 from trainexport.builder.onnx.emitter import Emitter, Tensor, Untranslatable, held_as, onnx_type
-from trainexport.inspection.batches import example_dims
 from trainexport.lowering import operators
 
 # The exporter gives made-up values for the results of these that only a backward pass reads.

@@ -1,1 +1,0 @@
-"""Replaying a new artifact beside eager PyTorch, before anyone can use it."""

@@ -1,0 +1,97 @@
+"""The check of a draft's graphs against eager PyTorch, and the refusal when they differ."""
+
+import contextlib
+import functools
+from collections.abc import Collection, Iterator, Mapping, Sequence
+
+from trainexport.artifact.graph import Graph
+from trainexport.artifact.signature import Signature
+from trainexport.builder.capture.model import Model
+from trainexport.builder.capture.probe import explained
+from trainexport.builder.capture.task import Task
+from trainexport.builder.draft import Draft
+from trainexport.builder.recipe.plan import Plan
+from trainexport.errors import BuildError, some
+from trainexport.verify import locate, witnesses
+from trainexport.verify.comparison import Comparison, Mismatch
+from trainexport.verify.differences import Judge
+from trainexport.verify.eager_side import EagerSide
+from trainexport.verify.graph_side import GraphSide
+from trainexport.verify.sides import Refused, Subject
+from trainexport.verify.tensors import as_arrays
+
+
+def matching_keys(model: Model, other: Model, what: str) -> dict[str, str]:
+    """For each of a model's tensors that another form of it has too, the key there."""
+    found = {}
+    for key, held in model.held.items():
+        own = next((other.key_of[name] for name in held.names if name in other.key_of), None)
+        twin = other.held[own].tensor if own else None
+        if own and twin is not None and (twin.shape, twin.dtype) == (held.tensor.shape, held.tensor.dtype):
+            found[key] = own
+        elif held.kind == "parameter":
+            raise BuildError(f"The {what} is not the same model: it has no {key!r} of shape {list(held.tensor.shape)}.")
+    return found
+
+
+class EagerCheck:
+    """``graphs`` beside ``task``, whose model is the user's own form of the draft's. Only training has a ``plan``."""
+
+    def __init__(
+        self,
+        draft: Draft,
+        graphs: Mapping[str, Graph],
+        signature: Signature,
+        task: Task,
+        plan: Plan | None = None,
+        wanted: Collection[str] = (),
+        differentiable: Collection[str] = (),
+    ) -> None:
+        changing, frozen = draft.split_state(graphs.values())
+        subject = Subject(graphs, signature, as_arrays(changing))
+        if plan is not None:
+            trained, accumulate = tuple(plan.trained), plan.settings.accumulate
+            subject = Subject(graphs, signature, subject.state, trained, len(plan.groups), accumulate)
+        draws = any(node.op == "trainexport.random_key" for graph in graphs.values() for node in graph.nodes)
+        keys = matching_keys(draft.model, task.model, "reference")
+        self._graphs = GraphSide(subject, frozen)
+        self._eager = EagerSide(task, keys, frozen, draws, plan, wanted, differentiable)
+        self.comparison = Comparison(subject, self._graphs, self._eager)
+
+    @contextlib.contextmanager
+    def refusing(self, opening: str, changed: Sequence[str], from_program: bool) -> Iterator[None]:
+        """Turn a mismatch into a BuildError. ``changed`` is the Python-side state that was seen to change."""
+        try:
+            yield
+        except Refused as refusal:
+            if refusal.__cause__ is None:
+                raise BuildError(f"On the example {refusal}, so nothing could be checked. Use another batch.") from None
+            with explained():
+                raise refusal.__cause__ from None
+        except Mismatch as mismatch:
+            witness = functools.partial(witnesses.beside_eager, self._graphs, self._eager)
+            found = locate.explain(self.comparison, mismatch, witness)
+            raise BuildError(f"{opening}: {found} {self._cause(mismatch, changed, from_program)}") from None
+
+    def _cause(self, mismatch: Mismatch, changed: Sequence[str], from_program: bool) -> str:
+        if mismatch.call.entry not in ("gradients", "evaluate"):
+            return "The gradients agree, so the fault is in trainexport's update. Please report it."
+        if not self._eager_repeats_itself(mismatch):
+            return (
+                "Eager gives other results when it is called again from the same state, so the model or the loss keeps "
+                "Python-side state, which a graph cannot. Keep that in a buffer."
+            )
+        if from_program:
+            return "torch.export erases custom backward passes, hooks and .data: build from the live module."
+        if changed:
+            return f"Python-side state changes as the model runs ({some(changed)}). If it is read, make it a buffer."
+        return (
+            "If the code there acts otherwise while it is traced (under torch.compiler.is_compiling(), say), make it "
+            "act the same. If it does not, please report this as a fault in trainexport."
+        )
+
+    def _eager_repeats_itself(self, mismatch: Mismatch) -> bool:
+        with contextlib.suppress(Refused):
+            first, second = self._eager.run(mismatch.call), self._eager.run(mismatch.call)
+            return not Judge(mismatch.call, first, ()).differences(second)
+        return True

@@ -1,0 +1,88 @@
+"""Checking one backend of a finished artifact against its stored graphs. This needs no model."""
+
+import importlib.util
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from trainexport.artifact import checkpoint
+from trainexport.artifact.manifest import SIGNATURE_OF
+from trainexport.artifact.reader import Artifact
+from trainexport.artifact.signature import example_dims
+from trainexport.artifact.tensors import numpy_dtype
+from trainexport.runtime.inputs import dimensions
+from trainexport.verify import batches, trials
+from trainexport.verify.backend_side import BackendSide
+from trainexport.verify.batches import Batch, Rows
+from trainexport.verify.comparison import Comparison
+from trainexport.verify.sides import Refused, Side, Subject, with_role
+
+
+def _subject(artifact: Artifact) -> Subject:
+    manifest, weights, state = artifact.manifest, artifact.weights("numpy"), {}
+    for key in checkpoint.changing_keys(manifest):
+        each = manifest.state[key]
+        state[key] = weights.read(key) if each.stored else np.zeros(each.shape, numpy_dtype(each.dtype))
+    graphs = {str(entry): artifact.graph(entry) for entry in manifest.entry_points}
+    trained = tuple(key for group in manifest.recipe.groups for key in group.parameters)
+    groups, accumulate = len(manifest.recipe.groups), manifest.recipe.accumulate
+    return Subject(graphs, manifest.signatures["train"], state, trained, groups, accumulate)
+
+
+def _reference(artifact: Artifact, subject: Subject) -> Side:
+    """Without torch, another device can still be compared with ONNX Runtime on the CPU."""
+    if importlib.util.find_spec("torch") is None:
+        return BackendSide(artifact, "onnx", "cpu")
+    from trainexport.runtime.fx import checked_graph
+    from trainexport.verify.graph_side import GraphSide
+
+    for entry in subject.graphs:
+        checked_graph(artifact, entry)
+    weights = artifact.weights("pt")
+    return GraphSide(subject, {key: weights.read(key) for key in weights.keys if key not in subject.state})
+
+
+def open_comparison(artifact: Artifact, backend: str, device: str) -> Comparison:
+    subject = _subject(artifact)
+    return Comparison(subject, BackendSide(artifact, backend, device), _reference(artifact, subject))
+
+
+def _as_batch(comparison: Comparison, rows: Rows) -> Batch:
+    """The rows as they are or, if the tested side has no code for that size, at the size of the build's example."""
+    subject, signature = comparison.subject, comparison.subject.signature
+    own = dimensions(signature, [rows[key].shape for key in signature.tensors])
+    for dims in (own, example_dims(signature)):
+        if comparison.tested.runs("step", dims):
+            return batches.resampled(subject, rows, dims)
+    raise Refused("it covers neither this size of batch nor the example's")
+
+
+def _made_up(comparison: Comparison) -> Rows:
+    subject = comparison.subject
+
+    def suits(rows: Rows) -> bool:
+        try:
+            results = comparison.reference_results("gradients", subject.state, _as_batch(comparison, rows))
+        except Refused:
+            return False
+        return all(np.isfinite(gradient).all() for gradient in with_role(results, "gradient").values())
+
+    if (rows := batches.made_up(subject, suits)) is None:
+        raise Refused("no made-up batch suits the model. Add the backend at build time, where the example is at hand")
+    return rows
+
+
+def check_backend(artifact: Artifact, comparison: Comparison, examples: Sequence[Rows]) -> None:
+    """Raises Mismatch unless every entry point matches, or Refused if nothing could be compared.
+
+    Without ``examples``, it makes up rows.
+    """
+    examples = examples or [_made_up(comparison)]
+    later = trials.check_training(comparison, [_as_batch(comparison, rows) for rows in examples], single_rows=True)
+    for entry in ("evaluate", "predict"):
+        if entry in artifact.manifest.entry_points:
+            subject = replace(comparison.subject, signature=artifact.manifest.signatures[SIGNATURE_OF[entry]])
+            if comparison.tested.runs(entry, example_dims(subject.signature)):
+                own = Comparison(subject, comparison.tested, comparison.reference)
+                trials.check_inference(own, entry, later, examples[0])

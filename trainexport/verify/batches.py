@@ -1,0 +1,157 @@
+"""Batches to compare on: the example's rows at other sizes, and made-up rows where the example is gone."""
+
+import itertools
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+
+import numpy as np
+
+from trainexport.artifact import sizes
+from trainexport.artifact.graph import Graph
+from trainexport.artifact.signature import Signature, example_dims
+from trainexport.artifact.tensors import numpy_dtype
+from trainexport.verify.sides import Dims, Subject, Values
+
+Rows = dict[str, np.ndarray]  # by input
+
+_MAX_GROWTH = 64  # a size this many times the example's is too costly to try
+_FAR_ROWS = (37, 19)  # more than a vector's width, and a multiple of none
+_FAR_ELEMENTS = 1 << 22  # a batch far above the example's is tried only while no tensor that grows passes this
+_FEW_INTEGERS = 4
+
+
+@dataclass(frozen=True)
+class Batch:
+    """The inputs other than state: a batch's tensors and, for a stage, the gradients of its outputs."""
+
+    dims: Dims
+    values: Values
+
+
+def resampled(subject: Subject, rows: Rows, dims: Dims, shift: int = 0) -> Batch:
+    """The rows, cut or repeated to these dimensions, and rotated by ``shift``."""
+    values: Values = {}
+    for key, declared in subject.signature.tensors.items():
+        array = rows[key]
+        for axis, size in enumerate(declared.shape):
+            if isinstance(size, str):
+                positions = np.arange(sizes.evaluate(size, dims)) + (shift if axis == 0 else 0)
+                array = array.take(positions, axis, mode="wrap")
+        values["batch", key] = array
+    generator = np.random.default_rng(shift)
+    for port in (port for graph in subject.graphs.values() for port in graph.inputs if port.role == "tangent"):
+        shape = [sizes.evaluate(size, dims) for size in port.value.dims]
+        values["tangent", port.key] = np.asarray(generator.standard_normal(shape), numpy_dtype(port.value.dtype))
+    return Batch(dims, values)
+
+
+def broken(signature: Signature, dims: Dims) -> list[str]:
+    return [constraint for constraint in signature.constraints if not sizes.evaluate(constraint, dims)]
+
+
+def _in_range(signature: Signature, dims: Dims, least: int = 1) -> bool:
+    return all(max(dim.min, least) <= dims[name] <= (dim.max or dims[name]) for name, dim in signature.dims.items())
+
+
+def is_allowed(signature: Signature, dims: Dims) -> bool:
+    return _in_range(signature, dims) and not broken(signature, dims)
+
+
+def axis_of(signature: Signature, name: str) -> int:
+    """The axis on which a dimension first appears."""
+    return next(tensor.shape.index(name) for tensor in signature.tensors.values() if name in tensor.shape)
+
+
+def _changed(signature: Signature, change: int) -> Iterator[Dims]:
+    """The example's sizes, moved. Rows first move otherwise than lengths, so that a square example loses its shape."""
+    example = example_dims(signature)
+    is_rows = {name: axis_of(signature, name) == 0 for name in example}
+    for of_rows, of_lengths in ((change, 2 * change), (change, change), (change, 0), (0, change)):
+        yield {name: size + (of_rows if is_rows[name] else of_lengths) for name, size in example.items()}
+    for name, size in example.items():
+        yield example | {name: size + change}
+
+
+def nearby_sizes(signature: Signature, direction: int) -> Iterator[Dims]:
+    """Sizes a little below (-1) or above (1) the example's, none of them 1."""
+    for change in (1, 2, 4, 8, 16, 32):
+        for dims in _changed(signature, direction * change):
+            if _in_range(signature, dims, least=2):
+                yield dims
+
+
+def with_rows(signature: Signature, rows: int) -> Dims:
+    return {name: rows if axis_of(signature, name) == 0 else size for name, size in example_dims(signature).items()}
+
+
+def far_more_rows(signature: Signature, graph: Graph) -> Iterator[Dims]:
+    """Where loops are vectorised or shared among threads, and where a rounded size has changed."""
+    example = example_dims(signature)
+    rows = max((size for name, size in example.items() if axis_of(signature, name) == 0), default=0)
+    growing = [
+        value
+        for value in graph.values().values()
+        if (names := {name for size in value.dims if isinstance(size, str) for name in sizes.names(size)})
+        and names <= example.keys()
+    ]
+    for count in sorted({*_FAR_ROWS, 2 * rows + 1, 2 * rows - 1}, reverse=True):
+        dims = with_rows(signature, count)
+        if count > rows + 1 and all(value.size(dims) <= _FAR_ELEMENTS for value in growing):
+            yield dims
+
+
+def breaking(signature: Signature, constraint: str) -> Dims | None:
+    """The sizes nearest to the example's at which this constraint, and no other that is an inequality, is false."""
+    example = example_dims(signature)
+    for change in itertools.chain.from_iterable((n, -n) for n in range(1, 4096)):
+        for name in sorted(sizes.names(constraint)):
+            dims = example | {name: example[name] + change}
+            if _in_range(signature, dims, least=2) and dims[name] <= _MAX_GROWTH * example[name]:
+                failing = broken(signature, dims)
+                if constraint in failing and all(is_exception(each) for each in failing):
+                    return dims
+    return None
+
+
+def is_exception(constraint: str) -> bool:
+    """Whether a constraint only rules out an equality, as those that torch's layout shortcuts add do."""
+    return constraint.count("!=") == 1 and not any(sign in constraint for sign in ("<", ">", "==", " and ", " or "))
+
+
+def _index_limits(subject: Subject, key: str) -> list[int]:
+    """The bounds of the indices that are made from an input, largest first."""
+    graph = subject.graphs["gradients"]
+    producers, limits = graph.producers(), set()
+    flags = [name for node in graph.nodes if node.op == "trainexport.first_fault" for name in node.reads()]
+    for flag, guard in zip(flags, subject.signature.guards, strict=False):
+        high = producers[flag].args.get("high") if flag in producers else None
+        if key in guard.inputs and isinstance(high, int) and high > 2:
+            limits.add(high)
+    return sorted(limits, reverse=True)
+
+
+def _draws(subject: Subject, key: str, generator: np.random.Generator) -> list[np.ndarray]:
+    """Values for one input. The first suit almost any model, and the others follow from the boldest down."""
+    declared = subject.signature.tensors[key]
+    shape = [sizes.evaluate(size, example_dims(subject.signature)) for size in declared.shape]
+    if "float" in declared.dtype or "complex" in declared.dtype:
+        draws = [generator.random(shape), generator.standard_normal(shape)]
+    else:
+        flags = generator.random(shape) < 0.75  # zeros stay common, for a mask or padding
+        most = 2 if declared.dtype == "bool" else np.iinfo(declared.dtype).max
+        limits = [limit for limit in (*_index_limits(subject, key), _FEW_INTEGERS) if limit <= most]
+        draws = [flags, *(flags * generator.integers(1, limit, shape) for limit in limits)]
+    return [np.asarray(each).astype(numpy_dtype(declared.dtype)) for each in draws]
+
+
+def made_up(subject: Subject, suits: Callable[[Rows], bool]) -> Rows | None:
+    """Rows that ``suits`` accepts, with each input over as wide a range as it allows: ids over the whole vocabulary."""
+    for seed in range(4):
+        generator = np.random.default_rng(seed)
+        draws = {key: _draws(subject, key, generator) for key in subject.signature.tensors}
+        rows = {key: choices[0] for key, choices in draws.items()}
+        if suits(rows):
+            for key, choices in draws.items():
+                rows[key] = next((each for each in choices[1:] if suits(rows | {key: each})), rows[key])
+            return rows
+    return None

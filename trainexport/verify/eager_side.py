@@ -1,0 +1,104 @@
+"""Eager PyTorch as a side: the user's own model, and copies of their own optimizers and schedulers."""
+
+import contextlib
+import warnings
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+from trainexport.artifact.manifest import COUNTER, SEED
+from trainexport.builder.capture.batch import Tensors, describe
+from trainexport.builder.capture.randomness import ExplicitRandomness
+from trainexport.builder.capture.task import Task
+from trainexport.builder.custom_ops import ops
+from trainexport.builder.recipe.plan import Plan
+from trainexport.errors import first_line
+from trainexport.verify.eager_update import eager_update
+from trainexport.verify.precision import InFloat64, widen
+from trainexport.verify.sides import Call, Dims, Port, Refused, Values
+from trainexport.verify.tensors import as_arrays, as_tensor
+
+
+@dataclass(frozen=True)
+class EagerSide:
+    """The task's model must be borrowed.
+
+    ``keys`` maps the artifact's state to the model's tensors, and ``frozen`` has the state that no call is given.
+    ``wanted`` are the parameters whose gradients count, and ``differentiable`` the inputs whose gradients do.
+    """
+
+    task: Task
+    keys: Mapping[str, str]
+    frozen: Mapping[str, Tensor]
+    draws: bool
+    plan: Plan | None = None
+    wanted: Collection[str] = ()
+    differentiable: Collection[str] = ()
+    is_wide: bool = False
+    name: str = "eager"
+
+    def runs(self, entry: str, dims: Dims) -> bool:
+        return entry != "flush" or (self.plan is not None and self.plan.accumulates)
+
+    def in_float64(self) -> "EagerSide":
+        return replace(self, is_wide=True)
+
+    def run(self, call: Call) -> Values:
+        state = {key: as_tensor(array) for key, array in call.state.items()}
+        given = {port: as_tensor(array) for port, array in call.given.items()}
+        frozen = dict(self.frozen)
+        if self.is_wide:
+            state, frozen = ({key: widen(tensor) for key, tensor in each.items()} for each in (state, frozen))
+            given = {port: widen(tensor) for port, tensor in given.items()}
+        try:
+            with warnings.catch_warnings(), InFloat64() if self.is_wide else contextlib.nullcontext():
+                warnings.simplefilter("ignore")
+                if self.plan is not None and call.entry in ("update", "flush"):
+                    results = eager_update(self.plan, call.entry, state, given)
+                else:
+                    results = self._observe(frozen | state, given, trains=call.entry == "gradients")
+        except Exception as error:  # the user's code may raise anything
+            raise Refused(first_line(error)) from error
+        return as_arrays(results)
+
+    def _observe(self, state: Tensors, given: Mapping[Port, Tensor], trains: bool) -> dict[Port, Tensor]:
+        """The loss and the outputs and, if it ``trains``, the gradients and the state that the model has changed."""
+        model = self.task.model
+        keys = {key: own for key, own in self.keys.items() if key in state}
+        model.load({own: state[key] for key, own in keys.items()})
+        leaves = {
+            key: tensor.clone().requires_grad_(key in self.differentiable)
+            for (role, key), tensor in given.items()
+            if role == "batch"
+        }
+        outputs: Tensors = {}
+        with torch.enable_grad(), contextlib.ExitStack() as modes:
+            if self.draws:
+                modes.enter_context(ExplicitRandomness(ops.random_key(state[SEED], state[COUNTER])))
+            loss, output = self.task.run({key: tensor.clone() for key, tensor in leaves.items()})
+            describe(output, "output", outputs, strict=False)
+            roots = [
+                (t, given["tangent", k]) for k, t in outputs.items() if ("tangent", k) in given and t.requires_grad
+            ]
+            if loss is not None and loss.requires_grad and trains:
+                roots.append((loss, torch.ones_like(loss)))
+            if roots:
+                torch.autograd.backward([root for root, _ in roots], [tangent for _, tangent in roots])
+        found: dict[Port, Tensor | None] = {("loss", "loss"): loss}
+        found |= {("output", key): tensor for key, tensor in outputs.items()}
+        if trains:
+            found |= {("gradient", key): model.held[self.keys[key]].tensor.grad for key in self.wanted}
+            found |= {("gradient", f"input/{key}"): leaves[key].grad for key in self.differentiable}
+            current = {key: model.held[own].current() for key, own in keys.items()}
+            found |= {("pending", key): tensor for key, tensor in current.items() if _has_changed(tensor, state[key])}
+        return {port: tensor.detach() for port, tensor in found.items() if tensor is not None}
+
+
+def _has_changed(now: object, before: Tensor) -> bool:
+    if not isinstance(now, Tensor):
+        return False
+    if (now.dtype, now.shape) != (before.dtype, before.shape):
+        return True
+    return not torch.equal(now, before) and not torch.allclose(now, before, rtol=0, atol=0, equal_nan=True)

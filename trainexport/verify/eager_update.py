@@ -1,0 +1,132 @@
+"""The loop that a recipe stands for, on copies of the user's own optimizers and schedulers."""
+
+import contextlib
+import copy
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn, optim
+
+from trainexport.artifact.manifest import ACCUMULATED, COUNTER, UPDATES, accumulator_state, group_state, slot_state
+from trainexport.builder.capture.batch import Tensors
+from trainexport.builder.recipe.optimizers import momentum_of
+from trainexport.builder.recipe.plan import Plan
+from trainexport.verify.sides import Port
+
+
+def _rates(options: Mapping[str, Any]) -> dict[str, float]:
+    momentum = momentum_of(options)
+    return {"lr": float(options["lr"])} | ({} if momentum is None else {"momentum": momentum})
+
+
+class _Loop:
+    """The user's objects, copied and brought to ``state``.
+
+    Before the first update they keep their own tensors, so that the artifact's starting state is checked too.
+    """
+
+    def __init__(self, plan: Plan, state: Tensors) -> None:
+        self._plan = plan
+        self._parameters = {key: nn.Parameter(state[key].clone()) for key in plan.trained}
+        self._copy_objects(keeps_tensors=int(state[UPDATES]) == 0)
+        for _ in range(int(state[UPDATES])):
+            self._step_schedulers()
+        self._follows_schedule = True
+        for number, group in enumerate(plan.groups):
+            optimizer = self._optimizers[id(group.optimizer)]
+            self._set_rates(optimizer.param_groups[group.position], number, state)
+            for key in group.parameters if int(state[UPDATES]) else ():
+                known = {name: state[slot_state(key, name)].clone() for name in group.slot_names(key)}
+                known["step"] = torch.tensor(float(group.steps_taken(key) + int(state[UPDATES])))
+                optimizer.state[self._parameters[key]] = known
+
+    def _copy_objects(self, keeps_tensors: bool) -> None:
+        originals = {id(group.optimizer): group.optimizer for group in self._plan.groups}
+        copies: dict[int, Any] = {}
+        for optimizer in originals.values():
+            held = (parameter for group in optimizer.param_groups for parameter in group["params"])
+            copies |= {id(parameter): nn.Parameter(torch.empty(0)) for parameter in held}
+            copies |= {id(known): {} for known in optimizer.state.values()}
+        for group in self._plan.groups:
+            for key, parameter in group.parameters.items():
+                own = copies[id(parameter)] = self._parameters[key]
+                if keeps_tensors and (known := group.optimizer.state.get(parameter)) is not None:
+                    copies[id(known)] = {name: _copied(value, parameter, own) for name, value in known.items()}
+        self._optimizers: dict[int, optim.Optimizer] = {n: copy.deepcopy(each, copies) for n, each in originals.items()}
+        self._schedulers = [copy.deepcopy(schedule.scheduler, copies) for schedule in self._plan.schedules]
+        for options in (options for optimizer in self._optimizers.values() for options in optimizer.param_groups):
+            options |= {name: False for name in ("fused", "capturable", "foreach", "differentiable") if name in options}
+
+    def _set_rates(self, options: dict[str, Any], number: int, state: Tensors) -> None:
+        """The check may have set other rates than the schedule's. How a table goes on from those is not eager's way."""
+        for name, own in _rates(options).items():
+            wanted = float(state[group_state(number, name)])
+            if not math.isclose(own, wanted, rel_tol=1e-6):
+                self._follows_schedule = False
+                if name == "momentum" and "betas" in options:
+                    options["betas"] = (wanted, options["betas"][1])
+                else:
+                    options[name] = wanted
+
+    def _step_schedulers(self) -> None:
+        for scheduler in self._schedulers:
+            with contextlib.suppress(ArithmeticError, LookupError, ValueError):  # it has run out, and holds
+                scheduler.step()
+
+    def update(self, gradients: Tensors) -> dict[Port, Tensor]:
+        settings, parameters, results = self._plan.settings, list(self._parameters.values()), dict[Port, Tensor]()
+        for key, parameter in self._parameters.items():
+            parameter.grad = torch.empty_like(parameter).copy_(gradients[key])
+        if settings.clip_grad_value and parameters:
+            nn.utils.clip_grad_value_(parameters, settings.clip_grad_value)
+        if settings.clip_grad_norm and parameters:
+            results["metric", "grad_norm"] = nn.utils.clip_grad_norm_(parameters, settings.clip_grad_norm)
+        for optimizer in self._optimizers.values():
+            optimizer.step()
+        self._step_schedulers()
+        return results | {("state", key): tensor for key, tensor in self._state().items()}
+
+    def _state(self) -> Tensors:
+        found = {key: parameter.detach() for key, parameter in self._parameters.items()}
+        for number, group in enumerate(self._plan.groups):
+            optimizer = self._optimizers[id(group.optimizer)]
+            for name, rate in _rates(optimizer.param_groups[group.position]).items() if self._follows_schedule else ():
+                found[group_state(number, name)] = torch.tensor(rate, dtype=torch.float64)
+            for key in group.parameters:
+                known = optimizer.state.get(self._parameters[key], {})
+                found |= {slot_state(key, name): t for name, t in known.items() if name != "step" and t is not None}
+        return found
+
+
+def _copied(value: Any, parameter: Tensor, own: Tensor) -> Any:
+    """An optimizer's value for a parameter, on the CPU and in the precision of that parameter's ``own`` copy."""
+    if not isinstance(value, Tensor):
+        return value
+    return value.detach().to("cpu", own.dtype if value.dtype == parameter.dtype else value.dtype, copy=True)
+
+
+def eager_update(plan: Plan, entry: str, state: Tensors, given: Mapping[Port, Tensor]) -> dict[Port, Tensor]:
+    """What the entry point "update" or "flush" must give. A stage's "update" only adds to its sums."""
+    written = {key: tensor for (role, key), tensor in given.items() if role == "pending"}
+    gradients = {key: given["gradient", key] for key in plan.trained if entry == "update"}
+    is_due = True
+    if entry == "update":
+        written[COUNTER] = state[COUNTER] + 1
+    if plan.accumulates:
+        sums, count = {key: state[accumulator_state(key)] for key in plan.trained}, int(state[ACCUMULATED])
+        if entry == "update":
+            sums, count = {key: total + gradients[key] for key, total in sums.items()}, count + 1
+            is_due = count >= plan.settings.accumulate and not plan.is_stage
+        else:
+            is_due = count > 0
+        if is_due:
+            gradients = sums if plan.is_stage else {key: total / count for key, total in sums.items()}
+            sums, count = {key: torch.zeros_like(total) for key, total in sums.items()}, 0
+        written |= {accumulator_state(key): total for key, total in sums.items()} | {ACCUMULATED: torch.tensor(count)}
+    if not is_due:
+        return {("state", key): tensor for key, tensor in (state | written).items()}
+    updated = _Loop(plan, state | written).update(gradients)
+    written[UPDATES] = state[UPDATES] + 1
+    return {("state", key): tensor for key, tensor in written.items()} | updated

@@ -1,0 +1,68 @@
+"""The two sides of a comparison, and what they are asked about."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Protocol
+
+import numpy as np
+
+from trainexport.artifact.graph import Graph
+from trainexport.artifact.signature import Signature
+
+Port = tuple[str, str]  # a role and a key, as a graph's inputs and outputs have
+Values = dict[Port, np.ndarray]
+State = dict[str, np.ndarray]
+Dims = dict[str, int]
+
+
+class Refused(Exception):
+    """A side does not take a batch, or gives nothing on it that could be compared."""
+
+
+@dataclass(frozen=True)
+class Call:
+    """An entry point, the state to start from, and its other inputs."""
+
+    entry: str
+    state: State
+    given: Values
+
+
+class Side(Protocol):
+    """One way to run the entry points. It holds the frozen weights itself, and is given all other state."""
+
+    name: str
+
+    def runs(self, entry: str, dims: Dims) -> bool:
+        """Whether it has code of its own for an entry point at these sizes."""
+        ...
+
+    def run(self, call: Call) -> Values:
+        """The entry point's outputs, with what it writes under the role "state". It changes nothing it is given."""
+        ...
+
+    def in_float64(self) -> "Side | None":
+        """The same computation with no rounding to speak of, if this side can do that."""
+        ...
+
+
+@dataclass(frozen=True)
+class Subject:
+    """What is checked: the entry points, the batches that they take, and the state that training may change."""
+
+    graphs: Mapping[str, Graph]
+    signature: Signature
+    state: State
+    trained: tuple[str, ...] = ()
+    groups: int = 0
+    accumulate: int = 1
+
+
+def with_role(values: Values, role: str) -> State:
+    return {key: array for (own_role, key), array in values.items() if own_role == role}
+
+
+def for_update(results: Values) -> Values:
+    """What the entry point ``update`` takes from the results of ``gradients``."""
+    handed = {port: array for port, array in results.items() if port[0] in ("gradient", "pending")}
+    return handed | {("fault", "fault"): np.zeros((), np.int64)}

@@ -1,0 +1,100 @@
+"""Tracing assumes that no size is 1. This allows such sizes again, but only where the graph proves right at them."""
+
+import itertools
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+
+from msgspec.structs import replace
+
+from trainexport.artifact.signature import Signature, example_dims
+from trainexport.verify import batches
+from trainexport.verify.batches import Rows
+from trainexport.verify.comparison import Comparison, Mismatch
+from trainexport.verify.sides import Dims, Refused, State
+
+_SMALL = 5
+_SHIFTS = 3  # a single row may have no finite loss, as when its label is ignored
+_MAX_COMPANIONS = 8
+
+
+@dataclass(frozen=True)
+class SmallSizes:
+    """Compares ``entry`` from ``state``, on the example's ``rows`` cut to small sizes."""
+
+    comparison: Comparison
+    entry: str
+    state: State
+    rows: Rows
+
+    @property
+    def _signature(self) -> Signature:
+        return self.comparison.subject.signature
+
+    def _objection(self, changed: Dims) -> str | None:
+        """Why the graph must not be used with these of the example's sizes changed, or None if it matches there."""
+        for shift in range(_SHIFTS):
+            dims = example_dims(self._signature) | changed
+            batch = batches.resampled(self.comparison.subject, self.rows, dims, shift)
+            try:
+                expected = self.comparison.reference_results(self.entry, self.state, batch)
+                self.comparison.compare_batch(self.entry, self.state, batch, expected)
+            except Refused:
+                continue
+            except Mismatch:
+                return (
+                    "The model takes another path at size 1 (a squeeze() or a branch on the size), "
+                    "which the graph lacks."
+                )
+            return None
+        return "The model itself does not run at size 1."
+
+    def _groups_with(self, name: str, others: Sequence[str]) -> Iterator[list[str]]:
+        """The dimensions that may have to shrink along with this one, although tracing never tied them.
+
+        They are among those that are equal to it in the example. That may be chance, as in a square example.
+        """
+        signature, example = self._signature, example_dims(self._signature)
+        equal = [other for other in others if other != name and example[other] == example[name]]
+        on_its_axis = tuple(n for n in equal if batches.axis_of(signature, n) == batches.axis_of(signature, name))
+        any_few = (each for count in range(1, len(equal)) for each in itertools.combinations(equal, count))
+        for companions in dict.fromkeys([(), on_its_axis, *itertools.islice(any_few, _MAX_COMPANIONS), tuple(equal)]):
+            yield [name, *companions]
+
+    def _lowest(self, name: str, floor: int) -> int:
+        """A slice such as x[:, 1:] makes tracing assume that size 2 away as well."""
+        lowest = self._signature.dims[name].min
+        while max(floor, 2) < lowest <= _SMALL:
+            groups = self._groups_with(name, list(self._signature.dims))
+            if all(self._objection(dict.fromkeys(group, lowest - 1)) for group in groups):
+                break
+            lowest = floor if lowest == 3 else lowest - 1
+        return lowest
+
+    def settled_signature(self, floors: Mapping[str, int], unverifiable: Mapping[str, str]) -> Signature:
+        """``floors`` are the least sizes that were asked for. ``unverifiable`` says why a dimension stays above 1."""
+        signature, constraints = self._signature, list(self._signature.constraints)
+        dims = {name: replace(dim, min=self._lowest(name, floors[name])) for name, dim in signature.dims.items()}
+        doubtful = [name for name, dim in dims.items() if dim.min < 2]
+        undecided = [name for name in doubtful if name not in unverifiable]
+        notes = {name: unverifiable[name] for name in doubtful if name in unverifiable}
+        allowed_groups = 0
+        while undecided:
+            name = undecided[0]
+            for group in self._groups_with(name, undecided):
+                if (objection := self._objection(dict.fromkeys(group, 1))) is None:
+                    constraints += [f"({name} == 1) == ({other} == 1)" for other in group[1:]]
+                    undecided = [other for other in undecided if other not in group]
+                    allowed_groups += 1
+                    notes.pop(name, None)
+                    break
+                notes[name] = objection
+            else:
+                undecided.remove(name)
+        dims |= {name: replace(dims[name], min=2, note=note) for name, note in notes.items()}
+        ones = [name for name in doubtful if name not in notes]
+        if allowed_groups > 1 and self._objection(dict.fromkeys(ones, 1)):
+            constraints.append(" or ".join(f"{name} > 1" for name in ones))
+        for constraint in filter(batches.is_exception, signature.constraints):
+            if (at := batches.breaking(signature, constraint)) and not self._objection(at):
+                constraints.remove(constraint)
+        return replace(signature, dims=dims, constraints=tuple(constraints))
