@@ -54,6 +54,7 @@ class EagerCheck:
             subject = Subject(graphs, signature, subject.state, trained, len(plan.groups), accumulate)
         draws = any(node.op == "trainexport.random_key" for graph in graphs.values() for node in graph.nodes)
         keys = matching_keys(draft.model, task.model, "reference")
+        self._initial = {own: draft.initial[key] for key, own in keys.items() if key in changing}
         self._graphs = GraphSide(subject, frozen)
         self._eager = EagerSide(task, keys, frozen, draws, plan, wanted, differentiable)
         self.comparison = Comparison(subject, self._graphs, self._eager)
@@ -72,6 +73,7 @@ class EagerCheck:
             witness = functools.partial(witnesses.beside_eager, self._graphs, self._eager)
             found = locate.explain(self.comparison, mismatch, witness)
             raise BuildError(f"{opening}: {found} {self._cause(mismatch, changed, from_program)}") from None
+        self._eager.task.model.load(self._initial)  # the last trial may have left NaN in its buffers
 
     def _cause(self, mismatch: Mismatch, changed: Sequence[str], from_program: bool) -> str:
         if mismatch.call.entry not in ("gradients", "evaluate"):

@@ -28,10 +28,12 @@ def _computes(node: Node) -> bool:
 def _where(graph: Graph, mismatch: Mismatch, verdicts: Mapping[str, bool]) -> str:
     """The wrong result depends on the culprit, and nothing that agrees does."""
     outputs = {(str(port.role), port.key): port.value for port in graph.outputs}
-    if mismatch.port not in outputs:
+    if mismatch.port is None or mismatch.port not in outputs:
         return ""
-    agreeing = [outputs[port] for port in mismatch.agreeing if port in outputs]
-    agreeing += [name for name, agrees in verdicts.items() if agrees]
+    agreeing = [name for name, agrees in verdicts.items() if agrees]
+    if not verdicts:  # a gradient may agree although the loss is a little off, so later roles prove nothing
+        roles = ("loss", mismatch.port[0])
+        agreeing = [outputs[port] for port in mismatch.agreeing if port in outputs and port[0] in roles]
     nodes, needed = edit.needed(graph, [outputs[mismatch.port]])
     doubtful = needed - edit.needed(graph, agreeing)[1]
     differing = {name for name in needed if verdicts.get(name) is False}
