@@ -134,6 +134,7 @@ def _draws(subject: Subject, key: str, generator: np.random.Generator) -> list[n
     """Values for one input. The first suit almost any model, and the others follow from the boldest down."""
     declared = subject.signature.tensors[key]
     shape = [sizes.evaluate(size, example_dims(subject.signature)) for size in declared.shape]
+    draws: list[np.ndarray]
     if "float" in declared.dtype or "complex" in declared.dtype:
         draws = [generator.random(shape), generator.standard_normal(shape)]
     else:

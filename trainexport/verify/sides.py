@@ -31,7 +31,8 @@ class Call:
 class Side(Protocol):
     """One way to run the entry points. It holds the frozen weights itself, and is given all other state."""
 
-    name: str
+    @property
+    def name(self) -> str: ...
 
     def runs(self, entry: str, dims: Dims) -> bool:
         """Whether it has code of its own for an entry point at these sizes."""
