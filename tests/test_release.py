@@ -43,7 +43,7 @@ FLAGS = {
     "train": "data epochs batch-size validation checkpoint checkpoint-every resume log-file lr seed shuffle "
     "backend device map decimal validation-map header quotes keep-totals",
     "inspect": "checkpoint batch-size dim json graph html log all",
-    "verify": "data device native map decimal",
+    "verify": "data device native map decimal header quotes keep-totals",
     "compile": "device parallel",
     "weights": "out checkpoint",
     "onnx": "",

@@ -2,15 +2,30 @@
 
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 from typer import Option
 
 from trainexport.artifact.reader import Artifact
-from trainexport.cli.terminal import ArtifactPath, Decimal, Device, Mapped, decimal_mark, pairs
+from trainexport.artifact.signature import Signature
+from trainexport.cli.terminal import (
+    ArtifactPath,
+    Decimal,
+    Device,
+    Header,
+    KeepTotals,
+    Mapped,
+    Quotes,
+    decimal_mark,
+    pairs,
+    say,
+)
 from trainexport.errors import ArtifactError, InputError
 from trainexport.inspection.code import plain
+
+if TYPE_CHECKING:
+    from trainexport.data.dataset import Dataset
 
 DISAGREES = 3
 _BATCHES = 3
@@ -27,13 +42,11 @@ def _check_files(artifact: Artifact, has_torch: bool) -> None:
             checked_graph(artifact, entry)
 
 
-def _batches(artifact: Artifact, data: list[Path], chosen: dict[str, str], decimal: str | None) -> list[Any]:
+def _batches(signature: Signature, dataset: "Dataset") -> list[Any]:
     """The first few, as tensors by input and as a step's arguments."""
     from trainexport.data.batches import Batches, allowed_sizes
-    from trainexport.data.dataset import open_dataset
 
-    signature = artifact.manifest.signatures["train"]
-    dataset, (smallest, example, _) = open_dataset(data, signature, chosen, decimal), allowed_sizes(signature)
+    smallest, example, _ = allowed_sizes(signature)
     batches = Batches.of(signature, len(dataset), max(smallest, min(example, len(dataset))))
     rows = [batches.take(batches.order(None, 0), number) for number in range(min(_BATCHES, len(batches)))]
     return [(dataset.tensors(each), dataset.batch(each)) for each in rows]
@@ -86,11 +99,16 @@ def verify(
     ] = True,
     map_: Mapped = None,
     decimal: Decimal = None,
+    header: Header = None,
+    quotes: Quotes = None,
+    keep_totals: KeepTotals = False,
 ) -> None:
     """Check an artifact's files and, given a batch, that its backends agree.
 
     Exits with 0 if all is well, 1 for a damaged artifact or unusable data, 2 for a usage error, 3 for a disagreement.
     """
+    from trainexport.data.dataset import open_dataset
+    from trainexport.data.table import CsvOptions
     from trainexport.inspection import availability
 
     opened = Artifact(artifact)
@@ -101,12 +119,14 @@ def verify(
 
         find_device(device)
     print(f"files: all {len(opened.manifest.files)} match their checksums, and the graphs are valid")
+    if not data:
+        return
+    signature, options = opened.manifest.signatures["train"], CsvOptions(header, quotes, keep_totals)
+    dataset = open_dataset(data, signature, pairs(map_, "--map"), decimal_mark(decimal), options=options)
+    for note in dataset.notes:
+        say(note)
     agreed = True
-    for where, passed, verdict in (
-        _verdicts(opened, _batches(opened, data, pairs(map_, "--map"), decimal_mark(decimal)), device, native)
-        if data
-        else ()
-    ):
+    for where, passed, verdict in _verdicts(opened, _batches(signature, dataset), device, native):
         print(plain(f"{where}: {verdict}"))
         agreed = agreed and passed
     if not agreed:

@@ -1,6 +1,6 @@
 """Where in a graph the two sides of a mismatch first part."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 
 from trainexport.artifact import edit
 from trainexport.artifact.graph import Graph, Node
@@ -25,23 +25,33 @@ def _computes(node: Node) -> bool:
     return is_numeric and not costs.is_view(node) and node.op not in _BOOKKEEPING
 
 
+def _first_differing(nodes: Sequence[Node], verdicts: Mapping[str, bool]) -> Node | None:
+    """The sides may take other routes to the same value, so a difference that a later value undoes is passed over."""
+    differing, undone = [], set[tuple[str, str]]()
+    for node in reversed(nodes):
+        own = [verdicts[value.name] for value in node.values() if value.name in verdicts]
+        # The backward pass may read a forward value for its shape alone, which says nothing of that value.
+        if (own and all(own)) or any((node.phase, value.name) in undone for value in node.values()):
+            undone.update((node.phase, name) for name in node.reads())
+        elif own:
+            differing.append(node)
+    return differing[-1] if differing else None
+
+
+def _suspects(graph: Graph, nodes: Sequence[Node], mismatch: Mismatch, role: str) -> list[Node]:
+    """The nodes that nothing which agrees depends on. A gradient may agree although the loss does not."""
+    ports = [port for port in graph.outputs if port.role in ("loss", role)]
+    cleared = edit.needed(graph, (port.value for port in ports if (port.role, port.key) in mismatch.agreeing))[1]
+    return [node for node in nodes if _computes(node) and any(value.name not in cleared for value in node.values())]
+
+
 def _where(graph: Graph, mismatch: Mismatch, verdicts: Mapping[str, bool]) -> str:
-    """The wrong result depends on the culprit, and nothing that agrees does."""
-    outputs = {(str(port.role), port.key): port.value for port in graph.outputs}
-    if mismatch.port is None or mismatch.port not in outputs:
+    wrong = next((port for port in graph.outputs if (port.role, port.key) == mismatch.port), None)
+    if wrong is None:
         return ""
-    agreeing = [name for name, agrees in verdicts.items() if agrees]
-    if not verdicts:  # a gradient may agree although the loss is a little off, so later roles prove nothing
-        roles = ("loss", mismatch.port[0])
-        agreeing = [outputs[port] for port in mismatch.agreeing if port in outputs and port[0] in roles]
-    nodes, needed = edit.needed(graph, [outputs[mismatch.port]])
-    doubtful = needed - edit.needed(graph, agreeing)[1]
-    differing = {name for name in needed if verdicts.get(name) is False}
-    for names in (differing & doubtful, differing):
-        for node in nodes:
-            if any(value.name in names for value in node.values()):
-                return f" They first part at {_in_words(node)}."
-    suspects = [node for node in nodes if _computes(node) and any(value.name in doubtful for value in node.values())]
+    nodes = edit.needed(graph, [wrong.value])[0]
+    culprit = _first_differing(nodes, verdicts)
+    suspects = [culprit] if culprit else _suspects(graph, nodes, mismatch, wrong.role)
     if not suspects:
         return ""
     first, last = _in_words(suspects[0]), _in_words(suspects[-1])

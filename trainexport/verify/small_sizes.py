@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from msgspec.structs import replace
 
@@ -25,6 +25,7 @@ class SmallSizes:
     entry: str
     state: State
     rows: Rows
+    _objections: dict[tuple[int, ...], str | None] = field(default_factory=dict)
 
     @property
     def _signature(self) -> Signature:
@@ -32,8 +33,13 @@ class SmallSizes:
 
     def _objection(self, changed: Dims) -> str | None:
         """Why the graph must not be used with these of the example's sizes changed, or None if it matches there."""
+        dims = example_dims(self._signature) | changed
+        if (key := tuple(dims.values())) not in self._objections:
+            self._objections[key] = self._compare(dims)
+        return self._objections[key]
+
+    def _compare(self, dims: Dims) -> str | None:
         for shift in range(_SHIFTS):
-            dims = example_dims(self._signature) | changed
             batch = batches.resampled(self.comparison.subject, self.rows, dims, shift)
             try:
                 expected = self.comparison.reference_results(self.entry, self.state, batch)
@@ -70,29 +76,34 @@ class SmallSizes:
             lowest = floor if lowest == 3 else lowest - 1
         return lowest
 
+    def _groups_right_at_one(self, name: str, others: Sequence[str]) -> tuple[list[list[str]], str]:
+        """The smallest groups with this dimension that may be 1 together, and why there is none if there is none."""
+        groups: list[list[str]] = []
+        note = ""
+        for group in self._groups_with(name, others):
+            if not groups or len(group) == len(groups[0]):
+                note = self._objection(dict.fromkeys(group, 1)) or ""
+                if not note:
+                    groups.append(group)
+        return groups, note
+
     def settled_signature(self, floors: Mapping[str, int], unverifiable: Mapping[str, str]) -> Signature:
         """``floors`` are the least sizes that were asked for. ``unverifiable`` says why a dimension stays above 1."""
         signature, constraints = self._signature, list(self._signature.constraints)
         dims = {name: replace(dim, min=self._lowest(name, floors[name])) for name, dim in signature.dims.items()}
         doubtful = [name for name, dim in dims.items() if dim.min < 2]
-        undecided = [name for name in doubtful if name not in unverifiable]
-        notes = {name: unverifiable[name] for name in doubtful if name in unverifiable}
-        allowed_groups = 0
-        while undecided:
-            name = undecided[0]
-            for group in self._groups_with(name, undecided):
-                if (objection := self._objection(dict.fromkeys(group, 1))) is None:
-                    constraints += [f"({name} == 1) == ({other} == 1)" for other in group[1:]]
-                    undecided = [other for other in undecided if other not in group]
-                    allowed_groups += 1
-                    notes.pop(name, None)
-                    break
-                notes[name] = objection
+        for name in doubtful:
+            if name in unverifiable:
+                groups, note = list[list[str]](), unverifiable[name]
             else:
-                undecided.remove(name)
-        dims |= {name: replace(dims[name], min=2, note=note) for name, note in notes.items()}
-        ones = [name for name in doubtful if name not in notes]
-        if allowed_groups > 1 and self._objection(dict.fromkeys(ones, 1)):
+                groups, note = self._groups_right_at_one(name, doubtful)
+            if not groups:
+                dims[name] = replace(dims[name], min=2, note=note)
+            elif groups != [[name]]:
+                together = (" and ".join(f"{other} == 1" for other in group[1:]) for group in groups)
+                constraints.append(" or ".join([f"{name} > 1", *together]))
+        ones = [name for name, dim in dims.items() if dim.min < 2]
+        if len(ones) > 1 and self._objection(dict.fromkeys(ones, 1)):
             constraints.append(" or ".join(f"{name} > 1" for name in ones))
         for constraint in filter(batches.is_exception, signature.constraints):
             if (at := batches.breaking(signature, constraint)) and not self._objection(at):
