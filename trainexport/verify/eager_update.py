@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import math
+from collections import defaultdict
 from collections.abc import Mapping
 from typing import Any
 
@@ -30,30 +31,34 @@ class _Loop:
     def __init__(self, plan: Plan, state: Tensors) -> None:
         self._plan = plan
         self._parameters = {key: nn.Parameter(state[key].clone()) for key in plan.trained}
-        self._copy_objects(keeps_tensors=int(state[UPDATES]) == 0)
-        for _ in range(int(state[UPDATES])):
+        self._copy_objects()
+        updates = int(state[UPDATES])
+        for _ in range(updates):
             self._step_schedulers()
         self._follows_schedule = True
         for number, group in enumerate(plan.groups):
             optimizer = self._optimizers[id(group.optimizer)]
             self._set_rates(optimizer.param_groups[group.position], number, state)
-            for key in group.parameters if int(state[UPDATES]) else ():
-                known = {name: state[slot_state(key, name)].clone() for name in group.slot_names(key)}
-                known["step"] = torch.tensor(float(group.steps_taken(key) + int(state[UPDATES])))
-                optimizer.state[self._parameters[key]] = known
+            for key, original in group.parameters.items():
+                own = self._parameters[key]
+                if updates:
+                    known = {name: state[slot_state(key, name)].clone() for name in group.slot_names(key)}
+                    known["step"] = torch.tensor(float(group.steps_taken(key) + updates))
+                else:
+                    held = group.optimizer.state.get(original, {})
+                    known = {name: _copied(value, original, own) for name, value in held.items()}
+                optimizer.state[own] = known
 
-    def _copy_objects(self, keeps_tensors: bool) -> None:
+    def _copy_objects(self) -> None:
+        """The copies start with no state, and hold an empty tensor in place of each parameter that does not train."""
         originals = {id(group.optimizer): group.optimizer for group in self._plan.groups}
         copies: dict[int, Any] = {}
         for optimizer in originals.values():
             held = (parameter for group in optimizer.param_groups for parameter in group["params"])
             copies |= {id(parameter): nn.Parameter(torch.empty(0)) for parameter in held}
-            copies |= {id(known): {} for known in optimizer.state.values()}
+            copies[id(optimizer.state)] = defaultdict(dict)
         for group in self._plan.groups:
-            for key, parameter in group.parameters.items():
-                own = copies[id(parameter)] = self._parameters[key]
-                if keeps_tensors and (known := group.optimizer.state.get(parameter)) is not None:
-                    copies[id(known)] = {name: _copied(value, parameter, own) for name, value in known.items()}
+            copies |= {id(parameter): self._parameters[key] for key, parameter in group.parameters.items()}
         self._optimizers: dict[int, optim.Optimizer] = {n: copy.deepcopy(each, copies) for n, each in originals.items()}
         self._schedulers = [copy.deepcopy(schedule.scheduler, copies) for schedule in self._plan.schedules]
         for options in (options for optimizer in self._optimizers.values() for options in optimizer.param_groups):
