@@ -14,7 +14,7 @@ from msgspec.structs import replace
 from trainexport.artifact import writer
 from trainexport.artifact.reader import StrPath
 from trainexport.builder import advice
-from trainexport.builder.capture import losses, probe, program_signs, shapes
+from trainexport.builder.capture import erased, losses, probe, program_signs, python_state, safeguards, shapes
 from trainexport.builder.capture.batch import Tensors
 from trainexport.builder.capture.model import Model
 from trainexport.builder.capture.task import Task
@@ -58,7 +58,7 @@ def build(
 ) -> Path:
     """Export a model's training step to the folder ``out``, once it has matched eager PyTorch. Returns that folder.
 
-    The source, the optimizer, the scheduler and the global random generators are left as they were.
+    The source, the loss, the optimizer, the scheduler and the global random generators are left as they were.
 
     Args:
         source: An ``nn.Module``, an ``ExportedProgram``, or the path of a ``.pt2`` file.
@@ -96,13 +96,14 @@ def build(
         opened = open_source(source, args, kwargs)
         original = _reference(opened, reference)
         plan = make_plan(opened.model, original, opened.program is not None, optimizer, scheduler, settings, False)
-        with _drafting(opened, original, plan) as draft:
+        with _drafting(opened, original, plan, loss_function) as draft:
             if target is None and loss is not None:
                 target = _made_up_target(opened, loss_name)
             batch = opened.batch(target)
             task = Task(opened.model, batch, loss_function, bool(plan.settings.autocast))
             flexible = opened.program is None and dynamic_shapes is None
             job = Job(opened, task, opened.axes(batch, dynamic_shapes), flexible, original, outputs, budget)
+            draft.warnings += _about_erased(opened, task, original, plan)
             plan, verification, state = add_training(job, plan, draft)
             verification = replace(verification, evaluation=add_evaluation(job, draft, eval_source, state))
             del state
@@ -145,6 +146,7 @@ def build_stage(
             task = Task(opened.model, batch, None, bool(plan.settings.autocast), is_stage=True)
             flexible = opened.program is None and dynamic_shapes is None
             job = Job(opened, task, opened.axes(batch, dynamic_shapes), flexible, original, True)
+            draft.warnings += _about_erased(opened, task, original, plan)
             plan, verification, _ = add_training(job, plan, draft, batch.differentiable, recompute)
         draft.write(folder, plan.recipe("none"), replace(verification, evaluation="unavailable"))
         _announce(draft)
@@ -185,20 +187,33 @@ def _reference(source: Source, reference: Any) -> Model | None:
 
 
 @contextlib.contextmanager
-def _drafting(source: Source, reference: Model | None, plan: Plan) -> Iterator[Draft]:
+def _drafting(source: Source, reference: Model | None, plan: Plan, loss: object = None) -> Iterator[Draft]:
     draft = Draft.of(source.model)
     draft.warnings += [schedule.warning for schedule in plan.schedules if schedule.warning]
     draft.warnings += advice.about_mode(source.model.module, source.program is not None)
-    if source.program is not None and reference is None:
-        draft.warnings += program_signs.lost_behaviour(source.model.module)
-    with source.model.borrowed(), reference.borrowed() if reference else contextlib.nullcontext():
+    models = [source.model] if reference is None else [source.model, reference]
+    with contextlib.ExitStack() as stack:
+        held = [tensor for model in models for tensor in model.tensors()]
+        stack.enter_context(python_state.restoring([("the loss", loss)], held))
+        for model in models:
+            stack.enter_context(model.borrowed())
         yield draft
+
+
+def _about_erased(source: Source, task: Task, reference: Model | None, plan: Plan) -> list[str]:
+    """What ``torch.export`` left out of a program, found on the live model if there is one."""
+    if source.program is None:
+        return []
+    if reference is None:
+        return program_signs.lost_behaviour(source.model.module)
+    return erased.judge(task, reference, plan.trained, task.batch.differentiable if task.is_stage else ())
 
 
 def _made_up_target(source: Source, loss: str) -> torch.Tensor:
     batch = source.batch()
-    with source.model.restoring(), probe.explained():
-        output = Task(source.model, batch).output({key: tensor.clone() for key, tensor in batch.tensors.items()})
+    task = Task(source.model, batch)
+    with safeguards.untouched(task), probe.explained():
+        output = task.output({key: tensor.clone() for key, tensor in batch.tensors.items()})
     return losses.example_target(loss, output)
 
 

@@ -69,6 +69,11 @@ def explain_trace(error: Exception, layer: str) -> BuildError:
         )
     if any("_higher_order_ops" in frame.filename for frame in traceback.extract_tb(error.__traceback__)):
         return BuildError(f"{where}: a graph is straight-line code. Compute both sides and choose with torch.where.")
+    if "non-functional tensor with a functional" in text or "an entirely functional graph" in text:
+        return BuildError(
+            f"{where}: it writes to a tensor that is not the model's, and that an artifact would hold as a constant. "
+            "Compute a new tensor instead, or make that one a buffer of the model."
+        )
     if ".numpy()" in text:
         return BuildError(f"{where}: it leaves torch for NumPy. Write that part with torch operations.")
     return BuildError(

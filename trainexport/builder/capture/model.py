@@ -10,7 +10,8 @@ from torch import nn
 
 from trainexport.artifact.tensors import STORABLE
 from trainexport.builder import torch_internals
-from trainexport.builder.capture import python_state
+from trainexport.builder.capture import python_state, state_internals
+from trainexport.builder.capture.encode import place
 from trainexport.errors import BuildError
 from trainexport.lowering.operators import dtype_name
 
@@ -59,6 +60,7 @@ class Model:
 
     def __init__(self, module: nn.Module, by_memory: bool = False, like: "Model | None" = None) -> None:
         self.module = module
+        self._trains_in_train_mode = module.training
         found: dict[Any, Held] = {}
         layers = list(module.named_modules(remove_duplicate=False))
         kinds: tuple[Any, ...] = ("parameter", "buffer", "attribute")
@@ -85,16 +87,25 @@ class Model:
                 keys[key].append(name)
         return keys
 
-    @contextlib.contextmanager
-    def restoring(self) -> Iterator[None]:
-        """Undo assignments to the layers' attributes, and changes to the containers and plain objects among them."""
-        containers = list(python_state.containers(self.module).values())
-        saved = [dict(each) if isinstance(each, dict) else list(each) for each in containers]
-        try:
-            yield
-        finally:
-            for container, contents in zip(containers, saved, strict=True):
-                _restore(container, contents)
+    @property
+    def is_evaluating(self) -> bool:
+        """Whether the build has put the module into eval mode, where its weights stand still."""
+        return self._trains_in_train_mode and not self.module.training
+
+    def tensors(self) -> list[torch.Tensor]:
+        """Those that ``borrowed`` and ``load`` look after."""
+        return [held.tensor for held in self.held.values()]
+
+    def roots(self) -> list[tuple[str, object]]:
+        """Where its Python-side state starts: each layer, and the hooks that torch calls for all modules."""
+        layers = self.module.named_modules()
+        found: list[tuple[str, object]] = [(place(name) if name else "the model", layer) for name, layer in layers]
+        tables = state_internals.global_forward_hook_tables() + state_internals.global_backward_hook_tables()
+        return found + [("a global module hook", table) for table in tables]
+
+    def restoring(self) -> contextlib.AbstractContextManager[python_state.Snapshot]:
+        """Undo the changes to all that the module can reach, other than the values of its ``held`` tensors."""
+        return python_state.restoring(self.roots(), self.tensors())
 
     @contextlib.contextmanager
     def borrowed(self) -> Iterator[None]:
@@ -102,7 +113,7 @@ class Model:
 
         The tensor objects stay the same, because hooks, closures and lists may refer to them.
         """
-        tensors = [held.tensor for held in self.held.values()]
+        tensors = self.tensors()
         saved = [(tensor.data, tensor.grad if tensor.is_leaf else None) for tensor in tensors]
         try:
             with self.restoring():
@@ -116,6 +127,11 @@ class Model:
                 if grad is not None:
                     tensor.grad = grad
 
+    def clear_gradients(self) -> None:
+        for tensor in self.tensors():
+            if tensor.is_leaf:
+                tensor.grad = None
+
     def load(self, values: Mapping[str, torch.Tensor]) -> None:
         """Give a borrowed module copies of these values, which may be in another precision, and clear its gradients."""
         for key, held in self.held.items():
@@ -128,14 +144,3 @@ def _set_data(tensor: torch.Tensor, data: torch.Tensor) -> None:
     if tensor.is_leaf:
         tensor.grad = None
     tensor.data = data
-
-
-def _restore(container: Any, contents: Any) -> None:
-    """Containers that did not change are not written to: some refuse it."""
-    if isinstance(container, dict):
-        if list(container) == list(contents) and all(container[key] is value for key, value in contents.items()):
-            return
-    elif len(container) == len(contents) and all(new is old for new, old in zip(container, contents, strict=True)):
-        return
-    container.clear()
-    (container.update if isinstance(container, dict | set) else container.extend)(contents)

@@ -1,6 +1,7 @@
 """Running the model eagerly before it is traced, to find what a trace would silently turn into a constant."""
 
 import contextlib
+import functools
 import random
 import sys
 from collections.abc import Collection, Iterator
@@ -11,19 +12,22 @@ from unittest import mock
 import numpy as np
 import torch
 from torch import Tensor
+from torch.autograd.graph import Node
 
-from trainexport.builder.capture import failures, losses, python_state
+from trainexport.builder.capture import carried_state, failures, losses, safeguards
 from trainexport.builder.capture.batch import Tensors, describe
-from trainexport.builder.capture.encode import place
+from trainexport.builder.capture.holders import GeneratorState
+from trainexport.builder.capture.python_state import Snapshot
 from trainexport.builder.capture.task import Task
-from trainexport.errors import BuildError, first_line
+from trainexport.errors import BuildError, first_line, some
 
 
 @dataclass
 class Probe:
     """``listed`` has the parameters behind tensors that a custom Function got inside a list, with its name.
 
-    ``changed`` names, in words, each piece of Python-side state that was seen to change.
+    ``changed`` names, in words, each piece of Python-side state that was seen to change. A cache that has settled
+    after one call, and that was shown to change no result, is left out.
     """
 
     outputs: Tensors = field(default_factory=dict)
@@ -32,27 +36,22 @@ class Probe:
     changed: list[str] = field(default_factory=list)
 
 
-def _generator_states(task: Task) -> list[Any]:
-    held = [value for layer in task.model.module.modules() for value in vars(layer).values()]
-    states: list[Any] = [each.getstate() for each in (random, *held) if each is random or type(each) is random.Random]
-    states += [repr(each.bit_generator.state) for each in held if isinstance(each, np.random.Generator)]
-    legacy = (
-        each.get_state() for each in (np.random, *held) if each is np.random or isinstance(each, np.random.RandomState)
-    )
-    return states + [(state[1].tobytes(), *state[2:]) for state in legacy]  # type: ignore[index]
+def nodes_behind(tensors: list[Tensor]) -> Iterator[Node]:
+    """Each node of the autograd graph that leads to these tensors."""
+    seen = dict.fromkeys(tensor.grad_fn for tensor in tensors if tensor.grad_fn is not None)
+    waiting = list(seen)
+    while waiting:
+        node = waiting.pop()
+        yield node
+        for following, _ in node.next_functions:
+            if following is not None and following not in seen:
+                seen[following] = None
+                waiting.append(following)
 
 
 def _leaves(tensors: list[Tensor]) -> Iterator[Tensor]:
     yield from (tensor for tensor in tensors if tensor.grad_fn is None)
-    waiting: list[Any] = [tensor.grad_fn for tensor in tensors if tensor.grad_fn]
-    seen = set(waiting)
-    while waiting:
-        node = waiting.pop()
-        if hasattr(node, "variable"):
-            yield node.variable
-        fresh = {following for following, _ in node.next_functions if following} - seen
-        seen |= fresh
-        waiting += fresh
+    yield from (node.variable for node in nodes_behind(tensors) if hasattr(node, "variable"))
 
 
 def _watching_functions(task: Task, listed: dict[str, str]) -> Any:
@@ -83,19 +82,49 @@ def explained() -> Iterator[None]:
         ) from error
 
 
-def _run(task: Task, differentiable: Collection[str] = ()) -> tuple[Tensor | None, Any]:
+def _forward(task: Task, batch: Tensors, differentiable: Collection[str]) -> tuple[Tensor | None, Any]:
     with explained():
-        return task.run(
-            {k: t.clone().requires_grad_(k in differentiable).clone() for k, t in task.batch.tensors.items()}
-        )
+        return task.run({key: t.detach().requires_grad_(key in differentiable).clone() for key, t in batch.items()})
 
 
-def _drawing_line(task: Task) -> str:
+def results_of(loss: Tensor | None, output: Any) -> list[Tensor]:
+    """The tensors that a backward pass starts from: the loss, or a stage's outputs."""
+    if loss is not None:
+        return [loss]
+    outputs: Tensors = {}
+    describe(output, "output", outputs, strict=False)
+    return list(outputs.values())
+
+
+def _backward(task: Task, results: list[Tensor]) -> None:
+    """The graph is retained, so that a model which keeps a part of it for the next call is refused for just that."""
+    task.model.clear_gradients()
+    roots = [tensor for tensor in results if tensor.requires_grad]
+    if roots and not task.model.is_evaluating:
+        with explained():
+            torch.autograd.backward(roots, [torch.ones_like(root) for root in roots], retain_graph=True)
+
+
+def _step(task: Task, differentiable: Collection[str], batch: Tensors) -> list[Tensor]:
+    with torch.random.fork_rng(devices=[]):
+        results = results_of(*_forward(task, batch, differentiable))
+        _backward(task, results)
+    return results
+
+
+def _python_generators(snapshot: Snapshot) -> list[GeneratorState]:
+    """A draw from a ``torch.Generator`` is an operator, and is refused when it is traced."""
+    generators = [each.generator for each in snapshot.generators if not isinstance(each.generator, torch.Generator)]
+    return [GeneratorState(generator) for generator in (random, np.random, *generators)]
+
+
+def _drawing_line(task: Task, snapshot: Snapshot) -> str:
     """Where the model first draws from one of Python's generators, found by running it again line by line."""
-    before, lines = _generator_states(task), []
+    snapshot.restore()
+    generators, lines = _python_generators(snapshot), []
 
     def follow(frame: Any, event: str, argument: Any) -> Any:
-        if _generator_states(task) != before:
+        if any(generator.has_changed() for generator in generators):
             sys.settrace(None)
             return None
         if failures.is_users(frame.f_code.co_filename):
@@ -106,57 +135,63 @@ def _drawing_line(task: Task) -> str:
     previous = sys.gettrace()
     sys.settrace(follow)
     try:
-        _run(task)
+        _step(task, (), task.batch.tensors)
     finally:
         sys.settrace(previous)
     return lines[-1] if lines else ""
 
 
-def _python_state(task: Task) -> tuple[dict[python_state.Place, Any], dict[python_state.Place, int]]:
-    return python_state.numbers(task.model.module), python_state.lengths(task.model.module)
-
-
-def _unsettled(task: Task, before: Any) -> list[str]:
-    """A cached size settles after one call, and a counter does not. A list that grows may be only a log."""
-    if (once := _python_state(task)) == before:
+def _about_outsiders(snapshot: Snapshot) -> list[str]:
+    """Parameters that the backward pass reached, and that are not the model's."""
+    reached = [key for key, each in snapshot.tensors.items() if each.tensor.is_leaf and each.tensor.grad is not None]
+    if not reached:
         return []
-    _run(task)
-    numbers, lengths = _python_state(task)
-    for (layer, name), value in numbers.items():
-        # A new item of a container is growth, which is only warned of. A new attribute of a layer is a change.
-        if once[0].get((layer, name), value if "." in name else None) != value:
-            raise BuildError(
-                f"The Python attribute {name!r} of {place(layer)} changes at every call, and a graph would "
-                "keep its first value. Make it a tensor with register_buffer, or remove it."
-            )
+    places = [snapshot.walk.places[key] for key in reached]
+    remedy = "To train that, register it in the model, as an attribute or in an nn.ModuleList or nn.ParameterList."
+    if any(place.owner == "the loss" for place in places):
+        remedy = carried_state.MOVE_THE_LOSS
     return [
-        f"The Python attribute {name!r} of {place(layer)} grows at every call, and in the artifact it does not. "
-        "If the model reads it, training will differ: keep that state in a buffer."
-        for (layer, name), length in lengths.items()
-        if once[1].get((layer, name), length) < length
+        f"A gradient reaches {some(places, 3)}, which is not among the model's parameters and so stays "
+        f"constant. If you mean that, call requires_grad_(False) on it. {remedy}"
     ]
 
 
-def probe(task: Task, differentiable: Collection[str]) -> Probe:
-    """The model must be borrowed: this changes its buffers."""
+def _first_call(task: Task, differentiable: Collection[str]) -> Probe:
     found = Probe()
-    with task.model.restoring():
-        generators, before = _generator_states(task), _python_state(task)
+    with torch.random.fork_rng(devices=[]):
         with _watching_functions(task, found.listed):
-            loss, output = _run(task, differentiable)
-        describe(output, "output", found.outputs, strict=False)
-        found.outputs = {k: t.new_empty(0).requires_grad_(t.requires_grad) for k, t in found.outputs.items()}
-        if _generator_states(task) != generators:
-            raise BuildError(
-                f"The model draws from Python's or NumPy's random generator{_drawing_line(task)}, and a graph would "
-                "keep one draw for ever. Draw with torch (torch.rand and torch.where), or turn that feature off "
-                "(layerdrop and mask_time_prob in a Hugging Face config)."
-            )
+            loss, output = _forward(task, task.batch.tensors, differentiable)
         if loss is not None and not loss.isfinite():
             raise BuildError(
                 f"The loss of the example is {loss.item()}, so nothing could be checked. Use another batch."
             )
-        found.warnings = _unsettled(task, before) + losses.doubts(task.loss, output)
+        with contextlib.suppress(BuildError):  # the trace, which comes next, knows more about why
+            _backward(task, results_of(loss, output))
+    describe(output, "output", found.outputs, strict=False)
+    found.outputs = {k: t.new_empty(0).requires_grad_(t.requires_grad) for k, t in found.outputs.items()}
+    found.warnings = losses.doubts(task.loss, output)
+    return found
+
+
+def probe(task: Task, differentiable: Collection[str]) -> Probe:
+    """The model must be borrowed: this changes its buffers."""
+    with safeguards.untouched(task) as start:
+        generators = _python_generators(start)
+        found = _first_call(task, differentiable)
+        if any(generator.has_changed() for generator in generators):
+            raise BuildError(
+                f"The model draws from Python's or NumPy's random generator{_drawing_line(task, start)}, and a graph "
+                "would keep one draw for ever. Draw with torch (torch.rand and torch.where), or turn that feature off "
+                "(layerdrop and mask_time_prob in a Hugging Face config)."
+            )
+        found.warnings += _about_outsiders(start)
+        if start.has_changed():
+            inquiry = carried_state.Inquiry(task, functools.partial(_step, task, differentiable), start)
+            inquiry.judge()
+            task.scratch.extend(inquiry.scratch)
+            found.changed = inquiry.changed
+            found.warnings += inquiry.warnings
+    task.model.clear_gradients()
     return found
 
 
