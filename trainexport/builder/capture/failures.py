@@ -56,6 +56,11 @@ def no_hidden_branch() -> Iterator[None]:
             raise error
 
 
+def is_from_control_flow(error: Exception) -> bool:
+    """Whether it came through ``torch.cond`` or its like. Those trace their own branches, even in an eager call."""
+    return any("_higher_order_ops" in frame.filename for frame in traceback.extract_tb(error.__traceback__))
+
+
 def explain_trace(error: Exception, layer: str) -> BuildError:
     where = f"Cannot capture {place(layer)}{source_line(error)}"
     text = str(error)
@@ -67,7 +72,7 @@ def explain_trace(error: Exception, layer: str) -> BuildError:
             "same path for every batch. Write it with tensor operations, such as torch.where or a mask."
             + (f" {_EXPERTS}" if "expert" in layer else "")
         )
-    if any("_higher_order_ops" in frame.filename for frame in traceback.extract_tb(error.__traceback__)):
+    if is_from_control_flow(error):
         return BuildError(f"{where}: a graph is straight-line code. Compute both sides and choose with torch.where.")
     if "non-functional tensor with a functional" in text or "an entirely functional graph" in text:
         return BuildError(

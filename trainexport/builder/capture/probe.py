@@ -76,6 +76,8 @@ def explained() -> Iterator[None]:
     except BuildError:
         raise
     except Exception as error:
+        if failures.is_from_control_flow(error):
+            raise failures.explain_trace(error, "") from error
         raise BuildError(
             f"The model fails on the example in eager PyTorch{failures.source_line(error)}: "
             f"{type(error).__name__}: {first_line(error)}"

@@ -63,7 +63,7 @@ class _Call:
         state = {key: self._leaf(key, given["state", key]) for key in model.held}
         batch = {key: given["batch", key].requires_grad_(key in self.differentiable) for key in self.task.batch.tensors}
         draws = ExplicitRandomness(ops.random_key(given["state", SEED], given["state", COUNTER]))
-        scratch = {id(tensor): tensor.detach().clone() for tensor in self.task.scratch}
+        scratch = {id(t): torch.empty(t.shape, dtype=t.dtype).copy_(t.detach().cpu()) for t in self.task.scratch}
         mends = Mends(scratch | {id(held.tensor): state[key] for key, held in model.held.items()})
         with self.task.restoring(), self.layers.watching(model.module), torch.enable_grad():
             for key, held in model.held.items():
