@@ -51,7 +51,8 @@ def assert_matches(model, out, backend, lengths, dynamic=True):
 def test_every_mode_at_dynamic_sizes(count, backend, out):
     assert_matches(Resizing(count, MODES[count]), out, backend, LENGTHS[count])
     if backend == "native":
-        print(Artifact(out).manifest.native["cpu"].libraries)
+        (library,) = Artifact(out).manifest.native["cpu"].libraries
+        assert not any("==" in condition for condition in library.conditions), library.conditions
 
 
 @pytest.mark.parametrize("backend", ["fx", "onnx"])

@@ -61,19 +61,24 @@ def call_aten(operator_name: str, device_name: str, **given: Any) -> Any:
     operator = operators.resolve(operator_name)
     arguments = {name: _as_declared(value, operator.arguments[name], given) for name, value in given.items()}
     for name, declared in operator.arguments.items():  # the library loses numbers and lists that are left at a default
-        if str(declared.real_type) == "number" or isinstance(declared.default_value, list):
+        if str(declared.real_type) in ("number", "int", "SymInt") or isinstance(declared.default_value, list):
             arguments.setdefault(name, declared.default_value)
+    if arguments.get("stride") == []:  # a pooling, whose stride is then its window
+        arguments["stride"] = arguments["kernel_size"]
     if operator.is_factory:
         arguments["device"] = torch.device(device_name)
     return inductor_internals.call_as_it_is(operator.function, *operator.split(arguments))
 
 
-_CALL_ATEN = operators.kernel(call_aten)
+def truth_over_no_axes(self: torch.Tensor) -> torch.Tensor:
+    """``all`` and ``any`` with an empty list of axes, which Inductor takes for every axis."""
+    return (self != 0).to(torch.uint8 if self.dtype == torch.uint8 else torch.bool)
+
+
+_CALL_ATEN, _OVER_NO_AXES = operators.kernel(call_aten), operators.kernel(truth_over_no_axes)
 
 
 def _has_faulty_options(node: Node, name: str) -> bool:
-    if name in ("all", "any"):
-        return node.args.get("dim") == ()  # Inductor reduces over every axis, and ATen over none
     is_float = "float" in node.values()[0].dtype
     if node.op in ("aten.pow.Scalar", "aten.index_add.default"):
         return not is_float  # Inductor gives a float for the first, and scales booleans wrongly in the second
@@ -91,6 +96,8 @@ def is_left_to_inductor(node: Node) -> bool:
 
 def aten_calls(graph: Graph, device: torch.device) -> Graph:
     def rule(node: Node) -> list[Node] | None:
+        if node.op in ("aten.all.dims", "aten.any.dims") and node.args.get("dim") == ():
+            return [replace(node, op=_OVER_NO_AXES, args={"self": node.args["self"]})]
         if is_left_to_inductor(node):
             return None
         return [replace(node, op=_CALL_ATEN, args={"operator_name": node.op, "device_name": str(device), **node.args})]

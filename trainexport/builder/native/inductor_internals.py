@@ -118,7 +118,8 @@ def _lower_hidden(number: int, tensors: list[Any], sizes: list[Any]) -> list[Any
 def call_as_it_is(operator: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     """While tracing, a call that the library will hand to ATen's own kernel."""
     leaves, structure = tree_flatten((args, kwargs))
-    if any(isinstance(leaf, torch.SymFloat | torch.SymBool) for leaf in leaves):
+    has_empty_list = any(isinstance(each, list) and not each for each in (*args, *kwargs.values()))
+    if has_empty_list or any(isinstance(leaf, torch.SymFloat | torch.SymBool) for leaf in leaves):
         return operator(*args, **kwargs)  # the library cannot pass these on
     with disable_proxy_modes_tracing():
         predicted, returned = tree_flatten(operator(*args, **kwargs))
