@@ -82,12 +82,13 @@ def plan_writes(graph: Graph, owner: dict[str, str]) -> list[Block]:
         writes.append(Block(flag, nodes))
     always = {*by_flag, *(port.value for port in graph.returned())}
     always.update(ref.name for b in writes for n in b.nodes for ref in host_arguments(n))
-    blocks = sink(body, always, writes)
+    first, *conditional = sink(body, always, writes)
     if not writes:
-        return blocks
+        return [first]
     start = Node(_NO_WRITES, {}, (Value(gathered.name, "bool"),), "update")
     end = Node(_MAKE_WRITES, {"writes": gathered}, (), "update")
-    return [*blocks, Block(None, [start]), *writes, Block(None, [end])]
+    joined = [Block(work.when, work.nodes + own.nodes) for work, own in zip(conditional, writes, strict=True)]
+    return [Block(None, [*first.nodes, start]), *joined, Block(None, [end])]
 
 
 def host_arguments(node: Node) -> list[Ref]:

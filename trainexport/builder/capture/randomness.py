@@ -105,7 +105,7 @@ def _result_type(family: str, named: Named) -> tuple[Size, torch.dtype]:
 
 
 def _bernoulli(sampler: Sampler, named: Named, size: Size, dtype: torch.dtype) -> Tensor:
-    p = named.get("p", named["self"])
+    p: Tensor | float = named["p"] if "p" in named else named["self"]
     if not isinstance(p, Tensor):
         return sampler.mask(size, p)
     require((p >= 0) & (p <= 1), "bernoulli needs probabilities from 0 to 1")

@@ -43,6 +43,11 @@ def _real(tensor: Tensor) -> Tensor:
     return torch.view_as_real(tensor) if tensor.is_complex() else tensor
 
 
+def _one_more(count: Tensor) -> Tensor:
+    """torch would make a tensor of a plain 1 at every step, which a tiny step feels. This one is made at loading."""
+    return count + torch.ones_like(count)
+
+
 def _clip(grads: Tensors, settings: Settings, metrics: Tensors) -> Tensors:
     if limit := settings.clip_grad_value:
         grads = {key: grad.clamp(-limit, limit) for key, grad in grads.items()}
@@ -87,7 +92,7 @@ class _Update:
         assert self.fault is not None
         accepted = self.fault == 0
         # A skipped batch uses up its draws too: they may be why it was skipped.
-        self.write(accepted, {COUNTER: self.state[COUNTER] + 1})
+        self.write(accepted, {COUNTER: _one_more(self.state[COUNTER])})
         if self.settings.skip_nonfinite and self.grads:
             self.metrics["skipped"] = ~_all_finite(self.grads)
             accepted = accepted & ~self.metrics["skipped"]
@@ -96,7 +101,7 @@ class _Update:
 
     def accumulate(self, when: Tensor) -> None:
         sums = {accumulator_state(key): self.state[accumulator_state(key)] + grad for key, grad in self.grads.items()}
-        sums[ACCUMULATED] = self.state[ACCUMULATED] + 1
+        sums[ACCUMULATED] = _one_more(self.state[ACCUMULATED])
         self.write(when, sums)
         self.state |= sums
 
@@ -113,7 +118,7 @@ class _Update:
         self.apply(when, sums if self.plan.is_stage else {key: total / count for key, total in sums.items()})
 
     def apply(self, when: Tensor, grads: Tensors) -> None:
-        grads, updates = _clip(grads, self.settings, self.metrics), self.state[UPDATES] + 1
+        grads, updates = _clip(grads, self.settings, self.metrics), _one_more(self.state[UPDATES])
         steps = {0: updates}
         for number, group in enumerate(self.plan.groups):
             rates = {name: self.state.get(group_state(number, name)) for name in ("lr", "momentum")}
