@@ -60,7 +60,9 @@ class Snapshot:
         for found in self.walk.holders.values():
             for holder, _ in found:
                 yield holder
-        yield from (*self.tensors.values(), *self.arrays.values(), *self.generators)
+        yield from self.tensors.values()
+        yield from self.arrays.values()
+        yield from self.generators
 
     def has_changed(self) -> bool:
         return any(self.walk.empty.values()) or any(part.has_changed() for part in self._parts())
@@ -128,7 +130,7 @@ def _compare(before: Snapshot, after: Snapshot, old: Any, new: Any) -> Kind | No
 
 def changes(before: Snapshot, after: Snapshot, captured: Collection[tuple[int, str]]) -> list[Change]:
     """``captured`` has the id of each table, with the name in it, whose tensor a graph carries from step to step."""
-    found = []
+    found: list[Change] = []
     waiting = collections.deque(zip(before.walk.roots, after.walk.roots, strict=True))
     seen = {(id(old.value), id(new.value)) for old, new in waiting}
     while waiting:

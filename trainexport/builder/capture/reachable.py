@@ -7,7 +7,7 @@ import inspect
 import random
 import sys
 import types
-from collections.abc import Hashable, Iterable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -107,7 +107,7 @@ class Walk:
         self.places: dict[int, Place] = {}
         self.holders: dict[int, list[tuple[Holder, str | None]]] = {}
         self.empty: dict[int, Any] = {}
-        self._slots = functools.cache(_slots)
+        self._slots: Callable[[type], dict[str, Any]] = functools.cache(_slots)
         waiting: collections.deque[Place] = collections.deque()
         for root in self.roots:
             if self.places.setdefault(id(root.value), root) is root:
