@@ -121,13 +121,13 @@ def call_as_it_is(operator: Any, args: Sequence[Any], kwargs: dict[str, Any]) ->
     has_empty_list = any(isinstance(each, list) and not each for each in (*args, *kwargs.values()))
     if has_empty_list or any(isinstance(leaf, torch.SymFloat | torch.SymBool) for leaf in leaves):
         return operator(*args, **kwargs)  # the library cannot pass these on
-    with disable_proxy_modes_tracing():
-        predicted, returned = tree_flatten(operator(*args, **kwargs))
     tensors = [leaf for leaf in leaves if isinstance(leaf, torch.Tensor)]
     sizes = [leaf for leaf in leaves if isinstance(leaf, torch.SymInt)]
     kinds = [next((kind for kind in (torch.Tensor, torch.SymInt) if isinstance(leaf, kind)), leaf) for leaf in leaves]
-    result_formats = [_format_of(each) for each in predicted if each is not None]
-    _CALLS.append(_Call(operator, structure, kinds, [*map(_format_of, tensors)], result_formats))
+    with disable_proxy_modes_tracing():
+        predicted, returned = tree_flatten(operator(*args, **kwargs))
+        result_formats = [_format_of(each) for each in predicted if each is not None]
+        _CALLS.append(_Call(operator, structure, kinds, [*map(_format_of, tensors)], result_formats))
     found = iter(_hidden(len(_CALLS) - 1, tensors, sizes))
     return tree_unflatten([None if each is None else next(found) for each in predicted], returned)
 
