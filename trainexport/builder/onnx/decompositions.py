@@ -145,8 +145,28 @@ def std_mean(*arguments: Any) -> tuple[Tensor, Tensor]:
     return variance.sqrt(), mean
 
 
-def lerp(start: Tensor, end: Tensor, weight: Any) -> Tensor:
-    return start + (end - start) * weight
+def soft_margin_loss_backward(grad: Tensor, x: Tensor, target: Tensor, reduction: int) -> Tensor:
+    odds = (-target * x).exp()
+    found = -target * odds / (1 + odds) * grad
+    return found / x.numel() if reduction == _MEAN else found
+
+
+def smooth_l1_loss_backward(grad: Tensor, x: Tensor, target: Tensor, reduction: int, beta: float) -> Tensor:
+    gap = x - target
+    found = ((gap / beta).clamp(-1, 1) if beta else gap.sign()) * grad
+    return found / gap.numel() if reduction == _MEAN else found
+
+
+def multi_margin_loss(
+    x: Tensor, target: Tensor, power: float, margin: float, weight: Tensor | None, reduction: int
+) -> Tensor:
+    rows, labels = torch.atleast_2d(x), target.reshape(-1, 1)
+    gaps = margin - rows.gather(1, labels) + rows
+    terms = torch.where((gaps > 0) & (torch.arange(rows.shape[1]) != labels), gaps**power, 0.0)
+    each = (terms if weight is None else terms * weight[labels]).mean(1)
+    if reduction == _NONE:
+        return each.reshape(target.shape)
+    return each.mean() if reduction == _MEAN else each.sum()
 
 
 _OWN: dict[str, Callable[..., Any]] = {
@@ -166,7 +186,9 @@ _OWN: dict[str, Callable[..., Any]] = {
     "var": lambda *arguments: var_mean(*arguments)[0],
     "std_mean": std_mean,
     "std": lambda *arguments: std_mean(*arguments)[0],
-    "lerp": lerp,
+    "soft_margin_loss_backward": soft_margin_loss_backward,
+    "smooth_l1_loss_backward": smooth_l1_loss_backward,
+    "multi_margin_loss": multi_margin_loss,
 }
 
 

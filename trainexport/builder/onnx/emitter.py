@@ -1,10 +1,8 @@
 """Writing ONNX nodes: constants, casts and sizes, each made once."""
 
-import ast
 import functools
 import itertools
-import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,28 +11,11 @@ from onnxscript import ir
 
 from trainexport.artifact import sizes
 from trainexport.artifact.graph import Node, Size
+from trainexport.builder.onnx import arithmetic, kernels
+from trainexport.builder.onnx.kernels import Untranslatable, dtype_of, held_as, onnx_type
 
 OPSET, IR_VERSION = 20, 9
 Length = int | str | Size
-_SIZE_OPERATORS = {
-    ast.Add: "Add", ast.Sub: "Sub", ast.Mult: "Mul", ast.Eq: "Equal", ast.Lt: "Less", ast.LtE: "LessOrEqual",
-    ast.Gt: "Greater", ast.GtE: "GreaterOrEqual", ast.And: "And", ast.Or: "Or",
-}  # fmt: skip
-
-
-class Untranslatable(Exception):
-    """A rule does not cover these arguments, so the next way of translating the node is tried."""
-
-
-def held_as(dtype: str) -> str:
-    """ONNX Runtime has few 16-bit kernels for the CPU, so such values are float32 that has been rounded."""
-    if dtype.startswith("complex"):
-        raise Untranslatable
-    return "float32" if dtype in ("float16", "bfloat16") else dtype
-
-
-def onnx_type(dtype: str) -> ir.DataType:
-    return ir.DataType.BFLOAT16 if dtype == "bfloat16" else ir.DataType.from_numpy(np.dtype(dtype))
 
 
 @dataclass(frozen=True)
@@ -52,14 +33,18 @@ class Tensor:
 
 
 class Emitter:
-    """``emitter.Add(a, b)`` writes a node. ``results`` are the types that the node in hand must give."""
+    """``emitter.Add(a, b)`` writes a node. ``results`` are the types that the node in hand must give.
+
+    ``origin`` is the operator of the stored node, where the node in hand is a part of its decomposition.
+    """
 
     def __init__(self, parent: "Emitter | None" = None) -> None:
         self.nodes: list[ir.Node] = []
         self.tensors: dict[str, Tensor] = dict(parent.tensors) if parent else {}
         self.dims: dict[str, Tensor | tuple[Tensor, int]] = dict(parent.dims) if parent else {}
         self.results: list[Tensor | None] = []
-        self.label = "graph"
+        self.label: str = parent.label if parent else "graph"
+        self.origin = ""
         self._made: dict[Any, Any] = dict(parent._made) if parent else {}
         self._numbers: Iterator[int] = parent._numbers if parent else itertools.count()
 
@@ -75,6 +60,12 @@ class Emitter:
         values = [each.value if isinstance(each, Tensor) else each for each in inputs]
         if op_type == "Not" and (inner := values[0].producer()) is not None and inner.op_type == "Not":
             return inner.inputs[0]
+        dtype = dtype_of(values[kernels.main_operand(op_type)]) if values else ""
+        kernels.require_kernel(op_type, dtype)
+        if op_type in kernels.WIDENED and dtype in kernels.NARROW:
+            return self._through_int32(op_type, values, outputs, attributes)
+        if op_type in ("Max", "Min") and dtype == "int64" and len(values) == 2:  # wrong in some runtimes
+            return self._choice("Greater" if op_type == "Max" else "Less", values, outputs)
         attributes = {name: int(value) if isinstance(value, bool) else value for name, value in attributes.items()}
         plain = all(isinstance(value, int | float | str | list) for value in attributes.values())
         key = (op_type, *values, outputs, repr(attributes)) if plain and not fresh else object()
@@ -83,9 +74,58 @@ class Emitter:
             made = ir.node(op_type, values, attributes, num_outputs=outputs or 1, name=name)
             for position, value in enumerate(made.outputs):
                 value.name = f"{name}:{position}"
+            kernels.set_dtype(made.outputs[0], kernels.result_dtype(op_type, values, made.attributes))
             self.nodes.append(made)
             self._made[key] = list(made.outputs) if outputs else made.outputs[0]
         return self._made[key]
+
+    def _through_int32(self, op_type: str, values: list[Any], outputs: int | None, attributes: dict[str, Any]) -> Any:
+        start = kernels.main_operand(op_type)
+        dtype = dtype_of(values[start])
+        wide = [self.cast(value, "int32") if dtype_of(value) == dtype else value for value in values[start:]]
+        first, *others = self.node(op_type, *values[:start], *wide, outputs=outputs or 1, **attributes)
+        narrow = self.cast(first, dtype) if dtype_of(first) == "int32" else first
+        return [narrow, *others] if outputs else narrow
+
+    def _choice(self, comparison: str, pair: list[Any], outputs: int | None) -> Any:
+        return self.node("Where", self.node(comparison, *pair), *pair, outputs=outputs)
+
+    def own_outputs(self, made: Iterable[Any]) -> list[Any]:
+        """Each output of a graph must be a value of that graph's own, and no other output."""
+        own, found = set(self.nodes), []
+        for value in made:
+            if value.producer() not in own or value in found:
+                value = self.node("Identity", value, fresh=True)
+            found.append(value)
+        return found
+
+    def graph(self, name: str, inputs: Sequence[Any], outputs: Sequence[Any]) -> ir.Graph:
+        """Rules write whatever might be needed. What no output depends on is left out here."""
+        live, nodes = set(outputs), []
+        for node in reversed(self.nodes):
+            if not live.isdisjoint(node.outputs):
+                live.update(_reads(node))
+                nodes.append(node)
+        return ir.Graph(inputs, outputs, nodes=nodes[::-1], name=name, opset_imports={"": OPSET})
+
+    def branch(self, flag: Any, then: "Side", otherwise: "Side", results: Sequence[Tensor]) -> list[Any]:
+        """An If, whose outputs have the types of ``results``. Each side writes to an emitter of its own."""
+        graphs = {}
+        for name, side in (("then_branch", then), ("else_branch", otherwise)):
+            inner = Emitter(self)
+            inner.results = self.results
+            made = inner.own_outputs(side(inner))
+            outputs = [typed(value, like.dtype, like.shape) for value, like in zip(made, results, strict=True)]
+            graphs[name] = inner.graph(f"{name}_{next(self._numbers)}", [], outputs)
+        found: list[Any] = self.If(flag, outputs=len(results), **graphs)
+        for value, like in zip(found, results, strict=True):
+            kernels.set_dtype(value, held_as(like.dtype))
+        return found
+
+    def all_finite(self, x: Tensor) -> Any:
+        """In one pass that writes nothing. It may also be false for values so large that their sum overflows."""
+        total = self.ReduceSum(x, keepdims=0)
+        return self.Less(self.Abs(total), self.like(float("inf"), total))
 
     @property
     def out(self) -> Tensor:
@@ -98,18 +138,21 @@ class Emitter:
             self._made[key] = self.Constant(value=ir.tensor(array))
         return self._made[key]
 
+    def like(self, number: Any, value: Any) -> Any:
+        """A constant in the dtype of a value."""
+        return self.constant(number, dtype_of(value))
+
     def cast(self, operand: Any, dtype: str | None = None) -> Any:
-        """A tensor, a number or a size, in this dtype or else the result's."""
+        """A tensor, an ONNX value, a number or a size, in this dtype or else the result's."""
         dtype = held_as(dtype or self.out.dtype)
         operand = self.size(operand) if isinstance(operand, Size | str) else operand
         if isinstance(operand, complex):
             raise Untranslatable
+        if isinstance(operand, ir.Value):
+            return operand if dtype_of(operand) == dtype else self.Cast(operand, to=int(onnx_type(dtype)))
         if not isinstance(operand, Tensor):
             return self.constant(operand, dtype)
         return operand.value if held_as(operand.dtype) == dtype else self.Cast(operand, to=int(onnx_type(dtype)))
-
-    def convert(self, value: Any, found: str, wanted: str) -> Any:
-        return self.cast(Tensor(value, found), wanted)
 
     def ints(self, lengths: Sequence[Length]) -> Any:
         """A vector of sizes."""
@@ -139,67 +182,32 @@ class Emitter:
         return self.Range(self.constant(0), self.cast(length, "int64"), self.constant(1))
 
     def size(self, expression: str | Size) -> Tensor:
-        return self._size(sizes.tree(expression.expression if isinstance(expression, Size) else expression))
+        tree = sizes.tree(expression.expression if isinstance(expression, Size) else expression)
+        value = arithmetic.size_value(self, tree)
+        return Tensor(value, dtype_of(value))
 
-    def _dimension(self, name: str) -> Tensor:
+    def dimension(self, name: str) -> Any:
         if isinstance(found := self.dims[name], Tensor):
-            return found
-        return Tensor(self.Gather(self.Shape(found[0]), self.constant(found[1])), "int64")
+            return found.value
+        return self.Gather(self.Shape(found[0]), self.constant(found[1]))
 
-    def _combined(self, op_type: str, parts: Sequence[ast.AST], dtype: str | None = None) -> Tensor:
-        operands = [self._size(part) for part in parts]
-        dtype = dtype or ("float64" if any(each.dtype == "float64" for each in operands) else "int64")
-        values = [self.cast(each, dtype) for each in operands]
-        return Tensor(
-            functools.reduce(functools.partial(self.node, op_type), values)
-            if values[1:]
-            else self.node(op_type, *values),
-            dtype,
-        )
 
-    def _size(self, tree: Any) -> Tensor:
-        match tree:
-            case ast.Constant(number):
-                dtype = {bool: "bool", int: "int64", float: "float64"}[type(number)]
-                return Tensor(self.constant(number, dtype), dtype)
-            case ast.Name(name):
-                return self._dimension(name)
-            case ast.BinOp(left, ast.FloorDiv(), right):
-                return self._size(ast.Call(ast.Name("floor"), [ast.BinOp(left, ast.Div(), right)], []))
-            case ast.BinOp(left, ast.Div(), right) | ast.Call(ast.Name("pow"), [left, right]):
-                return self._combined("Pow" if isinstance(tree, ast.Call) else "Div", [left, right], "float64")
-            case ast.BinOp(left, op, right):
-                return self._combined(_SIZE_OPERATORS.get(type(op), "Mod"), [left, right])
-            case ast.UnaryOp(op, operand):
-                return (
-                    self._combined("Not", [operand], "bool")
-                    if isinstance(op, ast.Not)
-                    else self._combined("Neg", [operand])
-                )
-            case ast.BoolOp(op, parts):
-                return self._combined(_SIZE_OPERATORS[type(op)], parts, "bool")
-            case ast.Compare(left, [op], [right]):
-                value = self._combined(_SIZE_OPERATORS.get(type(op), "Equal"), [left, right]).value
-                return Tensor(self.Not(value) if isinstance(op, ast.NotEq) else value, "bool")
-            case ast.IfExp(test, first, second):
-                sides = [self._size(first), self._size(second)]
-                dtype = "float64" if any(side.dtype == "float64" for side in sides) else "int64"
-                return Tensor(
-                    self.Where(self.cast(self._size(test), "bool"), *(self.cast(s, dtype) for s in sides)), dtype
-                )
-            case ast.Call(ast.Name("max" | "min" | "abs" as name), parts):
-                return self._combined(name.title(), parts)
-            case ast.Call(ast.Name("floor" | "ceil" | "round" as name), [part]):
-                return Tensor(self.cast(self._combined(name.title(), [part], "float64"), "int64"), "int64")
-            case ast.Call(ast.Name("float" | "int" as name), [part]):
-                return Tensor(self.cast(self._size(part), f"{name}64"), f"{name}64")
-            case ast.Call(ast.Name("sqrt"), [part]):
-                return self._combined("Sqrt", [part], "float64")
-            case ast.Call(ast.Name("log2"), [part]):
-                return Tensor(
-                    self.Div(self._combined("Log", [part], "float64"), self.constant(math.log(2), "float64")), "float64"
-                )
-        raise Untranslatable
+Side = Callable[[Emitter], Iterable[Any]]
+
+
+def _reads(node: ir.Node) -> Iterator[Any]:
+    yield from node.inputs
+    for attribute in node.attributes.values():
+        if isinstance(attribute.value, ir.Graph):
+            for inner in attribute.value:
+                yield from _reads(inner)
+
+
+def typed(made: Any, dtype: str, shape: Sequence[int | str], name: str | None = None) -> Any:
+    """The value, with the type that an input or output of a graph must state."""
+    made.name, made.type = name or made.name, ir.TensorType(onnx_type(held_as(dtype)))
+    made.shape = ir.Shape([size if isinstance(size, int) or size.isidentifier() else None for size in shape])
+    return made
 
 
 def text(length: Length) -> str:

@@ -5,18 +5,17 @@ second hands the old state on. A Where for each would cost three more passes ove
 """
 
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
 from typing import Any
 
 import onnx
 from onnxscript import ir
 
 from trainexport import __version__
-from trainexport.artifact.graph import Graph, Node, Value
+from trainexport.artifact.graph import Graph, Node
 from trainexport.artifact.manifest import OnnxModel
 from trainexport.artifact.signature import Signature
 from trainexport.builder.capture.encode import place
-from trainexport.builder.onnx.emitter import IR_VERSION, OPSET, Emitter, held_as, onnx_type
+from trainexport.builder.onnx.emitter import IR_VERSION, Emitter, typed
 from trainexport.builder.onnx.packed_updates import pack_updates
 from trainexport.builder.onnx.tiled_pooling import without_indices
 from trainexport.builder.onnx.translator import Translator
@@ -29,42 +28,14 @@ from trainexport.lowering.writes import sink
 _UNHELD = ("float16", "bfloat16", "complex64", "complex128")
 
 
-def _typed(made: Any, value: Value, name: str | None = None) -> Any:
-    made.name, made.type = name or made.name, ir.TensorType(onnx_type(held_as(value.dtype)))
-    made.shape = ir.Shape([size if isinstance(size, int) or size.isidentifier() else None for size in value.dims])
-    return made
-
-
-def _own_outputs(e: Emitter, made: Iterable[Any]) -> list[Any]:
-    """Each output of a graph must be a value of that graph's own, and no other output."""
-    own, found = set(e.nodes), []
-    for value in made:
-        if value.producer() not in own or value in found:
-            value = e.node("Identity", value, fresh=True)
-        found.append(value)
-    return found
-
-
-def _graph(e: Emitter, name: str, inputs: Sequence[Any], outputs: Sequence[Any]) -> ir.Graph:
-    """Rules write whatever might be needed. What no output depends on is left out here."""
-    live, nodes = set(outputs), []
-    for node in reversed(e.nodes):
-        if not live.isdisjoint(node.outputs):
-            branches = [each.value for each in node.attributes.values() if isinstance(each.value, ir.Graph)]
-            live.update(value for each in (node, *(n for branch in branches for n in branch)) for value in each.inputs)
-            nodes.append(node)
-    return ir.Graph(inputs, outputs, nodes=nodes[::-1], name=name, opset_imports={"": OPSET})
-
-
 def _commit(e: Emitter, translator: Translator, block: Block, commits: list[Node]) -> None:
-    branches = {}
-    for name, side, nodes in (("then_branch", "new", block.nodes), ("else_branch", "old", [])):
-        inner = Emitter(e)
-        translator.translate(inner, nodes)
-        made = _own_outputs(inner, (inner.tensors[commit.ref(side)].value for commit in commits))
-        outputs = [_typed(each, commit.result) for each, commit in zip(made, commits, strict=True)]
-        branches[name] = _graph(inner, f"{block.when}_{side}", [], outputs)
-    for commit, made in zip(commits, e.If(e.tensors[str(block.when)], outputs=len(commits), **branches), strict=True):
+    def new(inner: Emitter) -> list[Any]:
+        translator.translate(inner, block.nodes)
+        return [inner.tensors[commit.ref("new")].value for commit in commits]
+
+    old = [e.tensors[commit.ref("old")] for commit in commits]
+    found = e.branch(e.tensors[str(block.when)], new, lambda _: [each.value for each in old], old)
+    for commit, made in zip(commits, found, strict=True):
         translator.bind(e, commit.result, made)
 
 
@@ -90,7 +61,10 @@ def translate(entry: str, graph: Graph, signature: Signature) -> tuple[bytes, On
         raise BuildError(f"An ONNX graph cannot take 16-bit or complex inputs or weights, as {some(unheld)} are.")
     graph = pack_updates(without_indices(add_rows_directly(fuse_loss_gradient(graph, min_classes=1))))
     e, translator, (input_names, output_names) = Emitter(), Translator(graph, signature), _port_names(graph)
-    inputs = [_typed(ir.Value(name=name), port.value) for port, name in zip(graph.inputs, input_names, strict=True)]
+    inputs = [
+        typed(ir.Value(name=name), port.value.dtype, port.value.dims)
+        for port, name in zip(graph.inputs, input_names, strict=True)
+    ]
     for port, made in zip(graph.inputs, inputs, strict=True):
         translator.bind(e, port.value, made)
     commits: dict[str, list[Node]] = defaultdict(list)
@@ -105,12 +79,11 @@ def translate(entry: str, graph: Graph, signature: Signature) -> tuple[bytes, On
     if translator.failed:
         listed = "; ".join(f"{op} in {place(layer)}" for op, layer in translator.failed.items())
         raise BuildError(f"These operators have no ONNX translation: {listed}. Rewrite them, or use the fx backend.")
-    made = _own_outputs(e, (e.tensors[port.value].value for port in graph.outputs))
-    outputs = [
-        _typed(m, translator.values[p.value], n) for m, p, n in zip(made, graph.outputs, output_names, strict=True)
-    ]
+    returned = [e.tensors[port.value] for port in graph.outputs]
+    made = e.own_outputs(each.value for each in returned)
+    outputs = [typed(m, each.dtype, each.shape, n) for m, each, n in zip(made, returned, output_names, strict=True)]
     model = ir.Model(
-        _graph(e, entry, inputs, outputs),
+        e.graph(entry, inputs, outputs),
         ir_version=IR_VERSION,
         producer_name="trainexport",
         producer_version=__version__,

@@ -7,7 +7,9 @@ import warnings
 from collections.abc import Mapping
 from typing import Any
 
+import onnx
 import torch
+from onnxscript import ir
 
 from trainexport.artifact import sizes
 from trainexport.artifact.graph import Node, Value
@@ -49,6 +51,7 @@ def _exported(key: Any) -> Any:
         ]
         program = torch.export.export(_OneNode(key), (tensors,), dynamic_shapes=(dynamic,), strict=False)
         found: Any = torch.onnx.export(program, dynamo=True, opset_version=OPSET, optimize=False, verbose=False)
+        onnx.checker.check_model(ir.to_proto(found.model), full_check=True)
         graph = found.model.graph
         plain = all(
             not node.domain and not any(a.type.name.startswith("GRAPH") for a in node.attributes.values())

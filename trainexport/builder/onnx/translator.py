@@ -7,7 +7,7 @@ from typing import Any
 from trainexport.artifact import edit
 from trainexport.artifact.graph import Argument, Graph, Node, Ref, Special, Value, bare_dims
 from trainexport.artifact.signature import Signature, example_dims
-from trainexport.builder.onnx import decompositions, expansion, rules, stock, tiled_pooling
+from trainexport.builder.onnx import decompositions, expansion, kernels, rules, stock, tiled_pooling
 from trainexport.builder.onnx.emitter import Emitter, Tensor, Untranslatable, held_as, onnx_type
 from trainexport.lowering import operators
 
@@ -31,6 +31,7 @@ class Translator:
         self._examples |= {v.name: 1.0 if "float" in v.dtype else _DATA_DEPENDENT_EXAMPLE for v in numbers} | dict(dims)
 
     def bind(self, e: Emitter, value: Value, made: Any, source: Node | None = None) -> None:
+        kernels.set_dtype(made, "" if value.dtype.startswith("complex") else held_as(value.dtype))
         tensor = Tensor(made, value.dtype, value.dims, source)
         (e.dims if value.shape is None else e.tensors)[value.name] = tensor
         for axis, name in bare_dims(value):
@@ -38,17 +39,17 @@ class Translator:
 
     def translate(self, e: Emitter, nodes: Iterable[Node]) -> None:
         for node in nodes:
-            e.label = node.layer or node.phase
+            e.label, e.origin = node.layer or node.phase, node.op
             try:
                 self._node(e, node, 0)
             except Untranslatable:
                 self.failed.setdefault(node.op.removesuffix(".default"), node.layer)
                 for value in node.values():  # go on, so that one message can name them all
-                    self.bind(e, value, e.constant(0))
+                    self.bind(e, value, e.node("Identity", e.constant(0), fresh=True))
 
     def _node(self, e: Emitter, node: Node, depth: int) -> None:
-        for result in node.values():
-            held_as(result.dtype)
+        for each in (*node.values(), *(e.tensors[name] for name in node.reads() if name in e.tensors)):
+            held_as(each.dtype)
         ways = (self._by_rule, self._by_own_decomposition, self._by_stock_decomposition, self._by_exporter)
         for way in ways[: 3 if depth else 4] if depth < _MAX_DEPTH else ways[:1]:
             with contextlib.suppress(Untranslatable):
@@ -70,11 +71,11 @@ class Translator:
                 return e.tensors[argument.name]
             return operators.special_value(argument) if isinstance(argument, Special) else argument
 
+        e.results = [Tensor(None, value.dtype, value.dims) if value else None for value in node.results]
         if node.op in tiled_pooling.RULES:
             return [tiled_pooling.RULES[node.op](e, *map(resolve, node.args.values()))]
         if (rule := rules.find(node.op)) is None:
             raise Untranslatable
-        e.results = [Tensor(None, value.dtype, value.dims) if value else None for value in node.results]
         found = rule(e, *expansion.in_schema_order(node, resolve))
         return list(found) if isinstance(found, list | tuple) else [found]
 

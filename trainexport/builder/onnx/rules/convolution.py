@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from trainexport.builder.onnx import sums
 from trainexport.builder.onnx.emitter import Emitter, Tensor, Untranslatable, computed, product, text
 from trainexport.builder.onnx.rules.registry import translates
 from trainexport.builder.onnx.rules.shapes import flip, pad
@@ -105,13 +106,18 @@ def _weight_gradient_by_planes(e: Emitter, wide: Tensor, narrow: Tensor, at: _Ge
     area = product(narrow.shape[2:])
     grads, planes = e.reshape(narrow, [*narrow.shape[:2], area]), e.reshape(planes, [wide.shape[0], taps, area])
     each = e.MatMul(grads, e.Transpose(planes, perm=[0, 2, 1]))
-    return e.reshape(e.ReduceSum(each, e.ints([0]), keepdims=0), at.weight.shape)
+    return e.reshape(sums.total(e, each, (*narrow.shape[:2], taps), [0], False), at.weight.shape)
 
 
 def _weight_gradient(e: Emitter, wide: Tensor, narrow: Tensor, at: _Geometry, extra: Sequence[int]) -> Any:
     """The input convolved with the gradient, with the batch as the channels, and stride and dilation swapped."""
     if at.groups == 1 and int(product(at.weight.shape[1:])) <= _FEW_TAPS:
-        return _weight_gradient_by_planes(e, wide, narrow, at, extra)
+        return e.branch(
+            e.all_finite(wide),  # the identity's zeros would spread any other value as NaN
+            lambda inner: [_weight_gradient_by_planes(inner, wide, narrow, at, extra)],
+            lambda inner: [_weight_gradient_by_rows(inner, wide, narrow, at)],
+            [at.weight],
+        )[0]
     if at.groups == 1 and int(product(at.kernel)) <= _MAX_TAPS:
         return _weight_gradient_by_rows(e, wide, narrow, at)
     batch, inputs, swapped = wide.shape[0], at.weight.shape[1], [1, 0, *at.spatial]
@@ -155,4 +161,4 @@ def convolution_backward(
     else:
         of_input = _widening(e, grad, at, x.shape)
     of_weight = _weight_gradient(e, *((grad, x) if transposed else (x, grad)), at, output_padding)
-    return of_input, of_weight, e.ReduceSum(grad, e.ints([0, *at.spatial]), keepdims=0)
+    return of_input, of_weight, sums.total(e, grad.value, grad.shape, [0, *at.spatial], False)

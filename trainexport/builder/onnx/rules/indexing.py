@@ -65,7 +65,11 @@ def scatter_reduce(e: Emitter, x: Tensor, axis: int, index: Tensor, source: Tens
         raise Untranslatable
     reduction = {"sum": "add", "mean": "add", "prod": "mul", "amax": "max", "amin": "min"}[kind]
     neutral = source if reduction in ("max", "min") else int(kind == "prod")
-    found = reduced(x.value if with_self else reduced(x.value, neutral, "none"), source, reduction)
+    start = x.value if with_self else reduced(x.value, neutral, "none")
+    found = reduced(start, source, reduction)
+    if reduction in ("max", "min") and "float" in x.dtype:  # these drop NaN, which a sum of magnitudes keeps
+        magnitudes = reduced(e.Abs(start), Tensor(e.Abs(source), source.dtype, source.shape), "add")
+        return e.Where(e.IsNaN(magnitudes), magnitudes, found)
     return (
         e.Div(found, e.Max(reduced(e.full(x.shape, int(with_self)), 1, "add"), e.cast(1))) if kind == "mean" else found
     )
@@ -141,7 +145,7 @@ def index(e: Emitter, x: Tensor, indices: Sequence[Tensor | None]) -> Any:
 @translates("index_put")
 def index_put(e: Emitter, x: Tensor, indices: Sequence[Tensor | None], values: Tensor, accumulate: bool) -> Any:
     at = _Rows(e, x, indices)
-    if (rank := len(at.result_order)) < values.rank or (accumulate and x.dtype == "bool"):
+    if (rank := len(at.result_order)) < values.rank:
         raise Untranslatable
     aligned = _permuted(
         e, e.reshape(e.cast(values), [1] * (rank - values.rank) + list(values.shape)), _inverse(at.result_order)

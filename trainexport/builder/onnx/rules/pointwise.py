@@ -6,12 +6,14 @@ from typing import Any
 
 import torch
 
-from trainexport.artifact.graph import Size
-from trainexport.builder.onnx.emitter import Emitter, Tensor, Untranslatable, onnx_type
+from trainexport.artifact.graph import ITEM_SIZE, Size
+from trainexport.builder.onnx import arithmetic
+from trainexport.builder.onnx.emitter import Emitter, Tensor, Untranslatable
+from trainexport.builder.onnx.kernels import dtype_of
 from trainexport.builder.onnx.rules.registry import translates
 from trainexport.lowering.operators import dtype_name
 
-_UNARY = "Abs Neg Exp Log Sqrt Reciprocal Sin Tan Tanh Erf Sign Asin Acos Atan Sinh Cosh".split()
+_UNARY = "Abs Neg Exp Log Sqrt Reciprocal Sin Tan Tanh Erf Asin Acos Atan Sinh Cosh Asinh Acosh Atanh".split()
 _COMPARISONS = {"eq": "Equal", "lt": "Less", "le": "LessOrEqual", "gt": "Greater", "ge": "GreaterOrEqual"}
 
 
@@ -19,8 +21,49 @@ def _plain(op_type: str, e: Emitter, *operands: Any) -> Any:
     return e.node(op_type, *map(e.cast, operands))
 
 
-for _name, _op_type in {**{name.lower(): name for name in _UNARY}, "sgn": "Sign"}.items():
-    translates(_name)(functools.partial(_plain, _op_type))
+for _op_type in _UNARY:
+    translates(_op_type.lower())(functools.partial(_plain, _op_type))
+
+
+@translates("sign", "sgn")
+def sign(e: Emitter, x: Tensor) -> Any:
+    """torch's is 0 for NaN."""
+    zero = e.cast(0)
+    return e.Sub(e.cast(e.Greater(x, zero)), e.cast(e.Less(x, zero))) if "float" in x.dtype else e.Sign(x)
+
+
+def _has_sign_bit(e: Emitter, value: Any) -> Any:
+    """The reciprocal tells -0.0 from 0.0."""
+    zero = e.like(0, value)
+    below = e.Less(value, zero)
+    return e.Or(below, e.Less(e.Reciprocal(value), zero)) if "float" in dtype_of(value) else below
+
+
+translates("signbit")(lambda e, x: _has_sign_bit(e, x.value))
+
+
+def _with_sign(e: Emitter, magnitude: Any, other: Any) -> Any:
+    """A product, as ONNX Runtime's Where turns -0.0 into 0.0."""
+    return e.Mul(magnitude, e.Where(_has_sign_bit(e, other), e.cast(-1), e.cast(1)))
+
+
+translates("copysign")(lambda e, x, other: _with_sign(e, e.Abs(e.cast(x)), e.cast(other)))
+
+
+@translates("atan2")
+def atan2(e: Emitter, rise: Any, run: Any) -> Any:
+    y, x = e.cast(rise), e.cast(run)
+    height, width = e.Abs(y), e.Abs(x)
+    # Where both are zero or both are infinite, their quotient is NaN.
+    slope = e.Where(e.Equal(height, width), e.Sign(height), e.Div(height, width))
+    angle = e.Atan(slope)
+    return _with_sign(e, e.Where(_has_sign_bit(e, x), e.Sub(e.cast(math.pi), angle), angle), y)
+
+
+@translates("angle")
+def angle(e: Emitter, x: Tensor) -> Any:
+    value = e.cast(x)
+    return e.Where(e.IsNaN(value), value, e.Mul(e.cast(e.Less(value, e.cast(0))), e.cast(math.pi)))
 
 
 def _whole(op_type: str, e: Emitter, x: Tensor) -> Any:
@@ -29,6 +72,13 @@ def _whole(op_type: str, e: Emitter, x: Tensor) -> Any:
 
 for _name in ("floor.default", "ceil.default", "round.default"):
     translates(_name)(functools.partial(_whole, _name.partition(".")[0].title()))
+
+
+translates("trunc")(lambda e, x: arithmetic.truncated(e, x.value))
+translates("frac")(lambda e, x: e.Sub(x, arithmetic.truncated(e, x.value)))
+translates("log2")(lambda e, x: arithmetic.logarithm(e, e.cast(x), 2))
+translates("log10")(lambda e, x: arithmetic.logarithm(e, e.cast(x), 10))
+translates("exp2")(lambda e, x: e.Pow(e.cast(2), e.cast(x)))
 
 
 @translates("cos")
@@ -70,6 +120,8 @@ def relu(e: Emitter, x: Tensor) -> Any:
 
 @translates("gelu")
 def gelu(e: Emitter, x: Tensor, approximate: str) -> Any:
+    if x.dtype == "float64" and approximate == "none":  # there is no Erf in float64
+        raise Untranslatable
     return e.Gelu(x, approximate=approximate)
 
 
@@ -114,48 +166,102 @@ for _name, _pair in {
     translates(_name)(functools.partial(_or_logical, *_pair))
 
 
+def _ignoring_nan(op_type: str, e: Emitter, x: Any, other: Any) -> Any:
+    first, second = e.cast(x), e.cast(other)
+    found = e.node(op_type, first, second)
+    if "float" not in e.out.dtype:
+        return found
+    return e.Where(e.IsNaN(first), second, e.Where(e.IsNaN(second), first, found))
+
+
+translates("fmax")(functools.partial(_ignoring_nan, "Max"))
+translates("fmin")(functools.partial(_ignoring_nan, "Min"))
+
+
+@translates("lerp")
+def lerp(e: Emitter, start: Tensor, end: Tensor, weight: Any) -> Any:
+    """torch measures from the nearer end. An optimizer's moving averages do as well without that choice."""
+    share, gap = e.cast(weight), e.Sub(e.cast(end), e.cast(start))
+    from_start = e.Add(e.cast(start), e.Mul(gap, share))
+    if e.origin.startswith("trainexport."):
+        return from_start
+    from_end = e.Sub(e.cast(end), e.Mul(gap, e.Sub(e.cast(1), share)))
+    if isinstance(weight, int | float):
+        return from_start if abs(weight) < 0.5 else from_end
+    return e.Where(e.Less(e.Abs(share), e.cast(0.5)), from_start, from_end)
+
+
 @translates("logical_not", "bitwise_not")
 def negation(e: Emitter, x: Tensor) -> Any:
     return e.Not(e.cast(x)) if e.out.dtype == "bool" else e.BitwiseNot(x)
 
 
-@translates("__rshift__.Scalar", "bitwise_right_shift.Tensor_Scalar")
-def shift_right(e: Emitter, x: Tensor, bits: int) -> Any:
+def _shift_count(e: Emitter, bits: Any, most: int) -> Any:
+    """torch takes a negative count for a large one."""
+    count = e.cast(e.cast(bits), "int64")
+    return e.Where(e.Less(count, e.constant(0)), e.constant(most), e.Min(count, e.constant(most)))
+
+
+@translates("__lshift__", "bitwise_left_shift")
+def shift_left(e: Emitter, x: Any, bits: Any) -> Any:
+    factors = e.constant([*(2**count for count in range(63)), -(2**63), 0])
+    return e.cast(e.Mul(e.cast(e.cast(x), "int64"), e.Gather(factors, _shift_count(e, bits, 64))))
+
+
+@translates("__rshift__", "bitwise_right_shift")
+def shift_right(e: Emitter, x: Any, bits: Any) -> Any:
     """ONNX shifts unsigned integers only, so the number is moved into their range and back."""
-    if x.dtype not in ("int32", "int64") or not isinstance(bits, int):
-        raise Untranslatable
-    unsigned, top = f"u{x.dtype}", int(x.dtype[3:]) - 1
-    raised = e.Cast(e.BitwiseXor(x, e.cast(-(2**top))), to=int(onnx_type(unsigned)))
-    shifted = e.BitShift(raised, e.constant(bits, unsigned), direction="RIGHT")
-    return e.Add(e.convert(shifted, unsigned, x.dtype), e.cast(-(2 ** (top - bits))))
+    dtype = "int32" if e.out.dtype == "int32" else "int64"
+    unsigned, top = f"u{dtype}", int(dtype[3:]) - 1
+    if isinstance(bits, int) and 0 <= bits <= top:
+        count, offset = e.constant(bits, unsigned), e.constant(-(2 ** (top - bits)), dtype)
+    else:
+        count = e.cast(_shift_count(e, bits, top), unsigned)
+        offset = e.Neg(e.cast(e.BitShift(e.constant(2**top, unsigned), count, direction="RIGHT"), dtype))
+    raised = e.cast(e.BitwiseXor(e.cast(e.cast(x), dtype), e.constant(-(2**top), dtype)), unsigned)
+    return e.cast(e.Add(e.cast(e.BitShift(raised, count, direction="RIGHT"), dtype), offset))
 
 
-@translates("remainder")
-def remainder(e: Emitter, x: Any, other: Any) -> Any:
-    x, other = e.cast(x), e.cast(other)
-    if "float" not in e.out.dtype:
-        return e.Mod(x, other)
-    rest = e.Mod(x, other, fmod=1)
-    return e.Where(e.Less(e.Mul(e.Sign(rest), e.Sign(other)), e.cast(0)), e.Add(rest, other), rest)
+translates("remainder")(lambda e, x, other: arithmetic.floored_remainder(e, e.cast(x), e.cast(other)))
+translates("fmod")(lambda e, x, other: arithmetic.truncated_remainder(e, e.cast(x), e.cast(other)))
 
 
 @translates("div")
 def div(e: Emitter, x: Any, other: Any, mode: str | None = None) -> Any:
-    is_float = "float" in e.out.dtype
-    if mode is None or (mode == "trunc" and not is_float):
+    if mode is None:
         return _plain("Div", e, x, other)
-    rest = remainder(e, x, other) if mode == "floor" else e.Mod(e.cast(x), e.cast(other), fmod=1)
-    quotient = e.Div(e.Sub(e.cast(x), rest), e.cast(other))
-    return e.Round(quotient) if is_float else quotient
+    quotient = arithmetic.floored_quotient if mode == "floor" else arithmetic.truncated_quotient
+    return quotient(e, e.cast(x), e.cast(other))
 
 
 translates("floor_divide")(functools.partial(div, mode="floor"))
+
+
+def _integer_power(e: Emitter, x: Any, exponent: Any) -> Any:
+    """By squaring, as ONNX Runtime's Pow rounds through float64."""
+    base, zero, one = e.cast(x), e.cast(0), e.cast(1)
+    if isinstance(exponent, int):
+        found = e.full(e.out.shape, 1)
+        for digit in f"{exponent:b}":
+            found = e.Mul(found, found)
+            found = e.Mul(found, base) if digit == "1" else found
+        return found
+    count, found = e.cast(e.cast(exponent), "int64"), one
+    for bit in reversed(range(8 * ITEM_SIZE[e.out.dtype])):
+        is_set = e.cast(e.BitwiseAnd(count, e.constant(2**bit)), "bool")
+        found = e.Mul(e.Mul(found, found), e.Where(is_set, base, one))
+    is_fraction = e.And(e.Less(count, e.constant(0)), e.Not(e.Equal(e.Abs(base), one)))
+    return e.Where(is_fraction, zero, found)
 
 
 @translates("pow")
 def power(e: Emitter, x: Any, exponent: Any) -> Any:
     if isinstance(exponent, int | float) and exponent in (1, 2, 3):
         return functools.reduce(e.Mul, [e.cast(x)] * int(exponent))
+    if "float" not in e.out.dtype:
+        return _integer_power(e, x, exponent)
+    if exponent == -0.5:
+        return rsqrt(e, x)
     return e.Sqrt(e.cast(x)) if exponent == 0.5 else _plain("Pow", e, x, exponent)
 
 
@@ -165,14 +271,15 @@ def _common(*operands: Any) -> str:
     def stand_in(each: Any) -> Any:
         if isinstance(each, Tensor):
             return torch.empty([1] * bool(each.rank), dtype=getattr(torch, each.dtype))
-        return 0 if isinstance(each, Size) else each
+        return each
 
     found: str = dtype_name(torch.result_type(*map(stand_in, operands)))
-    return "int32" if found in ("bool", "int8", "uint8", "int16") else found
+    return found
 
 
 def _compare(op_type: str, e: Emitter, x: Any, other: Any) -> Any:
-    dtype = "float64" if isinstance(other, Size) and "float" not in x.dtype else _common(x, other)
+    other = e.size(other) if isinstance(other, Size) else other
+    dtype = _common(x, other)
     return e.node(op_type, e.cast(x, dtype), e.cast(other, dtype))
 
 
@@ -204,9 +311,6 @@ def masked_fill(e: Emitter, x: Tensor, mask: Tensor, fill: Any) -> Any:
 
 @translates("clamp", "clamp_min")
 def clamp(e: Emitter, x: Tensor, low: Any, high: Any = None) -> Any:
-    if "float" not in e.out.dtype:  # some runtimes' Max and Min are wrong for int64
-        raised = e.cast(x) if low is None else e.Where(e.Less(e.cast(x), e.cast(low)), e.cast(low), e.cast(x))
-        return raised if high is None else e.Where(e.Greater(raised, e.cast(high)), e.cast(high), raised)
     raised = e.cast(x) if low is None else e.Max(e.cast(x), e.cast(low))
     return raised if high is None else e.Min(raised, e.cast(high))
 

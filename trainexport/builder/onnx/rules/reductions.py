@@ -4,6 +4,7 @@ import functools
 from collections.abc import Sequence
 from typing import Any
 
+from trainexport.builder.onnx import sums
 from trainexport.builder.onnx.emitter import Emitter, Tensor, Untranslatable, product
 from trainexport.builder.onnx.rules.registry import translates
 
@@ -15,14 +16,11 @@ def _axes(x: Tensor, axes: Axes) -> list[int]:
     return sorted(axis % x.rank for axis in listed) if x.rank else []
 
 
-def _reduce(op_type: str, e: Emitter, x: Tensor, axes: Axes, keepdim: bool, dtype: str | None = None) -> Any:
-    value = e.cast(x, dtype)
-    return e.node(op_type, value, e.ints(_axes(x, axes)), keepdims=keepdim) if x.rank else value
-
-
 @translates("sum.dim_IntList")
 def total(e: Emitter, x: Tensor, axes: Axes, keepdim: bool, dtype: Any = None) -> Any:
-    return _reduce("ReduceSum", e, x, axes, keepdim)
+    if x.dtype == "bool" and e.out.dtype == "int64" and x.rank:  # a count is exact as it is
+        return e.ReduceSum(e.cast(x), e.ints(_axes(x, axes)), keepdims=keepdim)
+    return sums.total(e, e.cast(x), x.shape, _axes(x, axes), keepdim)
 
 
 @translates("mean.dim")
@@ -35,44 +33,53 @@ translates("sum.default")(lambda e, x, dtype: total(e, x, None, False))
 translates("mean.default")(lambda e, x, dtype: mean(e, x, None, False))
 
 
-def _extreme(op_type: str, e: Emitter, x: Tensor, axes: Axes = None, keepdim: bool = False) -> Any:
-    if e.out.dtype not in ("bool", "uint8"):
-        return _reduce(op_type, e, x, axes, keepdim)
-    flags = Tensor(e.cast(x), e.out.dtype, x.shape)
-    return e.convert(_reduce(op_type, e, flags, axes, keepdim, "int32"), "int32", e.out.dtype)
+def _extreme(kind: str, e: Emitter, x: Tensor, axes: Axes = None, keepdim: bool = False) -> Any:
+    """ONNX Runtime's reductions drop NaN. The sum of magnitudes keeps it, and as a bound it changes nothing else."""
+    if not x.rank:
+        return x.value
+    listed = e.ints(_axes(x, axes))
+    found = e.node(f"Reduce{kind}", x, listed, keepdims=keepdim)
+    if "float" not in x.dtype or e.origin == "trainexport.attention":  # there, NaN spreads through the row anyway
+        return found
+    bound = e.ReduceSum(e.Abs(x), listed, keepdims=keepdim)
+    return e.Min(found, bound) if kind == "Max" else e.Max(found, e.Neg(bound))
 
 
-translates("amax", "max.default")(functools.partial(_extreme, "ReduceMax"))
-translates("amin", "min.default")(functools.partial(_extreme, "ReduceMin"))
+def _any(e: Emitter, flags: Any, x: Tensor, axes: Axes, keepdim: bool) -> Any:
+    """A sum, which is right for no elements too. To ``any`` and ``all``, an empty list means no axes."""
+    if not x.rank or axes == []:
+        return flags
+    return e.cast(e.ReduceSum(e.cast(flags, "float32"), e.ints(_axes(x, axes)), keepdims=keepdim), "bool")
 
 
 @translates("any")
 def any_(e: Emitter, x: Tensor, axes: Axes = None, keepdim: bool = False) -> Any:
-    count = _reduce("ReduceSum", e, Tensor(e.cast(x, "bool"), "bool", x.shape), axes, keepdim, "float32")
-    return e.convert(count, "float32", "bool")
+    return e.cast(_any(e, e.cast(x, "bool"), x, axes, keepdim))
 
 
 @translates("all")
 def all_(e: Emitter, x: Tensor, axes: Axes = None, keepdim: bool = False) -> Any:
-    return e.Not(any_(e, Tensor(e.Not(e.cast(x, "bool")), "bool", x.shape), axes, keepdim))
+    return e.cast(e.Not(_any(e, e.Not(e.cast(x, "bool")), x, axes, keepdim)))
 
 
-def _position(op_type: str, e: Emitter, x: Tensor, axis: int | None, keepdim: bool) -> Any:
-    value = x.value if "float" in x.dtype else e.cast(x, "float64")
+def _position(kind: str, e: Emitter, x: Tensor, axis: int | None, keepdim: bool) -> Any:
+    """Of the first NaN, or else of the first extreme."""
     if axis is None or not x.rank:
-        return e.reshape(e.node(op_type, e.reshape(value, [-1]), axis=0), e.out.shape)
-    return e.node(op_type, value, axis=axis, keepdims=keepdim)
+        flat = Tensor(e.reshape(x, [-1]), x.dtype, (product(x.shape),))
+        return e.reshape(_position(kind, e, flat, 0, False), e.out.shape)
+    hits = e.Equal(x, _extreme(kind, e, x, axis, True))
+    if "float" in x.dtype:
+        hits = e.Or(hits, e.IsNaN(x))
+    return e.ArgMax(hits, axis=axis, keepdims=keepdim)
 
 
 def _with_position(kind: str, e: Emitter, x: Tensor, axis: int, keepdim: bool) -> Any:
-    values = _reduce(f"Reduce{kind}", e, x, axis, keepdim, "int32" if x.dtype == "bool" else x.dtype)
-    return e.convert(values, "int32", "bool") if x.dtype == "bool" else values, _position(
-        f"Arg{kind}", e, x, axis, keepdim
-    )
+    return _extreme(kind, e, x, axis, keepdim), _position(kind, e, x, axis, keepdim)
 
 
 for _kind in ("Max", "Min"):
-    translates(f"arg{_kind.lower()}")(functools.partial(_position, f"Arg{_kind}"))
+    translates(f"a{_kind.lower()}", f"{_kind.lower()}.default")(functools.partial(_extreme, _kind))
+    translates(f"arg{_kind.lower()}")(functools.partial(_position, _kind))
     translates(f"{_kind.lower()}.dim")(functools.partial(_with_position, _kind))
 
 
@@ -80,22 +87,28 @@ for _kind in ("Max", "Min"):
 def norm(e: Emitter, x: Tensor, order: Any, axes: Axes, keepdim: bool, dtype: Any) -> Any:
     if order not in (1, 2):
         raise Untranslatable
-    return _reduce(f"ReduceL{int(order)}", e, x, axes, keepdim) if x.rank else e.Abs(e.cast(x))
+    if order == 1 or not x.rank:
+        return sums.total(e, e.Abs(e.cast(x)), x.shape, _axes(x, axes), keepdim)
+    return e.Sqrt(sums.total(e, e.cast(x), x.shape, _axes(x, axes), keepdim, "ReduceSumSquare"))
 
 
 @translates("cumsum")
 def cumsum(e: Emitter, x: Tensor, axis: int, dtype: Any) -> Any:
-    return e.CumSum(e.cast(x), e.constant(axis)) if x.rank else e.cast(x)
+    """torch adds float32 in float64."""
+    terms = e.cast(e.cast(x), "float64") if "float" in e.out.dtype else e.cast(x)
+    return e.cast(e.CumSum(terms, e.constant(axis))) if x.rank else e.cast(x)
 
 
 @translates("topk")
 def topk(e: Emitter, x: Tensor, count: Any, axis: int, largest: bool, is_sorted: bool = True) -> Any:
+    if not x.rank:
+        return x.value, e.constant(0)
     return e.TopK(x, e.ints([count]), axis=axis, largest=largest, outputs=2)
 
 
 @translates("sort.default")
 def sort(e: Emitter, x: Tensor, axis: int, descending: bool) -> Any:
-    return topk(e, x, x.shape[axis], axis, descending)
+    return topk(e, x, x.shape[axis] if x.rank else 1, axis, descending)
 
 
 translates("sort.stable")(lambda e, x, stable, axis, descending: sort(e, x, axis, descending))

@@ -5,6 +5,7 @@ from typing import Any
 
 from trainexport.artifact.graph import Node
 from trainexport.builder.onnx.emitter import Emitter, Length, Tensor, Untranslatable, computed, held_as, text
+from trainexport.builder.onnx.rules.reductions import total
 from trainexport.builder.onnx.rules.registry import translates
 
 _END = 2**63 - 1
@@ -18,9 +19,9 @@ def full(e: Emitter, shape: Any, fill: Any, *placement: Any) -> Any:
 @translates("arange.start_step")
 def arange(e: Emitter, start: Any, end: Any, step: Any, *placement: Any) -> Any:
     dtype = "float64" if "float" in e.out.dtype else "int64"
-    found = e.convert(e.arange(e.out.shape[0]), "int64", dtype)
+    found = e.cast(e.arange(e.out.shape[0]), dtype)
     found = found if step == 1 else e.Mul(found, e.cast(step, dtype))
-    return e.convert(found if start == 0 else e.Add(found, e.cast(start, dtype)), dtype, e.out.dtype)
+    return e.cast(found if start == 0 else e.Add(found, e.cast(start, dtype)))
 
 
 translates("arange.default")(lambda e, end, *placement: arange(e, 0, end, 1))
@@ -38,9 +39,7 @@ def reshape(e: Emitter, x: Tensor, *shape: Any) -> Any:
         kept = tuple(size for axis, size in enumerate(x.shape) if axis not in {each % x.rank for each in axes or ()})
         # As in a bias's gradient. A 16-bit sum must keep the rounding that follows it.
         if axes and kept == e.out.shape and held_as(x.dtype) == x.dtype:
-            return e.ReduceSum(
-                e.cast(e.tensors[summed.ref("self")]), e.ints(sorted(n % x.rank for n in axes)), keepdims=0
-            )
+            return total(e, e.tensors[summed.ref("self")], axes, False)
     return e.reshape(x, e.out.shape)
 
 
