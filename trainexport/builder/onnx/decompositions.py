@@ -145,6 +145,41 @@ def std_mean(*arguments: Any) -> tuple[Tensor, Tensor]:
     return variance.sqrt(), mean
 
 
+def diagonal(x: Tensor, offset: int, first: int, second: int) -> Tensor:
+    """torch's exporter multiplies by a mask, which spreads NaN and infinities."""
+    planes = x.movedim((first, second), (-2, -1))
+    planes = planes[..., offset:] if offset >= 0 else planes[..., -offset:, :]
+    rows, columns = planes.shape[-2:]
+    return planes.flatten(-2).index_select(-1, torch.arange(torch.sym_min(rows, columns)) * (columns + 1))
+
+
+def addbmm(bias: Tensor, first: Tensor, second: Tensor, beta: float, alpha: float) -> Tensor:
+    found = torch.bmm(first, second).sum(0, dtype=bias.dtype) * alpha
+    return found + bias * beta if beta else found
+
+
+def logcumsumexp(x: Tensor, axis: int) -> Tensor:
+    """Each prefix by itself. torch's exporter subtracts one maximum from all, so early terms underflow."""
+    rows = torch.atleast_1d(x).movedim(axis, -1)
+    places = torch.arange(rows.shape[-1])
+    prefixes = torch.where(places <= places.unsqueeze(1), rows.unsqueeze(-2), -math.inf)
+    return prefixes.logsumexp(-1).movedim(-1, axis).reshape(x.shape)
+
+
+def integer_product(x: Tensor, axis: int, keep: bool, dtype: torch.dtype | None) -> Tensor:
+    """By halves, as ONNX Runtime multiplies integers in float64."""
+    factors = torch.atleast_1d(x).to(dtype or torch.int64).movedim(axis, 0)
+    if x.is_floating_point() or factors.is_floating_point() or not isinstance(factors.shape[0], int):
+        raise Untranslatable
+    found = factors.new_ones(factors.shape[1:])
+    while factors.shape[0]:
+        half, is_odd = divmod(factors.shape[0], 2)
+        if is_odd:
+            found = found * factors[-1]
+        factors = factors[:half] * factors[half : 2 * half]
+    return found.unsqueeze(axis) if keep and x.dim() else found
+
+
 def soft_margin_loss_backward(grad: Tensor, x: Tensor, target: Tensor, reduction: int) -> Tensor:
     odds = (-target * x).exp()
     found = -target * odds / (1 + odds) * grad
@@ -186,6 +221,12 @@ _OWN: dict[str, Callable[..., Any]] = {
     "var": lambda *arguments: var_mean(*arguments)[0],
     "std_mean": std_mean,
     "std": lambda *arguments: std_mean(*arguments)[0],
+    "diagonal": diagonal,
+    "trace": lambda x: diagonal(x, 0, 0, 1).sum(),
+    "addbmm": addbmm,
+    "logcumsumexp": logcumsumexp,
+    "prod.dim_int": integer_product,
+    "prod.default": lambda x, dtype: integer_product(x.flatten(), 0, False, dtype),
     "soft_margin_loss_backward": soft_margin_loss_backward,
     "smooth_l1_loss_backward": smooth_l1_loss_backward,
     "multi_margin_loss": multi_margin_loss,
@@ -193,7 +234,8 @@ _OWN: dict[str, Callable[..., Any]] = {
 
 
 def own(op: str) -> Callable[..., Any] | None:
-    return _OWN.get(op.split(".")[1]) or DEFINITIONS.get(op)
+    """A name in the table stands for all of an operator's overloads; NAME.OVERLOAD for one."""
+    return _OWN.get(op.partition(".")[2]) or _OWN.get(op.split(".")[1]) or DEFINITIONS.get(op)
 
 
 def stock(op: str) -> Callable[..., Any] | None:

@@ -13,6 +13,8 @@ from trainexport.lowering import operators
 
 # The exporter gives made-up values for the results of these that only a backward pass reads.
 _FAKED_RESULTS = ("nll_loss", "attention", "_native_batch_norm", "native_group_norm", "native_layer_norm")
+# It is wrong for these on NaN, infinities or large numbers.
+_WRONG_AT_EDGES = ("addbmm", "diagonal", "logcumsumexp", "trace", "max_pool", "adaptive_max_pool")
 _MAX_DEPTH = 6
 _DATA_DEPENDENT_EXAMPLE = 7
 
@@ -96,6 +98,6 @@ class Translator:
         return self._expanded(e, node, depth, decompositions.stock)
 
     def _by_exporter(self, e: Emitter, node: Node, depth: int) -> list[Any]:
-        if node.op.split(".")[1].startswith(_FAKED_RESULTS):
+        if node.op.split(".")[1].startswith(_FAKED_RESULTS + _WRONG_AT_EDGES):
             raise Untranslatable
         return stock.through_exporter(e, node, self.values, self._examples)
