@@ -29,19 +29,44 @@ EVERYWHERE = {
     "remainder": (lambda n: 7 % n, T([1, -2]), T([0, 1]), "divided by zero"),
     "wrapped_divisor": (lambda n: ONES.byte() // n, T(257), T(256), "divided by zero"),
     "fill": (lambda n: ONES.byte().masked_fill(EYE[0] > 0, n), T(255), T(256), "too large for uint8"),
-    "short_source": (lambda m: ONES.masked_scatter(m, torch.arange(2.0)), T([True, False, True]), T([True] * 3), "more elements than its source"),
+    "short_source": (
+        lambda m: ONES.masked_scatter(m, torch.arange(2.0)),
+        T([True, False, True]),
+        T([True] * 3),
+        "more elements than its source",
+    ),
     "assignment": (assigned, T([True, False, True]), T([False, True, False]), "as many values"),
-    "probability": (lambda p: F.binary_cross_entropy(p, ONES), T([0.5, 1, 0.1]), T([0.5, math.nan, 0.1]), "from 0 to 1"),
-}  # fmt: skip
+    "probability": (
+        lambda p: F.binary_cross_entropy(p, ONES),
+        T([0.5, 1, 0.1]),
+        T([0.5, math.nan, 0.1]),
+        "from 0 to 1",
+    ),
+}
 WITHOUT_ONNX = {
-    "repeats_total": (lambda n: ONES.repeat_interleave(n, output_size=4), T([1, 0, 3]), T([1, 1, 1]), "its output_size"),
-    "sorter": (lambda s: torch.searchsorted(ONES.cumsum(0), ONES, sorter=s), T([0, 1, 2]), T([0, 1, 3]), "sorter's indices"),
+    "repeats_total": (
+        lambda n: ONES.repeat_interleave(n, output_size=4),
+        T([1, 0, 3]),
+        T([1, 1, 1]),
+        "its output_size",
+    ),
+    "sorter": (
+        lambda s: torch.searchsorted(ONES.cumsum(0), ONES, sorter=s),
+        T([0, 1, 2]),
+        T([0, 1, 3]),
+        "sorter's indices",
+    ),
     "histogram": (lambda x: x.histc(3), T([1.0, 2.0]), T([1.0, math.inf]), "histc needs min and max"),
     "singular_values": (torch.linalg.svdvals, EYE, EYE / 0, "NaN or an infinity"),
     "eigenvalues": (torch.linalg.eigvalsh, EYE + torch.full((3, 3), math.nan).triu(1), EYE / 0, "NaN or an infinity"),
     "factor": (torch.cholesky_inverse, EYE * 2, EYE * 0, "zero on its diagonal"),
-    "pivots": (lambda p: torch.linalg.lu_solve(EYE, p, EYE), T([1, 2, 3]).int(), T([0, 2, 3]).int(), "pivots from 1 to 3"),
-}  # fmt: skip
+    "pivots": (
+        lambda p: torch.linalg.lu_solve(EYE, p, EYE),
+        T([1, 2, 3]).int(),
+        T([0, 2, 3]).int(),
+        "pivots from 1 to 3",
+    ),
+}
 COUNTED = {
     "empty_maximum": (lambda x: x[x > 0].max(), T([1.0, -1, 2]), -ONES, "no elements|traced path"),
     "empty_position": (lambda x: x[x > 0].argmin(), T([1.0, -1, 2]), -ONES, "no elements|traced path|ArgMax"),

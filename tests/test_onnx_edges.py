@@ -21,15 +21,15 @@ REFUSED = """
     _cdist_backward _cdist_forward _conj_physical _fake_quantize_per_tensor_affine_cachemask_tensor_qparams _fft_c2c
     _fft_c2r _fft_r2c _fused_moving_avg_obs_fq_helper_functional _linalg_det _linalg_eigh _linalg_slogdet
     _linalg_solve_ex _linalg_svd _pdist_backward _pdist_forward _trilinear _upsample_bicubic2d_aa_backward
-    _upsample_bilinear2d_aa_backward adaptive_max_pool2d adaptive_max_pool3d atan bincount cholesky_inverse
-    cholesky_solve complex cummax cummin cumprod diagonal_backward diagonal_scatter digamma erf erfinv
+    _upsample_bilinear2d_aa_backward adaptive_max_pool2d adaptive_max_pool3d bincount cholesky_inverse
+    cholesky_solve complex cummax cummin cumprod diagonal_backward diagonal_scatter digamma erfinv
     fake_quantize_per_channel_affine_cachemask fake_quantize_per_tensor_affine_cachemask frexp grid_sampler_2d_backward
     grid_sampler_3d grid_sampler_3d_backward hardshrink_backward hypot i0 igamma igammac index_reduce kthvalue lgamma
     linalg_cholesky_ex linalg_householder_product linalg_inv_ex linalg_lu_factor_ex linalg_lu_solve linalg_matrix_exp
     linalg_pinv linalg_qr linalg_solve_triangular lu_unpack masked_scatter_backward masked_select median mode
     multi_margin_loss_backward mvlgamma nanmedian nextafter polar polygamma put replication_pad1d_backward
     replication_pad2d_backward replication_pad3d_backward scatter scatter_reduce searchsorted softshrink_backward
-    special_erfcx special_i0e special_i1 special_i1e special_log_ndtr special_ndtri special_zeta tan tril_indices
+    special_erfcx special_i0e special_i1 special_i1e special_log_ndtr special_ndtri special_zeta tril_indices
     triu_indices unfold_backward view view_as_complex view_as_real
 """.split()
 # These go through torch's exporter, which takes a second for each sample.
