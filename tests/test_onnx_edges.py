@@ -130,7 +130,7 @@ def graph_with(shape, dtype, *nodes):
     return Graph((x,), nodes, (Output("output", "y", nodes[-1].result.name),))
 
 
-def node(op, name, dtype, shape, **args):
+def node(op, name, dtype, shape, /, **args):
     return Node(f"aten.{op}", {"self": Ref("x"), **args}, (Value(name, dtype, shape),), "forward")
 
 
