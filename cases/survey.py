@@ -79,6 +79,13 @@ def outcome(name, route, out):
     return Outcome("matches")
 
 
+def documented():
+    """Each model's verdict by each route, as docs/hard-models.md has them."""
+    page = (Path(__file__).parent.parent / "docs/hard-models.md").read_text()
+    rows = [line.strip("| ").split(" | ") for line in page.splitlines() if line.startswith("| `")]
+    return {row[0].strip("`"): dict(zip(ROUTES, row[-len(ROUTES) :], strict=True)) for row in rows}
+
+
 def _row(name):
     torch.set_num_threads(1)
     with tempfile.TemporaryDirectory() as folder, warnings.catch_warnings():

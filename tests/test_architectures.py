@@ -10,6 +10,7 @@ from cases.architectures import MODELS, TEXT
 from cases.oracle import assert_trains_as_eager
 
 SIZES = [(3, 11), (5, 7), (2, 19), (1, 8), (4, 6)]
+TIES = {"resnet": 3, "mobilenet_v2": 10}  # of the ten steps
 
 
 def make(name, exact=True):
@@ -29,7 +30,7 @@ def make(name, exact=True):
 
 def compare(path, model, batches, backend="fx"):
     """The convolutional networks meet near ties, and the processor decides in which step."""
-    ties = model.config.model_type in ("resnet", "mobilenet_v2") and model.dtype == torch.float32
+    ties = TIES.get(model.config.model_type, 0) if model.dtype == torch.float32 else 0
     optimizer = torch.optim.AdamW(model.parameters(), lr=1e-3)
     assert_trains_as_eager(trainexport.load(path, backend=backend), model, optimizer, batches, ties=ties)
 

@@ -54,7 +54,12 @@ def test_a_fault_in_the_graphs_is_caught_beside_eager(fault, recipe, out, monkey
         build_tagger(out, recipe)
 
 
-@pytest.fixture(scope="module", params=[(b, r) for b in ("onnx", "native") for r in RECIPES], ids="-".join)
+def on(backend, recipe):
+    marks = [pytest.mark.xdist_group(f"{backend}, {recipe}"), *([pytest.mark.compiled] if backend == "native" else [])]
+    return pytest.param((backend, recipe), id=f"{backend}-{recipe}", marks=marks)
+
+
+@pytest.fixture(scope="module", params=[on(backend, recipe) for backend in ("onnx", "native") for recipe in RECIPES])
 def faulty_backend(request, tmp_path_factory):
     """An artifact whose backend has every fault. Under seed 0 it has none, and so it passes the check here."""
     (backend, recipe), out = request.param, tmp_path_factory.mktemp("planted") / "artifact"
@@ -67,7 +72,6 @@ def faulty_backend(request, tmp_path_factory):
     return Artifact(out), backend, rows
 
 
-@pytest.mark.xdist_group("planted")
 @pytest.mark.parametrize("has_example", [True, False])
 @pytest.mark.parametrize("fault", FAULTS)
 def test_a_fault_in_a_backend_is_caught(faulty_backend, fault, has_example):
@@ -78,7 +82,6 @@ def test_a_fault_in_a_backend_is_caught(faulty_backend, fault, has_example):
         backends.check_backend(artifact, comparison, [rows] if has_example else [])
 
 
-@pytest.mark.xdist_group("planted")
 def test_a_backend_is_run_itself_at_several_sizes(faulty_backend):
     artifact, backend, rows = faulty_backend
     comparison = backends.open_comparison(artifact, backend, "cpu")

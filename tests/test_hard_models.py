@@ -2,8 +2,9 @@ import pytest
 from fake_cuda import run_on_fake_cuda
 
 from cases.hard_models import CASES
-from cases.survey import outcome
+from cases.survey import ROUTES, documented, outcome
 
+DOCUMENTED = documented()
 REFUSED = {
     "python_counter": "'calls'",
     "python_random": "hard_models.py",
@@ -37,6 +38,7 @@ def test_module_matches_eager_or_is_refused(name, out):
 def test_program_is_never_silently_wrong_where_there_is_a_sign(name, out):
     found = outcome(name, "program", out)
     assert found.verdict != "WRONG" or name in TRACELESS, found
+    assert found.verdict == "matches" or DOCUMENTED[name]["program"] != "matches", found
 
 
 @pytest.mark.slow
@@ -44,6 +46,15 @@ def test_program_is_never_silently_wrong_where_there_is_a_sign(name, out):
 def test_program_with_a_reference_is_never_wrong(name, out):
     found = outcome(name, "reference", out)
     assert found.verdict in ("matches", "refused", "refused a batch", "not exported"), found
+    assert found.verdict == "matches" or DOCUMENTED[name]["reference"] != "matches", found
+
+
+def test_how_many_match_by_each_route():
+    """The tests of each route hold every model that the manual lists as matching to that."""
+    assert DOCUMENTED.keys() == CASES.keys()
+    counts = {route: sum(row[route] == "matches" for row in DOCUMENTED.values()) for route in ROUTES}
+    assert counts == {"module": 67, "program": 51, "reference": 51, "onnx": 65}
+    assert {name for name, row in DOCUMENTED.items() if row["module"] != "matches"} == REFUSED.keys()
 
 
 @pytest.mark.parametrize("name", ["fn_straight_through", "fn_reversal"])

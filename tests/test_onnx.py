@@ -17,7 +17,7 @@ from torch import nn
 import trainexport
 from cases.hard_models import CASES
 from cases.oracle import assert_close, assert_trains_as_eager
-from cases.survey import outcome
+from cases.survey import documented, outcome
 from trainexport.artifact.reader import Artifact
 from trainexport.builder.onnx import add_onnx
 from trainexport.builder.onnx.packed_updates import pack_updates
@@ -37,17 +37,13 @@ def test_workloads_match_eager(workload, name, out):
     model, make_batch, path = workload(name)
     add_onnx(shutil.copytree(path, out))
     batches = [[tensor[: {7: 3, 8: 1}.get(step)] for tensor in make_batch()] for step in range(10)]
-    assert_trains_as_eager(trainexport.load(out, backend="onnx"), *twin(model), batches, ties=name == "cnn")
-
-
-REFUSED = {"python_counter", "python_random", "custom_op", "cond", "ctc", "embedding_sparse", "input_int_varies"}
-REFUSED |= {"dyn_gru_time", "dyn_branch", "fft_complex", "fake_quant"}
+    assert_trains_as_eager(trainexport.load(out, backend="onnx"), *twin(model), batches, ties=3 if name == "cnn" else 0)
 
 
 @pytest.mark.parametrize("name", [n if n == "lstm_first" else pytest.param(n, marks=pytest.mark.slow) for n in CASES])
 def test_hard_models(name, out):
     found = outcome(name, "onnx", out)
-    assert found.verdict.startswith("refused") if name in REFUSED else found.verdict == "matches", found
+    assert found.verdict == documented()[name]["onnx"], found
 
 
 def test_models_are_standard_and_the_manifest_says_what_feeds_what(portable):

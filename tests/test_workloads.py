@@ -19,7 +19,9 @@ NAMES = ("tiny", "mlp", "cnn", "gpt")
 def test_fifty_steps_match_eager(workload, name, backend):
     model, make_batch, path = workload(name, native=backend == "native")
     batches = [[tensor[: {7: 3, 8: 1}.get(step)] for tensor in make_batch()] for step in range(50)]
-    assert_trains_as_eager(trainexport.load(path, backend=backend), *twin(model), batches, ties=name == "cnn")
+    assert_trains_as_eager(
+        trainexport.load(path, backend=backend), *twin(model), batches, ties=8 if name == "cnn" else 0
+    )
 
 
 def test_bound_to_cuda_it_uses_fused_kernels_and_synchronises_once(workload):

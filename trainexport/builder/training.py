@@ -139,7 +139,7 @@ def add_training(
     against: Any = "program" if job.source.program is not None and job.reference is None else "model"
     with check.refusing(f"The graph does not train as the {against} does", seen.changed, job.reference is not None):
         example = batches.resampled(comparison.subject, rows, example_dims(signature))
-        state = trials.check_training(comparison, [example], single_rows=False)
+        state = trials.check_training(comparison, [example], fewest_rows=False)
         small = SmallSizes(comparison, "gradients", state, rows)
         draft.signatures["train"] = small.settled_signature(traced.floors, job.unverifiable(signature))
     return plan, Verification(against, comparison.steps, tuple(comparison.sizes), "", comparison.needed_float64), state

@@ -79,7 +79,7 @@ def check_backend(artifact: Artifact, comparison: Comparison, examples: Sequence
     Without ``examples``, it makes up rows.
     """
     examples = examples or [_made_up(comparison)]
-    later = trials.check_training(comparison, [_as_batch(comparison, rows) for rows in examples], single_rows=True)
+    later = trials.check_training(comparison, [_as_batch(comparison, rows) for rows in examples], fewest_rows=True)
     for entry in ("evaluate", "predict"):
         if entry in artifact.manifest.entry_points:
             subject = replace(comparison.subject, signature=artifact.manifest.signatures[SIGNATURE_OF[entry]])

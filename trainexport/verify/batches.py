@@ -16,7 +16,7 @@ Rows = dict[str, np.ndarray]  # by input
 
 _MAX_GROWTH = 64  # a size this many times the example's is too costly to try
 _FAR_ROWS = (37, 19)  # more than a vector's width, and a multiple of none
-_FAR_ELEMENTS = 1 << 22  # a batch far above the example's is tried only while no tensor that grows passes this
+_FAR_ELEMENTS = 20_000_000  # of all tensors that grow with the batch: a larger trial would slow the build too much
 _FEW_INTEGERS = 4
 
 
@@ -96,7 +96,7 @@ def far_more_rows(signature: Signature, graph: Graph) -> Iterator[Dims]:
     ]
     for count in sorted({*_FAR_ROWS, 2 * rows + 1, 2 * rows - 1}, reverse=True):
         dims = with_rows(signature, count)
-        if count > rows + 1 and all(value.size(dims) <= _FAR_ELEMENTS for value in growing):
+        if count > rows + 1 and sum(value.size(dims) for value in growing) <= _FAR_ELEMENTS:
             yield dims
 
 

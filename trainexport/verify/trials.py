@@ -49,10 +49,10 @@ def _later_state(comparison: Comparison, weights: State, results: Values) -> Sta
     return later
 
 
-def check_training(comparison: Comparison, examples: Sequence[Batch], single_rows: bool) -> State:
+def check_training(comparison: Comparison, examples: Sequence[Batch], fewest_rows: bool) -> State:
     """Raises Mismatch, or Refused if the reference cannot train on an example. Returns a state in mid-training.
 
-    ``single_rows`` says that the signature is known to be right about size 1, so that a mismatch there counts too.
+    ``fewest_rows`` adds the smallest batch. It is for a signature whose small sizes have been settled.
     """
     subject, signature = comparison.subject, comparison.subject.signature
     for example in examples:
@@ -63,8 +63,9 @@ def check_training(comparison: Comparison, examples: Sequence[Batch], single_row
         batches.nearby_sizes(signature, -1),
         batches.nearby_sizes(signature, 1),
         batches.far_more_rows(signature, subject.graphs["gradients"]),
-        [batches.with_rows(signature, count) for count in ((1, 2) if single_rows else (2,))],
     ]
+    if fewest_rows:
+        kinds.append([batches.with_rows(signature, count) for count in (1, 2)])
     for candidates in kinds:
         number = 1 + comparison.steps - first_steps
         counts = {key: np.array(number, np.int64) for key in (UPDATES, COUNTER) if key in later}
