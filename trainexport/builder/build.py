@@ -27,6 +27,7 @@ from trainexport.builder.recipe.plan import Plan, Settings, make_plan
 from trainexport.builder.sources import Source, open_source, unwrapped
 from trainexport.builder.training import Job, add_training
 from trainexport.errors import BuildError, BuildWarning
+from trainexport.torch_versions import explaining_missing_names
 
 # Tracing switches some of torch's process-wide settings.
 _ONE_AT_A_TIME = threading.RLock()
@@ -92,7 +93,7 @@ def build(
         require_packages()
     if native:
         require_compiler()
-    with _staged(out) as folder:
+    with explaining_missing_names(BuildError), _staged(out) as folder:
         opened = open_source(source, args, kwargs)
         original = _reference(opened, reference)
         plan = make_plan(opened.model, original, opened.program is not None, optimizer, scheduler, settings, False)
@@ -137,7 +138,7 @@ def build_stage(
     it can without repeating a matrix product. The other arguments are those of ``build``.
     """
     settings = Settings(clip_grad_norm, clip_grad_value, 1, autocast, skip_nonfinite, total_steps)
-    with _staged(out) as folder:
+    with explaining_missing_names(BuildError), _staged(out) as folder:
         opened = open_source(source, args, kwargs)
         original = _reference(opened, reference)
         plan = make_plan(opened.model, original, opened.program is not None, optimizer, scheduler, settings, True)

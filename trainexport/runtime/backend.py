@@ -7,6 +7,7 @@ from typing import Any, Protocol
 
 from trainexport.artifact.reader import Artifact
 from trainexport.errors import ArtifactError, InputError, suggest
+from trainexport.torch_versions import explaining_missing_names
 
 Array = Any  # a torch.Tensor, or a NumPy array for a backend without torch
 Run = Callable[..., Sequence[Array]]
@@ -42,6 +43,7 @@ class Backend(Protocol):
         ...
 
 
+@explaining_missing_names(ArtifactError)
 def open_backend(artifact: Artifact, name: str, device: Any) -> Backend:
     if name in ("fx", "native") and importlib.util.find_spec("torch") is None:
         raise ArtifactError(f"The {name} backend needs torch, which is not installed. The onnx backend does not.")

@@ -6,10 +6,11 @@ from typing import Any
 
 from trainexport.artifact.manifest import SEED, SIGNATURE_OF
 from trainexport.artifact.reader import Artifact
-from trainexport.errors import Fault, InputError, first_line
+from trainexport.errors import ArtifactError, Fault, InputError, first_line
 from trainexport.runtime.backend import Array, Backend, Run
 from trainexport.runtime.inputs import InputChecker
 from trainexport.runtime.result import Layout
+from trainexport.torch_versions import explaining_missing_names
 
 
 class Entry:
@@ -29,7 +30,8 @@ class Entry:
     @functools.cached_property
     def run(self) -> Run:
         """Made at the first call. Lowering runs a graph's constant parts, and loading must run nothing."""
-        return self._backend.entry(self._name)
+        with explaining_missing_names(ArtifactError):
+            return self._backend.entry(self._name)
 
     def __call__(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Sequence[Array]:
         """Run the graph on a caller's batch."""
