@@ -264,7 +264,8 @@ def _held_range(dtype: str) -> tuple[int, int]:
 
 @_guards("full masked_fill index_fill scatter constant_pad_nd clamp clamp_min clamp_max add sub rsub pow")
 def _scalars_fit(g: Guarder) -> Replaced:
-    dtype, replaced = g.at.result.dtype, {}
+    dtype = g.at.result.dtype
+    replaced: dict[str, Argument] = {}
     if dtype not in INTEGERS:
         return {}
     low, high = _held_range(dtype)

@@ -50,8 +50,10 @@ class Translator:
                     self.bind(e, value, e.node("Identity", e.constant(0), fresh=True))
 
     def _node(self, e: Emitter, node: Node, depth: int) -> None:
-        for each in (*node.values(), *(e.tensors[name] for name in node.reads() if name in e.tensors)):
-            held_as(each.dtype)
+        for result in node.values():
+            held_as(result.dtype)
+        for name in e.tensors.keys() & node.reads():
+            held_as(e.tensors[name].dtype)
         ways = (self._by_rule, self._by_own_decomposition, self._by_stock_decomposition, self._by_exporter)
         for way in ways[: 3 if depth else 4] if depth < _MAX_DEPTH else ways[:1]:
             with contextlib.suppress(Untranslatable):
