@@ -73,7 +73,7 @@ def _floor_division(name: str, usual: Method) -> Method:
         if isinstance(size, SymInt) and isinstance(other, int | SymInt):
             if not guard_or_false(divisor < 0):
                 return usual(size, other)
-            return -dividend // -int(divisor)
+            return -dividend // -int(divisor)  # type: ignore[operator]
         is_power_of_two = isinstance(divisor, int | float) and math.frexp(divisor)[0] == 0.5
         if is_power_of_two or (_has_few_digits(dividend) and _has_few_digits(divisor)):
             return usual(size, other)
@@ -101,7 +101,7 @@ def _exact_power(name: str, usual: Method) -> Method:
             return pow(int(size), int(other), int(*modulus))
         found = usual(size, other)
         is_product = name == "__pow__" and isinstance(other, int) and other <= LARGEST_PRODUCT
-        if not isinstance(found, SymInt) or is_product or abs(found) < _EXACT_IN_A_FLOAT:
+        if not isinstance(found, SymInt) or is_product or abs(found) < _EXACT_IN_A_FLOAT:  # type: ignore[arg-type]
             return found
         return getattr(int(size), name)(int(other))
 

@@ -52,8 +52,8 @@ def _as_declared(value: Any, declared: Any, given: Mapping[str, Any]) -> Any:
         return value
     if kind == "Tensor":
         other = next(each for each in given.values() if isinstance(each, torch.Tensor))
-        like = 1 if isinstance(value, int | torch.SymInt) else 1.0
-        return torch.full((), value, dtype=torch.result_type(other, like), device=other.device)
+        dtype = torch.result_type(other, 1 if isinstance(value, int | torch.SymInt) else 1.0)
+        return torch.full((), value, dtype=dtype, device=other.device)  # type: ignore[arg-type]
     return float(value) if kind in ("float", "Optional[float]") and isinstance(value, int) else value
 
 
