@@ -74,8 +74,10 @@ COUNTED = {
     "negative_repeats": (lambda n: ONES.repeat_interleave(n), T([1, 0, 3]), T([1, -1, 3]), "negative count"),
     "number_divisor": (lambda n: T([7, 9]) // n.item(), T(2), T(0), "divided by zero"),
     "python_quotient": (lambda n: ONES * (6 // n.item()), T(2), T(0), "divided by zero"),
-    "negative_power": (lambda n: T([2, 3]) ** n.item(), T(2), T(-1), "negative power"),
     "number_fill": (lambda n: torch.full((2,), n.item(), dtype=torch.int8), T(127), T(128), "too large for int8"),
+}
+WITHOUT_NATIVE = {
+    "negative_power": (lambda n: T([2, 3]) ** n.item(), T(2), T(-1), "negative power"),
 }
 ONLY_FX = {"negative_bin": (lambda n: n.bincount(), T([0, 2]), T([-1, 2]), "negative number")}
 # Eager ends the process on this one.
@@ -95,8 +97,8 @@ class Calls(nn.Module):
 @pytest.mark.parametrize(
     ("backend", "cases"),
     [
-        ("fx", EVERYWHERE | FATAL | WITHOUT_ONNX | COUNTED | ONLY_FX),
-        ("onnx", EVERYWHERE | FATAL | COUNTED),
+        ("fx", EVERYWHERE | FATAL | WITHOUT_ONNX | COUNTED | WITHOUT_NATIVE | ONLY_FX),
+        ("onnx", EVERYWHERE | FATAL | COUNTED | WITHOUT_NATIVE),
         pytest.param("native", EVERYWHERE | FATAL | WITHOUT_ONNX, marks=pytest.mark.slow),
         pytest.param("native", COUNTED, marks=pytest.mark.slow),
     ],

@@ -62,8 +62,10 @@ def atan2(e: Emitter, rise: Any, run: Any) -> Any:
 
 @translates("angle")
 def angle(e: Emitter, x: Tensor) -> Any:
+    """Releases of torch differ on -0.0, so the installed one is asked."""
     value = e.cast(x)
-    return e.Where(e.IsNaN(value), value, e.Mul(e.cast(e.Less(value, e.cast(0))), e.cast(math.pi)))
+    negative = _has_sign_bit(e, value) if torch.tensor(-0.0).angle() else e.Less(value, e.cast(0))
+    return e.Where(e.IsNaN(value), value, e.Mul(e.cast(negative), e.cast(math.pi)))
 
 
 def _whole(op_type: str, e: Emitter, x: Tensor) -> Any:
@@ -311,6 +313,8 @@ def masked_fill(e: Emitter, x: Tensor, mask: Tensor, fill: Any) -> Any:
 
 @translates("clamp", "clamp_min")
 def clamp(e: Emitter, x: Tensor, low: Any, high: Any = None) -> Any:
+    if e.out.dtype == "uint8" and isinstance(low, int):  # some releases of torch wrap a negative bound around
+        low = torch.zeros((), dtype=torch.uint8).clamp(min=low).item()
     raised = e.cast(x) if low is None else e.Max(e.cast(x), e.cast(low))
     return raised if high is None else e.Min(raised, e.cast(high))
 
