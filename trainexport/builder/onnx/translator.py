@@ -14,7 +14,16 @@ from trainexport.lowering import operators
 # The exporter gives made-up values for the results of these that only a backward pass reads.
 _FAKED_RESULTS = ("nll_loss", "attention", "_native_batch_norm", "native_group_norm", "native_layer_norm")
 # It is wrong for these on NaN, infinities or large numbers.
-_WRONG_AT_EDGES = ("addbmm", "diagonal", "logcumsumexp", "trace", "max_pool", "adaptive_max_pool")
+_WRONG_AT_EDGES = (
+    "addbmm",
+    "diagonal",
+    "logcumsumexp",
+    "trace",
+    "max_pool",
+    "adaptive_max_pool",
+    "scatter_reduce",
+    "special_erfcx",
+)
 _MAX_DEPTH = 6
 _DATA_DEPENDENT_EXAMPLE = 7
 
