@@ -75,13 +75,19 @@ def truth_over_no_axes(self: torch.Tensor) -> torch.Tensor:
     return (self != 0).to(torch.uint8 if self.dtype == torch.uint8 else torch.bool)
 
 
-_CALL_ATEN, _OVER_NO_AXES = operators.kernel(call_aten), operators.kernel(truth_over_no_axes)
+def integer_power(self: int, exponent: torch.Tensor) -> torch.Tensor:
+    """A number to a power. Both Inductor and the library's call of ATen would make the number a float."""
+    dtype = torch.result_type(exponent, 1)
+    return torch.full_like(exponent, self, dtype=dtype).pow(exponent.to(dtype))
+
+
+_CALL_ATEN, _OVER_NO_AXES, _INTEGER_POWER = map(operators.kernel, (call_aten, truth_over_no_axes, integer_power))
 
 
 def _has_faulty_options(node: Node, name: str) -> bool:
     is_float = "float" in node.values()[0].dtype
-    if node.op in ("aten.pow.Scalar", "aten.index_add.default"):
-        return not is_float  # Inductor gives a float for the first, and scales booleans wrongly in the second
+    if name == "index_add":
+        return not is_float  # Inductor scales booleans wrongly
     # Of floats, Inductor divides and then rounds down, which is wrong for infinities and near whole quotients.
     rounds_down = name in ("floor_divide", "remainder") or node.args.get("rounding_mode") == "floor"
     return rounds_down and is_float
@@ -98,6 +104,8 @@ def aten_calls(graph: Graph, device: torch.device) -> Graph:
     def rule(node: Node) -> list[Node] | None:
         if node.op in ("aten.all.dims", "aten.any.dims") and node.args.get("dim") == ():
             return [replace(node, op=_OVER_NO_AXES, args={"self": node.args["self"]})]
+        if node.op == "aten.pow.Scalar" and "int" in node.result.dtype:
+            return [replace(node, op=_INTEGER_POWER)]
         if is_left_to_inductor(node):
             return None
         return [replace(node, op=_CALL_ATEN, args={"operator_name": node.op, "device_name": str(device), **node.args})]
