@@ -23,6 +23,7 @@ _WRONG_AT_EDGES = (
     "adaptive_max_pool",
     "scatter_reduce",
     "special_erfcx",
+    "special_log_ndtr",
 )
 _MAX_DEPTH = 6
 _DATA_DEPENDENT_EXAMPLE = 7
