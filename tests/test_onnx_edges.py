@@ -46,10 +46,6 @@ NO_ONE_ANSWER = {
 }
 # ATen's running mean turns an infinity into NaN or not, by its place in the row.
 RUNNING_MEANS = ("var_mean", "std_mean", "native_group_norm", "native_layer_norm")
-# Taps of weight 0 turn a neighbour that is not finite into NaN.
-FINITE_ONLY = """
-    avg_pool2d avg_pool3d _adaptive_avg_pool2d _adaptive_avg_pool3d upsample_bilinear2d upsample_trilinear3d
-""".split()
 
 
 def runner(graph):
@@ -73,8 +69,6 @@ def assert_same(found, expected, what, atol=1e-5):
 def assert_matches_aten(sample, run):
     for kind in KINDS:
         if kind in NO_ONE_ANSWER.get(sample.operator, ()):
-            continue
-        if sample.operator in FINITE_ONLY and kind in ("extreme", "nan"):
             continue
         found, expected = run(*sample.inputs(kind)), sample.expected(kind)
         if sample.operator == "topk":  # torch promises no order among equal values

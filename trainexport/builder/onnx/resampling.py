@@ -6,14 +6,27 @@ the backward pass scatters to them, one axis at a time.
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from trainexport.builder.onnx.emitter import Untranslatable
 
-Taps = tuple[Tensor, Tensor]  # positions and weights, each [outputs, taps]
+
+class Taps(NamedTuple):
+    """Each is [outputs, taps]. A tap ``outside`` its window counts for nothing, even if it meets an infinity."""
+
+    at: Tensor
+    weights: Tensor
+    outside: Tensor | None = None
+
+    def weighted(self, values: Tensor, later_axes: int) -> Tensor:
+        shape = (*self.at.shape, *[1] * later_axes)
+        found = values * self.weights.to(values.dtype).reshape(shape)
+        return found if self.outside is None else found.masked_fill(self.outside.reshape(shape), 0.0)
+
+
 TapsOf = Callable[[int, Any, Any], Taps]  # from the axis's number, and its lengths before and after
 _CUBIC = -0.75
 _SMALL_IMAGE = 128  # height plus width
@@ -31,10 +44,12 @@ def _average(kernel: Any, stride: Any, padding: Any, counts_padding: bool, divis
     def taps(axis: int, before: Any, after: Any) -> Taps:
         margin = _of_axis(padding, axis)
         at = _column(after) * _of_axis(stride or kernel, axis) - margin + torch.arange(_of_axis(kernel, axis))
-        inside = ((at >= 0) & (at < before)).double()
+        outside = (at < 0) | (at >= before)
+        inside = (~outside).double()
         if divisor:
-            return at, inside if axis else inside / divisor
-        return at, inside / ((at < before + margin).double() if counts_padding else inside).sum(1, keepdim=True)
+            return Taps(at, inside if axis else inside / divisor, outside)
+        counted = (at < before + margin).double() if counts_padding else inside
+        return Taps(at, inside / counted.sum(1, keepdim=True), outside)
 
     return taps
 
@@ -42,7 +57,7 @@ def _average(kernel: Any, stride: Any, padding: Any, counts_padding: bool, divis
 def _adaptive(axis: int, before: Any, after: Any) -> Taps:
     start, end = _column(after) * before // after, ((_column(after) + 1) * before + after - 1) // after
     at = start + torch.arange(before // after + 2)
-    return at, (at < end).double() / (end - start)
+    return Taps(at, (at < end).double() / (end - start), at >= end)
 
 
 def _ratio(before: Any, after: Any, scale: float | None) -> Tensor:
@@ -64,7 +79,7 @@ def _nearest(exact: bool, scales: Sequence[float | None], shortcuts: Tensor) -> 
             whole = _equal(after, before) | _equal(after, 2 * before)
             ratio = torch.where(shortcuts & whole, _ratio(before, after, None), ratio)
         at = ((_column(after, torch.float32) + (0.5 if exact else 0.0)) * ratio).floor()
-        return at.long(), torch.ones_like(at)
+        return Taps(at.long(), torch.ones_like(at))
 
     return taps
 
@@ -77,10 +92,11 @@ def _interpolated(cubic: bool, corners: bool, scales: Sequence[float | None]) ->
             source = (_column(after, torch.float32) + 0.5) * _ratio(before, after, scales[axis]) - 0.5
         if scales[axis] and not cubic:  # torch copies an axis that keeps its size, whatever the scale
             source = torch.where(_equal(after, before), _column(after, torch.float32), source)
+        source = source if cubic else source.clamp(min=0)
         at = source.floor() + (torch.arange(4) - 1 if cubic else torch.arange(2))
         gap = (at - source).abs()
         near, far = ((_CUBIC + 2) * gap - (_CUBIC + 3)) * gap * gap + 1, (((gap - 5) * gap + 8) * gap - 4) * _CUBIC
-        return at.long(), torch.where(gap <= 1, near, far) if cubic else 1 - gap
+        return Taps(at.long(), torch.where(gap <= 1, near, far) if cubic else 1 - gap)
 
     return taps
 
@@ -88,19 +104,19 @@ def _interpolated(cubic: bool, corners: bool, scales: Sequence[float | None]) ->
 def _resample(x: Tensor, lengths: Sequence[Any], taps: TapsOf) -> Tensor:
     for number, after in enumerate(lengths):
         axis = x.dim() - len(lengths) + number
-        at, weights = taps(number, x.shape[axis], after)
-        picked = x.index_select(axis, at.clamp(0, x.shape[axis] - 1).flatten()).unflatten(axis, at.shape)
-        x = (picked * weights.to(x.dtype).reshape(*at.shape, *[1] * (x.dim() - 1 - axis))).sum(axis + 1)
+        own = taps(number, x.shape[axis], after)
+        picked = x.index_select(axis, own.at.clamp(0, x.shape[axis] - 1).flatten()).unflatten(axis, own.at.shape)
+        x = own.weighted(picked, x.dim() - 1 - axis).sum(axis + 1)
     return x
 
 
 def _spread(grad: Tensor, lengths: Sequence[Any], taps: TapsOf) -> Tensor:
     for number, before in enumerate(lengths):
         axis = grad.dim() - len(lengths) + number
-        at, weights = taps(number, before, grad.shape[axis])
-        shares = grad.unsqueeze(axis + 1) * weights.to(grad.dtype).reshape(*at.shape, *[1] * (grad.dim() - 1 - axis))
+        own = taps(number, before, grad.shape[axis])
+        shares = own.weighted(grad.unsqueeze(axis + 1), grad.dim() - 1 - axis)
         zeros = grad.new_zeros((*grad.shape[:axis], before, *grad.shape[axis + 1 :]))
-        grad = zeros.index_add(axis, at.clamp(0, before - 1).flatten(), shares.flatten(axis, axis + 1))
+        grad = zeros.index_add(axis, own.at.clamp(0, before - 1).flatten(), shares.flatten(axis, axis + 1))
     return grad
 
 
