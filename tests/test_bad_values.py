@@ -74,7 +74,8 @@ COUNTED = {
     "negative_repeats": (lambda n: ONES.repeat_interleave(n), T([1, 0, 3]), T([1, -1, 3]), "negative count"),
     "number_divisor": (lambda n: T([7, 9]) // n.item(), T(2), T(0), "divided by zero"),
     "python_quotient": (lambda n: ONES * (6 // n.item()), T(2), T(0), "divided by zero"),
-    "number_fill": (lambda n: torch.full((2,), n.item(), dtype=torch.int8), T(127), T(128), "too large for int8"),
+    # From torch 2.16 on, tracing itself adds this condition, and its guard comes first.
+    "number_fill": (lambda n: torch.full((2,), n.item(), dtype=torch.int8), T(127), T(128), "large for int8|< 128"),
 }
 WITHOUT_NATIVE = {
     "negative_power": (lambda n: T([2, 3]) ** n.item(), T(2), T(-1), "negative power"),

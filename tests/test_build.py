@@ -1,5 +1,6 @@
 import copy
 import random
+import zipfile
 
 import numpy as np
 import pytest
@@ -179,11 +180,12 @@ def test_activation_checkpointing_keeps_its_memory_saving(tmp_path):
     assert saving < 0.4 * activations(lambda block, x: block(x))
 
 
-@pytest.mark.filterwarnings("ignore:.*torch.jit")
 def test_usual_mistakes_get_an_answer(out, tmp_path):
     model, (x, y) = small_model(), labelled()
     torch.save(model.state_dict(), tmp_path / "weights.pt")
-    torch.jit.save(torch.jit.script(model), tmp_path / "script.pt")
+    with zipfile.ZipFile(tmp_path / "script.pt", "w") as archive:  # torch 2.16 can no longer write one
+        for name in ("data.pkl", "code/__torch__.py", "constants.pkl", "version"):
+            archive.writestr(f"script/{name}", "")
     (tmp_path / "cut.pt2").write_bytes((tmp_path / "weights.pt").read_bytes()[:200])
     usual = {"source": model, "args": (x,), "loss": "cross_entropy", "target": y, "optimizer": "sgd"}
     for change, answer in [

@@ -34,9 +34,9 @@ def resampled(subject: Subject, rows: Rows, dims: Dims, shift: int = 0) -> Batch
     for key, declared in subject.signature.tensors.items():
         array = rows[key]
         for axis, size in enumerate(declared.shape):
-            if isinstance(size, str):
-                positions = np.arange(sizes.evaluate(size, dims)) + (shift if axis == 0 else 0)
-                array = array.take(positions, axis, mode="wrap")
+            start = shift if axis == 0 and isinstance(size, str) else 0
+            if (length := sizes.evaluate(size, dims)) != array.shape[axis] or start:
+                array = array.take(np.arange(start, start + length), axis, mode="wrap")
         values["batch", key] = array
     generator = np.random.default_rng(shift)
     for port in (port for graph in subject.graphs.values() for port in graph.inputs if port.role == "tangent"):
