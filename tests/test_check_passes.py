@@ -8,7 +8,7 @@ from helpers import build_small, cross_entropy, labelled, small_model
 from torch import nn
 
 import trainexport
-from cases.oracle import assert_close, assert_trains_as_eager
+from cases.oracle import assert_close, assert_trains_as_eager, norm
 
 AUTO = torch.export.Dim.AUTO
 
@@ -121,3 +121,14 @@ def test_another_path_at_size_one_is_found_behind_zeros(out):
     nn.init.zeros_(model[0].weight), nn.init.zeros_(model[0].bias)
     with pytest.raises(trainexport.InputError, match="another path at size 1"):
         trainexport.load(build_small(out, model)).step(*labelled(1))
+
+
+@pytest.mark.parametrize("make", [lambda: nn.BatchNorm2d(8), lambda: nn.GroupNorm(2, 8), lambda: nn.LayerNorm(14)])
+def test_normalisation_under_autocast_on_onnx(make, out):
+    """The gradient of the scale cancels over the image, so it needs the mean to more than 16 bits."""
+    model = nn.Sequential(nn.Conv2d(3, 8, 3), make(), nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(8, 3))
+    x, y = torch.randn(3, 3, 16, 16) + 1, torch.arange(3)
+    trainexport.build(model, out, (x,), loss="cross_entropy", target=y, optimizer="sgd", autocast="bfloat16", onnx=True)
+    cross_entropy(model, x, y).backward()  # in float32
+    onnx, fx = (trainexport.load(out, backend=name).gradients(x, y)["1.weight"] for name in ("onnx", "fx"))
+    assert_close("the scale's gradient", onnx, model[1].weight.grad, floor=2 * norm(fx - model[1].weight.grad))

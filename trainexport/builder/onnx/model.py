@@ -17,6 +17,7 @@ from trainexport.artifact.signature import Signature
 from trainexport.builder.capture.encode import place
 from trainexport.builder.onnx.emitter import IR_VERSION, Emitter, typed
 from trainexport.builder.onnx.packed_updates import pack_updates
+from trainexport.builder.onnx.statistics import widen_statistics
 from trainexport.builder.onnx.tiled_pooling import without_indices
 from trainexport.builder.onnx.translator import Translator
 from trainexport.builder.rewrites.loss_gradient import fuse_loss_gradient
@@ -59,7 +60,8 @@ def _port_names(graph: Graph) -> tuple[list[str], list[str]]:
 def translate(entry: str, graph: Graph, signature: Signature) -> tuple[bytes, OnnxModel]:
     if unheld := [port.key for port in graph.inputs if port.value.dtype in _UNHELD]:
         raise BuildError(f"An ONNX graph cannot take 16-bit or complex inputs or weights, as {some(unheld)} are.")
-    graph = pack_updates(without_indices(add_rows_directly(fuse_loss_gradient(graph, min_classes=1))))
+    graph = fuse_loss_gradient(widen_statistics(graph), min_classes=1)
+    graph = pack_updates(without_indices(add_rows_directly(graph)))
     e, translator, (input_names, output_names) = Emitter(), Translator(graph, signature), _port_names(graph)
     inputs = [
         typed(ir.Value(name=name), port.value.dtype, port.value.dims)
