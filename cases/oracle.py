@@ -55,21 +55,23 @@ def nudged_copies(model, backward):
 
 
 def assert_any(check, first, others):
-    """Raises what ``check(first)`` does, unless one of the others passes."""
+    """Raises what ``check(first)`` does, unless one of the others passes. Returns whether that was needed."""
     try:
         check(first)
     except AssertionError:
         for other in others:
             with contextlib.suppress(AssertionError):
-                return check(other)
+                check(other)
+                return True
         raise
+    return False
 
 
-def assert_trains_as_eager(trainer, model, optimizer, batches, loss=None, draws=False, relative=RELATIVE, ties=False):
+def assert_trains_as_eager(trainer, model, optimizer, batches, loss=None, draws=False, relative=RELATIVE, ties=0):
     """Each step starts from the trainer's weights. A batch is a tuple of arguments or a dict of keywords.
 
-    ``loss(model, *batch)`` defaults to the model's own. The model and the optimizer are trained too. With ``ties``,
-    the trainer may agree with one of the model's nudged copies instead, as closely as ever.
+    ``loss(model, *batch)`` defaults to the model's own. The model and the optimizer are trained too. In at most
+    ``ties`` of the steps, the trainer may agree with one of the model's nudged copies instead, as closely as ever.
     """
 
     def compare(number, args, kwargs):
@@ -97,14 +99,16 @@ def assert_trains_as_eager(trainer, model, optimizer, batches, loss=None, draws=
         saved = copy.deepcopy((model.state_dict(), optimizer.state_dict())) if ties else ()
         found = trainer.gradients(*args, **kwargs)
         copies = nudged_copies(start, backward) if ties else ()
-        assert_any(lambda each: assert_gradients(found, each, relative), model, copies)
+        tied = assert_any(lambda each: assert_gradients(found, each, relative), model, copies)
         assert_close("the loss", trainer.step(*args, **kwargs).loss, expected, 1e-6, relative / 10)
         # A step may run other kernels than `gradients` does, and break a tie the other way.
         copies = nudged_copies(start, backward) if ties else ()
-        assert_any(update, found, ({name: p.grad for name, p in each.named_parameters()} for each in copies))
+        others = ({name: p.grad for name, p in each.named_parameters()} for each in copies)
+        return assert_any(update, found, others) or tied
 
-    for number, batch in enumerate(batches):
-        compare(number, *(((), batch) if isinstance(batch, dict) else (batch, {})))
+    calls = [((), batch) if isinstance(batch, dict) else (batch, {}) for batch in batches]
+    tied_steps = [number for number, (args, kwargs) in enumerate(calls) if compare(number, args, kwargs)]
+    assert len(tied_steps) <= ties, f"the steps {tied_steps} agree only with a nudged model"
 
 
 def assert_same_state(found, model, before, relative=RELATIVE):

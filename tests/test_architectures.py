@@ -10,7 +10,7 @@ from cases.architectures import MODELS, TEXT
 from cases.oracle import assert_trains_as_eager
 
 SIZES = [(3, 11), (5, 7), (2, 19), (1, 8), (4, 6)]
-TIES = {"resnet": 3, "mobilenet_v2": 10}  # of the ten steps
+TIES = {"resnet": 5, "mobilenet_v2": 5}  # of the ten steps
 
 
 def make(name, exact=True):

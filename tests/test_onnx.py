@@ -37,7 +37,7 @@ def test_workloads_match_eager(workload, name, out):
     model, make_batch, path = workload(name)
     add_onnx(shutil.copytree(path, out))
     batches = [[tensor[: {7: 3, 8: 1}.get(step)] for tensor in make_batch()] for step in range(10)]
-    assert_trains_as_eager(trainexport.load(out, backend="onnx"), *twin(model), batches, ties=3 if name == "cnn" else 0)
+    assert_trains_as_eager(trainexport.load(out, backend="onnx"), *twin(model), batches, ties=5 if name == "cnn" else 0)
 
 
 @pytest.mark.parametrize("name", [n if n == "lstm_first" else pytest.param(n, marks=pytest.mark.slow) for n in CASES])

@@ -145,7 +145,7 @@ def nudged_updates(model, optimizers, start, saved, gradients):
 
 
 def follow(trainer, model, optimizers, schedulers, options, backend, name):
-    sums, count, start = {}, 0, weights_of(trainer)
+    sums, count, start, nudged_steps = {}, 0, weights_of(trainer), 0
     # Muon magnifies the rounding of bfloat16 products, which ONNX Runtime sums in another order.
     relative = 0.05 if backend == "onnx" and "muon" in name else 2e-4
 
@@ -184,7 +184,9 @@ def follow(trainer, model, optimizers, schedulers, options, backend, name):
         rates = [group["lr"] for each in optimizers for group in each.param_groups]
         assert trainer.lr == pytest.approx(rates if len(rates) > 1 else rates[0], rel=1e-9, abs=1e-15)
         ties = backend == "native" and "muon" in name
-        assert_any(same_change, model, nudged_updates(model, optimizers, start, saved, gradients) if ties else ())
+        others = nudged_updates(model, optimizers, start, saved, gradients) if ties else ()
+        nudged_steps += assert_any(same_change, model, others)
+    assert nudged_steps <= 4
     assert trainer.flush() is None
 
 

@@ -20,7 +20,7 @@ def test_fifty_steps_match_eager(workload, name, backend):
     model, make_batch, path = workload(name, native=backend == "native")
     batches = [[tensor[: {7: 3, 8: 1}.get(step)] for tensor in make_batch()] for step in range(50)]
     assert_trains_as_eager(
-        trainexport.load(path, backend=backend), *twin(model), batches, ties=8 if name == "cnn" else 0
+        trainexport.load(path, backend=backend), *twin(model), batches, ties=15 if name == "cnn" else 0
     )
 
 
