@@ -159,3 +159,9 @@ def test_the_docs_give_every_tolerance():
     page = (Path(__file__).parent.parent / "docs/checking.md").read_text()
     listed = {name: float(figure) for name, figure in re.findall(r"^\| `(\w+)` \| ([\d.e-]+) \|", page, re.MULTILINE)}
     assert listed == dataclasses.asdict(TOLERANCES)
+
+
+def test_an_update_that_overflows_in_eager_is_not_blamed_on_the_graph(out):
+    model, x = nn.Linear(5, 3).half(), torch.randn(6, 5).half() / 100
+    with pytest.raises(BuildError, match="eager's own update"):
+        trainexport.build(model, out, (x,), loss="mse", target=x[:, :3], optimizer="adam")

@@ -75,3 +75,22 @@ def test_a_branch_on_a_value_cannot_hide_in_a_try_block(read, out):
 def test_logits_whose_class_axis_is_in_doubt_draw_a_warning(out):
     with pytest.warns(BuildWarning, match="classes are on axis 1"):
         trainexport.build(nn.Conv1d(4, 3, 1), out, (torch.randn(6, 4, 3),), loss="cross_entropy", optimizer="sgd")
+
+
+@pytest.mark.parametrize("validates", [None, False])
+def test_a_distributions_own_checks_are_refused_with_a_remedy_that_works(validates, out):
+    class Policy(nn.Linear):
+        def forward(self, x, action):
+            return (
+                -torch.distributions.Categorical(logits=super().forward(x), validate_args=validates)
+                .log_prob(action)
+                .mean()
+            )
+
+    model, batch = Policy(5, 3), (torch.randn(6, 5), torch.randint(3, (6,)))
+    if validates is None:
+        with pytest.raises(BuildError, match="validate_args=False"):
+            trainexport.build(model, out, batch, optimizer="sgd")
+    else:
+        trainer = trainexport.load(trainexport.build(model, out, batch, optimizer="sgd"))
+        torch.testing.assert_close(trainer.step(*batch).loss, model(*batch))

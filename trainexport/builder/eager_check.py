@@ -3,21 +3,25 @@
 import contextlib
 import functools
 from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import replace
+
+import numpy as np
 
 from trainexport.artifact.graph import Graph
-from trainexport.artifact.signature import Signature
+from trainexport.artifact.signature import Signature, example_dims
 from trainexport.builder.capture.model import Model
 from trainexport.builder.capture.probe import explained
 from trainexport.builder.capture.task import Task
 from trainexport.builder.draft import Draft
 from trainexport.builder.recipe.plan import Plan
 from trainexport.errors import BuildError, some
-from trainexport.verify import locate, witnesses
-from trainexport.verify.comparison import Comparison, Mismatch
+from trainexport.verify import batches, locate, witnesses
+from trainexport.verify.batches import Rows
+from trainexport.verify.comparison import Comparison, Mismatch, expected_results
 from trainexport.verify.differences import Judge
 from trainexport.verify.eager_side import EagerSide
 from trainexport.verify.graph_side import GraphSide
-from trainexport.verify.sides import Refused, Subject
+from trainexport.verify.sides import Call, Refused, State, Subject, with_role
 from trainexport.verify.tensors import as_arrays
 
 
@@ -51,7 +55,7 @@ class EagerCheck:
         subject = Subject(graphs, signature, as_arrays(changing))
         if plan is not None:
             trained, accumulate = tuple(plan.trained), plan.settings.accumulate
-            subject = Subject(graphs, signature, subject.state, trained, len(plan.groups), accumulate)
+            subject = replace(subject, trained=trained, groups=len(plan.groups), accumulate=accumulate)
         draws = any(node.op == "trainexport.random_key" for graph in graphs.values() for node in graph.nodes)
         keys = matching_keys(draft.model, task.model, "reference")
         self._initial = {own: draft.initial[key] for key, own in keys.items() if key in changing}
@@ -75,8 +79,24 @@ class EagerCheck:
             raise BuildError(f"{opening}: {found} {self._cause(mismatch, changed, from_program)}") from None
         self._eager.task.model.load(self._initial)  # the last trial may have left NaN in its buffers
 
+    def require_plain_switch(self, state: State, rows: Rows) -> None:
+        """The graph holds what ``eval()`` made of the build's weights. Refuse if it makes something else of others."""
+        subject, model = self.comparison.subject, self._eager.task.model
+        call = Call("evaluate", state, batches.resampled(subject, rows, example_dims(subject.signature)).values)
+        as_traced = self._eager.run(call)
+        with model.restoring():
+            model.module.train()
+            switched_later = replace(self._eager, after_loading=model.module.eval).run(call)
+        if Judge(call, as_traced, ()).differences(switched_later):
+            raise BuildError(
+                "the model's eval() computes something from its weights, as merging LoRA weights does, and a graph "
+                "would keep what it computed at the build. Turn the merging off, or do that work in forward."
+            )
+
     def _cause(self, mismatch: Mismatch, changed: Sequence[str], from_program: bool) -> str:
         if mismatch.call.entry not in ("gradients", "evaluate"):
+            if self._eager_overflows(mismatch):
+                return "It is eager's own update that is not finite, as Adam's is on float16 weights. Use float32 ones."
             return "The gradients agree, so the fault is in trainexport's update. Please report it."
         if not self._eager_repeats_itself(mismatch):
             return (
@@ -91,6 +111,10 @@ class EagerCheck:
             "If the code there acts otherwise while it is traced (under torch.compiler.is_compiling(), say), make it "
             "act the same. If it does not, please report this as a fault in trainexport."
         )
+
+    def _eager_overflows(self, mismatch: Mismatch) -> bool:
+        written = with_role(expected_results(self._eager, mismatch.call), "state")
+        return not all(np.isfinite(array).all() for key, array in written.items() if ("state", key) == mismatch.port)
 
     def _eager_repeats_itself(self, mismatch: Mismatch) -> bool:
         with contextlib.suppress(Refused):

@@ -6,7 +6,6 @@ from dataclasses import replace
 from typing import Any
 
 import msgspec
-import torch
 
 from trainexport.artifact import edit
 from trainexport.artifact.graph import Graph, Input
@@ -29,14 +28,7 @@ from trainexport.verify.tensors import as_arrays
 @contextlib.contextmanager
 def _in_eval_mode(model: Model) -> Iterator[None]:
     with model.restoring():
-        before = {key: held.tensor.detach().clone() for key, held in model.held.items() if held.kind == "parameter"}
         model.module.eval()
-        for key, old in before.items():
-            if not torch.equal(model.held[key].current(), old) and not old.isnan().any():
-                raise BuildError(
-                    f"the model's eval() changes {key!r}, as merging LoRA weights does. Turn the merging off."
-                )
-        del before
         yield
 
 
@@ -68,6 +60,8 @@ def _add(job: Job, draft: Draft, trained_state: State, derived: bool) -> None:
     check, rows = EagerCheck(draft, {"evaluate": whole}, signature, job.checked_task), as_arrays(traced.example)
     with check.refusing("in eval mode the graph differs from the model", seen.changed, job.reference is not None):
         trials.check_inference(check.comparison, "evaluate", trained_state, rows)
+        if job.reference is not None or job.source.program is None:
+            check.require_plain_switch(trained_state, rows)
         small = SmallSizes(check.comparison, "evaluate", trained_state, rows)
         settled = small.settled_signature(traced.floors, job.unverifiable(signature))
     note = draft.signatures["train"].static_note

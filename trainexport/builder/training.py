@@ -10,7 +10,7 @@ from trainexport.artifact import edit, partition
 from trainexport.artifact.graph import Graph
 from trainexport.artifact.manifest import Verification
 from trainexport.artifact.signature import Signature, example_dims
-from trainexport.builder import advice, entries
+from trainexport.builder import advice, entries, shared_memory
 from trainexport.builder.capture import failures, program_signs, programs, shapes
 from trainexport.builder.capture.model import Model
 from trainexport.builder.capture.probe import Probe, probe
@@ -79,8 +79,25 @@ def traced_with_fallback(job: Job, draft: Draft, *wanted: Any) -> tuple[Traced, 
         return traced, ""
     if job.source.program is not None:
         return traced, programs.STATIC_NOTE
-    pinned = "The model pins its batch size to the example's, as a Python loop over the rows or a fixed reshape does."
+    pinned = (
+        "The model pins its batch size to the example's, as a Python loop over the rows, a fixed reshape or len(x) "
+        "does. x.shape[0] does not."
+    )
     return traced, pinned if job.flexible else ""
+
+
+def _require_own_memory(draft: Draft, traced: Traced) -> None:
+    """Plain attributes that the graph neither reads nor writes may share what they like."""
+    changing = {*traced.written, *(port.key for port in traced.graph.outputs if port.role == "gradient")}
+    used = changing | {port.key for port in traced.graph.inputs if port.role == "state"}
+    tensors = {
+        repr(key): draft.initial[key]
+        for key, held in draft.model.held.items()
+        if key in used or held.kind != "attribute"
+    }
+    for number, tensor in enumerate(draft.constants.originals, 1):
+        tensors[f"the outside tensor {number} (of shape {list(tensor.shape)}, in a closure or a list, say)"] = tensor
+    shared_memory.require_apart(tensors, {repr(key) for key in changing})
 
 
 def _capture(job: Job, plan: Plan, draft: Draft, differentiable: Collection[str]) -> tuple[Traced, Plan, Probe]:
@@ -89,6 +106,7 @@ def _capture(job: Job, plan: Plan, draft: Draft, differentiable: Collection[str]
     if plan.is_stage and not tangents:
         raise BuildError("None of the stage's outputs needs a gradient, so there is no backward pass to build.")
     traced, static = traced_with_fallback(job, draft, plan.trained, differentiable, tangents)
+    _require_own_memory(draft, traced)
     reached = {port.key for port in traced.graph.outputs if port.role == "gradient"}
     draft.untrained = advice.untrained(job.task.model, plan, traced.graph, seen.listed)
     if not reached:

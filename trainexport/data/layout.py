@@ -58,9 +58,11 @@ def _stands_above_fractions(first: Row, below: Sequence[Row], columns: Sequence[
 def _numbers_are_names(first: Row, below: Sequence[Row], columns: Sequence[int]) -> bool | None:
     """Pandas calls unnamed columns 0, 1, 2, and people call them by years. None if the row could be either."""
     labels = _integers(first, columns)
-    if labels is None or not all(b == 0 or b > a for a, b in itertools.pairwise(labels)):
+    if labels is None:
         return False
     unlike_the_rest = _stands_above_fractions(first, below, columns)
+    if not all(b == 0 or b > a for a, b in itertools.pairwise(labels)):
+        return None if unlike_the_rest and len(set(labels)) == len(labels) else False
     from_zero = len(labels) > 2 and labels == [*range(len(labels))]
     if from_zero and unlike_the_rest:
         return True

@@ -33,7 +33,7 @@ class Mismatch(Exception):
         self.call, self.port, self.agreeing = call, port, agreeing
 
 
-def _expected(reference: Side, call: Call) -> Values:
+def expected_results(reference: Side, call: Call) -> Values:
     """The reference takes a step in two halves, so that its gradients are known too."""
     if call.entry != "step":
         return reference.run(call)
@@ -168,7 +168,7 @@ class Comparison:
             self.needed_nudges += 1
             call = replace(outcome.call, state=states.nudged(self.subject, outcome.call.state, attempt))
             with contextlib.suppress(Refused):
-                again = self._outcome(self.tested, self.reference, call, _expected(self.reference, call))
+                again = self._outcome(self.tested, self.reference, call, expected_results(self.reference, call))
                 suspects = self._beyond_own_rounding(again, suspects)
         return suspects
 
@@ -176,7 +176,7 @@ class Comparison:
         """None unless both sides can run so. Some operators have no float64 kernel."""
         if (tested := self.tested.in_float64()) and (reference := self.reference.in_float64()):
             with contextlib.suppress(Refused, Mismatch):
-                outcome = self._outcome(tested, reference, call, _expected(reference, call))
+                outcome = self._outcome(tested, reference, call, expected_results(reference, call))
                 return {each.port for each in outcome.differences}
         return None
 
@@ -185,7 +185,7 @@ class Comparison:
         differences = [each for each in outcome.differences if each.port in suspects]
         if differences and (precise := self.reference.in_float64()):
             with contextlib.suppress(Refused):
-                exact = _expected(precise, outcome.call)
+                exact = expected_results(precise, outcome.call)
                 differences = [
                     each for each in differences if not outcome.judge.is_rounding(each, outcome.found, exact)
                 ]

@@ -151,9 +151,11 @@ class Judge:
         if not is_inexact(exact[port]):
             return np.array_equal(found[port], exact[port])
         error, own_error = gap(found[port], exact[port]), gap(self.expected[port], exact[port])
+        signal = gap(exact[port], self._start[port[1]]) if port[0] == "state" else exact[port]
+        if norm(own_error) > norm(signal):
+            return norm(error) <= difference.allowed + TOLERANCES.pure_noise * norm(own_error)
         if norm(error) > difference.allowed + TOLERANCES.own_rounding * norm(own_error):
             return False
-        signal = gap(exact[port], self._start[port[1]]) if port[0] == "state" else exact[port]
         own_scale_error = max(_along(own_error, signal), norm(own_error) / math.sqrt(signal.size))
         allowed = max(TOLERANCES.own_rounding_scale * norm(signal), TOLERANCES.own_rounding * own_scale_error)
         return _along(error, signal) <= difference.allowed + allowed

@@ -2,7 +2,7 @@
 
 import contextlib
 import warnings
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, replace
 
 import torch
@@ -36,6 +36,7 @@ class EagerSide:
     plan: Plan | None = None
     wanted: Collection[str] = ()
     differentiable: Collection[str] = ()
+    after_loading: Callable[[], object] | None = None
     is_wide: bool = False
     name: str = "eager"
 
@@ -68,6 +69,8 @@ class EagerSide:
         model = self.task.model
         keys = {key: own for key, own in self.keys.items() if key in state}
         model.load({own: state[key] for key, own in keys.items()})
+        if self.after_loading:
+            self.after_loading()
         leaves = {
             key: tensor.clone().requires_grad_(key in self.differentiable)
             for (role, key), tensor in given.items()

@@ -29,6 +29,9 @@ class Tolerances:
     """Rounding points in no particular direction. So even then, a tensor's scale may be off by this share at most,
     unless the reference's own scale is off too."""
 
+    pure_noise: float = 32
+    """Takes the place of ``own_rounding`` for a tensor that is only rounding error in the reference too."""
+
     nudge: float = 1e-2
     """The most that a weight moves, as a share of itself, to take both sides away from a near tie."""
 

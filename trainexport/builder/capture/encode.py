@@ -23,10 +23,11 @@ _SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 
 
 class Constants:
-    """The tensors that graphs captured, each value once, by state key."""
+    """The tensors that graphs captured, each value once, by state key. ``originals`` are the user's own."""
 
     def __init__(self) -> None:
         self.tensors: dict[str, torch.Tensor] = {}
+        self.originals: list[torch.Tensor] = []
 
     def key(self, tensor: torch.Tensor) -> str:
         tensor = tensor.detach().cpu().resolve_conj().contiguous()
@@ -112,6 +113,7 @@ class Encoder:
     def _constant(self, tensor: Any) -> Ref | None:
         if not isinstance(tensor, torch.Tensor):
             return None  # a subgraph, whose operator is refused
+        self._constants.originals.append(tensor)
         if tensor.numel() != 1:
             return self._input(("state", self._constants.key(tensor)), tensor)
         value = self._value("constant", tensor)

@@ -19,6 +19,12 @@ from trainexport.lowering import operators
 
 _LIBRARIES = (*(str(Path(module.__file__ or "").parent) for module in (torch, trainexport, traceback)), "<")
 _EXPERTS = "For a Hugging Face mixture of experts, make the model with experts_implementation='batched_mm'."
+# The files and functions in which torch branches on a value, and how a model can keep out of them.
+_OWN_VALUE_CHECKS = {
+    "distributions/distribution.py": "Pass validate_args=False to the distribution.",
+    "_detect_is_causal_mask": "Say whether the mask is causal, with is_causal= or tgt_is_causal=.",
+    "gaussian_nll_loss": "Write the loss out: (var.log() + (input - target) ** 2 / var) / 2.",
+}
 
 
 def is_users(filename: str) -> bool:
@@ -67,6 +73,11 @@ def explain_trace(error: Exception, layer: str) -> BuildError:
     if isinstance(error, BuildError):
         return BuildError(f"{where}. {error}")
     if isinstance(error, torch_internals.DataDependent) or "DataDependent" in type(error).__name__:
+        frames = traceback.extract_tb(error.__traceback__)
+        places = [place for frame in frames if not is_users(frame.filename) for place in (frame.filename, frame.name)]
+        for ending, remedy in _OWN_VALUE_CHECKS.items():
+            if any(each.endswith(ending) for each in places):
+                return BuildError(f"{where}: torch itself looks at a tensor's values there. {remedy}")
         return BuildError(
             f"{where}: Python needs a tensor's value there, for a branch, a loop or a size, and a graph takes the "
             "same path for every batch. Write it with tensor operations, such as torch.where or a mask."

@@ -14,7 +14,7 @@ from msgspec.structs import replace
 from torch import Tensor
 
 from trainexport.artifact import edit
-from trainexport.artifact.graph import Graph, Node, Ref, Size, Special, Value
+from trainexport.artifact.graph import Graph, Node, Output, Ref, Size, Special, Value
 from trainexport.artifact.manifest import COUNTER, SEED
 from trainexport.artifact.signature import Signature, TensorType, Tree
 from trainexport.builder import torch_internals
@@ -37,12 +37,14 @@ class Traced:
     """A canonical graph, not yet guarded or named. ``example`` is the batch that it was traced on.
 
     ``floors`` has the smallest size that was asked for in each dimension, which the trace may have raised.
+    ``written`` are the model's tensors that a call changes, whether or not the graph keeps that write.
     """
 
     graph: Graph
     signature: Signature
     example: Tensors
     floors: dict[str, int]
+    written: Collection[str] = ()
 
 
 @dataclass
@@ -149,10 +151,12 @@ def trace(
             graph = _asserting(graph, print_size(condition, encoder.symbols))
     assumed = [c for c in torch_internals.size_assumptions(mode) if c.free_symbols <= symbols.keys()]
     constraints += [print_size(condition, symbols) for condition in assumed]
-    graph = _without_idle_state(canonicalise(graph), task)
+    graph = canonicalise(graph)
+    written = [port.key for port in _writes(graph)]
+    graph = _without_idle_state(graph, task)
     tensors = {p.key: TensorType(p.value.dtype, p.value.dims) for p in graph.inputs if p.role == "batch"}
     signature = Signature(task.batch.parameters, tensors, dims, tuple(constraints), (), task.batch.target, call.tree)
-    return Traced(graph, signature, example, {name: axes[at].smallest for at, name in naming.items()})
+    return Traced(graph, signature, example, {name: axes[at].smallest for at, name in naming.items()}, written)
 
 
 def _with_named_axes(graph: Graph, naming: Mapping[tuple[str, int], str]) -> Graph:
@@ -187,10 +191,15 @@ def _asserting(graph: Graph, condition: str) -> Graph:
     return replace(graph, nodes=(*graph.nodes[:position], *check, *graph.nodes[position:]))
 
 
+def _writes(graph: Graph) -> list[Output]:
+    old = {port.key: port.value.name for port in graph.inputs if port.role == "state"}
+    return [port for port in graph.outputs if port.role == "pending" and port.value != old.get(port.key)]
+
+
 def _without_idle_state(graph: Graph, task: Task) -> Graph:
     """Drop the writes that change nothing, and those to plain attributes that no call reads."""
     old = {port.key: port.value for port in graph.inputs if port.role == "state"}
-    changed = [p for p in graph.outputs if p.role == "pending" and (p.key not in old or p.value != old[p.key].name)]
+    changed = _writes(graph)
     kept = [port for port in graph.outputs if port.role != "pending"]
     while True:
         live = edit.needed(graph, (port.value for port in kept))[1]
