@@ -250,7 +250,7 @@ def test_a_category_is_no_row_of_totals(read):
     assert_rows(read(["grade,a,b,y", *(f"{('good', 'average')[n % 2]},{line}" for n, line in enumerate(LINES))]))
 
 
-@pytest.mark.parametrize("first", ["0,1,0", "1,2,3", "2021,2022,2023", "3,17,8", "0,0,0", "1.5,oops,0"])
+@pytest.mark.parametrize("first", ["0,1,0", "1,2,3", "2021,2022,2023", "5,17,8", "0,0,0", "1.5,oops,0"])
 def test_a_first_row_that_may_be_names_is_a_doubt(read, first):
     with pytest.raises(InputError, match=r"row 1: cannot tell.*--header or --no-header"):
         read([first, *LINES], {"target": "3"})

@@ -81,7 +81,9 @@ def integer_power(self: int, exponent: torch.Tensor) -> torch.Tensor:
     return torch.full_like(exponent, self, dtype=dtype).pow(exponent.to(dtype))
 
 
-_CALL_ATEN, _OVER_NO_AXES, _INTEGER_POWER = map(operators.kernel, (call_aten, truth_over_no_axes, integer_power))
+_CALL_ATEN = operators.kernel(call_aten)
+_OVER_NO_AXES = operators.kernel(truth_over_no_axes)
+_INTEGER_POWER = operators.kernel(integer_power)
 
 
 def _has_faulty_options(node: Node, name: str) -> bool:
