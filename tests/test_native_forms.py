@@ -76,7 +76,8 @@ def test_batch_norm_by_rows_on_edge_values(edge):
 @pytest.mark.parametrize("name", ["mlp", "cnn", pytest.param("gpt", marks=pytest.mark.slow)])
 def test_the_usual_layers_are_all_fused(name, workload):
     graph = pipeline.for_compiler(Artifact(workload(name)[2]).graph("step"), torch.device("cpu"))
-    assert [node.op for node in graph.nodes if not is_left_to_inductor(node)] == []
+    called = {node.op for node in graph.nodes if not is_left_to_inductor(node)}
+    assert called <= {"aten.cumsum.default"}  # Inductor has no scan of its own on the CPU
 
 
 class Net(nn.Module):

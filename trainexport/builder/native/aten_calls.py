@@ -88,6 +88,8 @@ _INTEGER_POWER = operators.kernel(integer_power)
 
 def _has_faulty_options(node: Node, name: str) -> bool:
     is_float = "float" in node.values()[0].dtype
+    if "alpha" in node.args and node.values()[0].dtype == "bool":
+        return True  # Inductor writes the scaled booleans as integers, past the end of their buffer
     if name == "index_add":
         return not is_float  # Inductor scales booleans wrongly
     # Of floats, Inductor divides and then rounds down, which is wrong for infinities and near whole quotients.
