@@ -102,7 +102,7 @@ def build_ours(backend, job):
     )
     build(model, job.folder / backend, batch, optimizer={"name": "adamw", "lr": LR}, **extras)
     if backend == "native" and job.device != "cpu":
-        from trainexport.builder.native import add_native
+        from trainexport.backends.native.exporter import add_native
 
         add_native(job.folder / backend, job.device)
     return time.perf_counter() - started

@@ -6,8 +6,8 @@ import math
 
 import torch
 
-from trainexport.builder.capture.randomness import ExplicitRandomness
-from trainexport.lowering.definitions.randomness import random_key
+from trainexport.capture.randomness import ExplicitRandomness
+from trainexport.ops.definitions.randomness import random_key
 
 RELATIVE, NOISE, NUDGES = 1e-3, 2e-6, 40
 

@@ -12,10 +12,10 @@ from torch.fx.experimental.symbolic_shapes import ShapeEnv
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import tree_leaves
 
-from trainexport.artifact import sizes
+from trainexport._torch.running import kernels_only
 from trainexport.artifact.reader import Artifact
-from trainexport.lowering import pipeline
-from trainexport.lowering.torch_internals import kernels_only
+from trainexport.backends.fx import pipeline
+from trainexport.ir import sizes
 
 CUDA = torch.device("cuda", 0)
 

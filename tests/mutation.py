@@ -13,7 +13,8 @@ from pathlib import Path
 
 import trainexport
 from trainexport.artifact.reader import Artifact
-from trainexport.inspection import code, report, summary, views
+from trainexport.inspection import report, summary, views
+from trainexport.ir import printing
 
 ODD = [
     None, True, 0, 1, -1, 3, 2**31, 2**63 - 1, -(2**63), 10**30, 0.5, 1e308, "", "x", "batch", "batch // 0",
@@ -85,7 +86,7 @@ def look_at(folder, checkpoint=None):
     artifact = Artifact(folder)
     report.write(folder.with_suffix(".html"), "name", summary.summarize(artifact, checkpoint), None)
     for name in ("backward", "update"):
-        code.listing(name, views.view(artifact, name))
+        printing.listing(name, views.view(artifact, name))
 
 
 def fuzz(original, count, scratch):

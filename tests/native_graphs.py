@@ -4,9 +4,9 @@ import torch
 from msgspec.structs import replace
 
 from cases.operators import NO_SIGNATURE
-from trainexport.artifact.graph import Graph, Node, Ref
-from trainexport.builder.native import compiler
-from trainexport.lowering import torch_internals
+from trainexport._torch import running
+from trainexport.backends.native import compiler
+from trainexport.ir.graph import Graph, Node, Ref
 
 
 def compiled(graph, folder, signature=NO_SIGNATURE):
@@ -14,7 +14,7 @@ def compiled(graph, folder, signature=NO_SIGNATURE):
     path = folder / "graph.pt2"
     with torch._inductor.config.patch({"aot_inductor.compile_wrapper_opt_level": "O0"}):  # the calls, not the loops
         conditions = compiler.compile_graph(graph, signature, torch.device("cpu"), (), path)
-    return torch_internals.load_native(str(path), -1).boxed_run, conditions
+    return running.load_native(str(path), -1).boxed_run, conditions
 
 
 def second_axis_last(tensor):

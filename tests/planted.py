@@ -4,9 +4,9 @@ import torch
 from msgspec.structs import replace
 from torch import nn
 
-from trainexport.artifact import edit
-from trainexport.artifact.graph import Node, Ref, Size, Special, Value
 from trainexport.artifact.manifest import COUNTER, SEED
+from trainexport.ir import edit
+from trainexport.ir.graph import Node, Ref, Size, Special, Value
 
 ROWS = 6
 FAULTS = {

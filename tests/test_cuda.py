@@ -10,7 +10,7 @@ from helpers import twin
 import trainexport
 from cases import survey
 from cases.oracle import assert_trains_as_eager
-from trainexport.builder.native import add_native
+from trainexport.backends.native.exporter import add_native
 
 pytestmark = [pytest.mark.cuda, pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no GPU")]
 

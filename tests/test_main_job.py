@@ -8,7 +8,7 @@ from torch import nn, optim
 import trainexport
 from cases.oracle import assert_close, assert_gradients, assert_same_state, same_draws, weights_of
 from trainexport.artifact.reader import Artifact
-from trainexport.lowering.definitions import OPTIMIZERS
+from trainexport.ops.definitions import OPTIMIZERS
 
 KINDS = {
     "SGD": {"momentum": 0.9}, "Adam": {"amsgrad": True}, "Adagrad": {}, "Adadelta": {"lr": 1.0}, "Adamax": {},

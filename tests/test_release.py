@@ -18,7 +18,7 @@ import trainexport
 from cases.oracle import assert_close
 from trainexport.artifact.reader import Artifact
 from trainexport.cli import app
-from trainexport.lowering.definitions import DEFINITIONS
+from trainexport.ops.definitions import DEFINITIONS
 
 ROOT = Path(__file__).parent.parent
 GOLDEN = ROOT / "tests/golden/format-1"

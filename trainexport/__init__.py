@@ -3,8 +3,9 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from trainexport._torch.versions import explaining_missing_names
 from trainexport.errors import ArtifactError, BuildError, BuildWarning, Error, InputError
-from trainexport.torch_versions import explaining_missing_names
+from trainexport.version import __version__ as __version__
 
 if TYPE_CHECKING:
     from trainexport.builder.build import build, build_stage
@@ -13,8 +14,6 @@ if TYPE_CHECKING:
     from trainexport.runtime.result import Result
     from trainexport.runtime.stage import Stage, load_stage
     from trainexport.runtime.trainer import Trainer, load
-
-__version__ = "0.1.0"
 
 __all__ = [
     "ArtifactError",

@@ -7,10 +7,10 @@ import torch
 from torch import Tensor
 
 from cases.operators.sampling import Sample
-from trainexport.artifact.graph import Argument, Graph, Input, Node, Output, Ref, Size, Special, Value
 from trainexport.artifact.signature import Signature
-from trainexport.builder.capture.encode import number
-from trainexport.lowering import operators
+from trainexport.capture.encode import number
+from trainexport.execution import operators
+from trainexport.ir.graph import Argument, Graph, Input, Node, Output, Ref, Size, Special, Value
 
 NO_SIGNATURE = Signature((), {})
 _COUNTED = ("nonzero", "masked_select", "repeat_interleave", "bincount", "_unique2")  # the data decide their length

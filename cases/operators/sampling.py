@@ -14,7 +14,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from cases.operators.operands import KINDS
 from cases.operators.table import CALLS, Call
-from trainexport.lowering import operators
+from trainexport.execution import operators
 
 Arguments = dict[str, Any]
 

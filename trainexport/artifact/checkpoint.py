@@ -11,10 +11,10 @@ import msgspec
 from safetensors import SafetensorError
 
 from trainexport.artifact import atomic
-from trainexport.artifact.graph import Record
 from trainexport.artifact.manifest import FORMAT_VERSION, MANIFEST, Manifest, Sha256
 from trainexport.artifact.tensors import TensorFile
 from trainexport.errors import ArtifactError, InputError, first_line
+from trainexport.ir.graph import Record
 
 KEY = "trainexport"
 _UNSEALED = "0" * 64

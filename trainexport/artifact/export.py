@@ -7,10 +7,10 @@ from typing import Any
 from safetensors.numpy import save_file
 
 from trainexport.artifact import checkpoint
-from trainexport.artifact.graph import shape_text
 from trainexport.artifact.reader import Artifact
 from trainexport.artifact.tensors import TensorFile
 from trainexport.errors import ArtifactError, InputError, some
+from trainexport.ir.graph import shape_text
 
 _TRAINING_STATE = ("optimizer/", "accumulation/", "random/")
 

@@ -6,8 +6,8 @@ from typing import Annotated, Literal
 
 from msgspec import Meta
 
-from trainexport.artifact.graph import ITEM_SIZE, Count, DType, Int64, Record, Role
 from trainexport.artifact.signature import Signature
+from trainexport.ir.graph import ITEM_SIZE, Count, DType, Int64, Record, Role
 
 FORMAT_VERSION = 1
 MANIFEST = "manifest.json"

@@ -8,10 +8,10 @@ from typing import Any, TypeVar
 import msgspec
 
 from trainexport.artifact import limits, verifier
-from trainexport.artifact.graph import Graph
 from trainexport.artifact.manifest import FORMAT_VERSION, MANIFEST, WEIGHTS, File, Manifest, graph_path
 from trainexport.artifact.tensors import TensorFile
 from trainexport.errors import ArtifactError, first_line
+from trainexport.ir.graph import Graph
 
 T = TypeVar("T")
 StrPath = str | os.PathLike[str]

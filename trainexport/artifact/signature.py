@@ -1,9 +1,10 @@
 """How an entry point is called: its arguments' structure, their tensors' types, and what it returns."""
 
-from collections.abc import Callable, Iterator
+import dataclasses
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
-from trainexport.artifact.graph import Count, DType, Int64, Name, Record, Shape
+from trainexport.ir.graph import Count, DType, Int64, Name, Record, Shape
 
 
 class Leaf(Record, frozen=True, tag_field="is", tag="tensor"):
@@ -91,3 +92,12 @@ def fill(tree: Tree, tensor: Callable[[str], Any]) -> Any:
 def example_dims(signature: Signature) -> dict[str, int]:
     """The size of each dynamic dimension in the build's example."""
     return {name: dim.example for name, dim in signature.dims.items()}
+
+
+def fields_of(value: Any) -> Mapping[Any, Any] | None:
+    """A mapping's items or a dataclass's fields; None for anything else."""
+    if isinstance(value, Mapping):
+        return value
+    if dataclasses.is_dataclass(value) and not isinstance(value, type):
+        return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
+    return None

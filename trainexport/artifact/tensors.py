@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 from safetensors import SafetensorError, safe_open
 
-from trainexport.artifact.graph import shape_text
 from trainexport.artifact.manifest import State
 from trainexport.errors import ArtifactError, first_line, some
+from trainexport.ir.graph import shape_text
 
 DTYPES = {
     "BOOL": "bool", "U8": "uint8", "I8": "int8", "I16": "int16", "I32": "int32", "I64": "int64",

@@ -1,10 +1,8 @@
 """Checks that a manifest and its graphs make sense, beyond having the right JSON types."""
 
 import math
-from collections.abc import Iterable
 
-from trainexport.artifact import limits, sizes
-from trainexport.artifact.graph import ITEM_SIZE, Graph, Ref, Size, Special, Value, bare_dims
+from trainexport.artifact import limits
 from trainexport.artifact.manifest import (
     ACCUMULATED,
     COUNTER,
@@ -18,68 +16,59 @@ from trainexport.artifact.manifest import (
 )
 from trainexport.artifact.signature import Fields, Items, Signature, Tree, leaves
 from trainexport.artifact.tensors import STORABLE
+from trainexport.ir.graph import Graph, Ref
+from trainexport.ir.verifier import check_graph, require, require_known
 
 _REQUIRED_ENTRIES = {"trainer": {"step", "gradients", "update"}, "stage": {"forward", "backward", "flush"}}
 _REQUIRED_OUTPUTS = {"step": {"loss", "fault"}, "gradients": {"loss", "fault"}, "evaluate": {"loss", "fault"}}
 
 
-def _require(condition: object, problem: str) -> None:
-    if not condition:
-        raise ValueError(problem)
-
-
-def _require_known(expressions: Iterable[int | str], dims: Iterable[str]) -> None:
-    for expression in expressions:
-        if isinstance(expression, str) and (unknown := sizes.names(expression).difference(dims)):
-            raise ValueError(f"{expression!r} uses the undefined dimension {min(unknown)!r}")
-
-
 def check_manifest(manifest: Manifest) -> None:
     """Raise ValueError unless the manifest is consistent with itself."""
     missing = _REQUIRED_ENTRIES[manifest.kind] - set(manifest.entry_points)
-    _require(not missing, f"it lacks the entry points {sorted(missing)}")
-    _require("train" in manifest.signatures, "it has no signature for training")
+    require(not missing, f"it lacks the entry points {sorted(missing)}")
+    require("train" in manifest.signatures, "it has no signature for training")
     libraries = [library for native in manifest.native.values() for library in native.libraries]
     models = manifest.onnx.models if manifest.onnx else {}
-    _require(not manifest.onnx or set(models) == set(manifest.entry_points), "its ONNX graphs are not its entry points")
+    require(not manifest.onnx or set(models) == set(manifest.entry_points), "its ONNX graphs are not its entry points")
     extras = [*(library.file for library in libraries), *(model.file for model in models.values())]
     for path in (WEIGHTS, *map(graph_path, manifest.entry_points), *extras):
-        _require(path in manifest.files, f"it has no checksum for {path!r}")
-    _require(len(manifest.files) <= limits.FILES, f"it lists more files than the limit of {limits.FILES}")
-    _require(len(set(manifest.entry_points)) == len(manifest.entry_points), "it repeats an entry point")
+        require(path in manifest.files, f"it has no checksum for {path!r}")
+    require(len(manifest.files) <= limits.FILES, f"it lists more files than the limit of {limits.FILES}")
+    require(len(set(manifest.entry_points)) == len(manifest.entry_points), "it repeats an entry point")
     for path in manifest.files:
         parts = path.split("/")
         plain = all(part not in ("", ".", "..") for part in parts) and not set(path) & set("\\:\0")
-        _require(plain and len(path) < 256 and path.isprintable(), f"the path {path!r} leaves the artifact's folder")
+        require(plain and len(path) < 256 and path.isprintable(), f"the path {path!r} leaves the artifact's folder")
     for entry in manifest.entry_points:
-        _require(SIGNATURE_OF.get(entry, "train") in manifest.signatures, f"{entry!r} has no signature")
+        require(SIGNATURE_OF.get(entry, "train") in manifest.signatures, f"{entry!r} has no signature")
     for signature in manifest.signatures.values():
         _check_signature(signature)
     for library in libraries:
-        _require(library.entry in manifest.entry_points, f"{library.file!r} is for an entry point that does not exist")
-        _require_known(library.conditions, manifest.signatures[SIGNATURE_OF.get(library.entry, "train")].dims)
+        require(library.entry in manifest.entry_points, f"{library.file!r} is for an entry point that does not exist")
+        require_known(library.conditions, manifest.signatures[SIGNATURE_OF.get(library.entry, "train")].dims)
     for key in (key for native in manifest.native.values() for key in native.channels_last):
-        _require(key in manifest.state and len(manifest.state[key].shape) == 4, f"{key!r} cannot be channels-last")
+        require(key in manifest.state and len(manifest.state[key].shape) == 4, f"{key!r} cannot be channels-last")
     _check_state(manifest)
 
 
 def _check_state(manifest: Manifest) -> None:
     zeros = sum(state.bytes for state in manifest.state.values() if not state.stored)
     allowed = limits.ZEROS_PER_STORED_BYTE * manifest.files[WEIGHTS].size + limits.ZEROS_ALLOWANCE
-    _require(zeros <= allowed, f"its state starts with more bytes of zeros than the limit of {allowed}")
+    require(zeros <= allowed, f"its state starts with more bytes of zeros than the limit of {allowed}")
     for key, state in manifest.state.items():
-        _require(math.prod(filter(None, state.shape)) < 2**56 and len(state.shape) <= 32, f"{key!r} is too large")
-        _require(state.dtype in STORABLE, f"{key!r} is of a dtype that no checkpoint can hold")
-        _require(state.stored or not state.keys, f"the weight {key!r} is not stored")
+        require(math.prod(filter(None, state.shape)) < 2**56 and len(state.shape) <= 32, f"{key!r} is too large")
+        require(state.dtype in STORABLE, f"{key!r} is of a dtype that no checkpoint can hold")
+        require(state.stored or not state.keys, f"the weight {key!r} is not stored")
     scalars = {ACCUMULATED: "int64"} if ACCUMULATED in manifest.state else {}
     scalars |= {SEED: "int64", COUNTER: "int64", UPDATES: "int64"}
     for number, group in enumerate(manifest.recipe.groups):
         scalars[group_state(number, "lr")] = "float64"
-        _require(group.parameters.keys() <= manifest.state.keys(), f"group {number} trains an unknown parameter")
+        require(group.parameters.keys() <= manifest.state.keys(), f"group {number} trains an unknown parameter")
     for key, dtype in scalars.items():
         found = manifest.state.get(key)
-        _require(found and (found.dtype, found.shape) == (dtype, ()), f"it lacks the {dtype} scalar {key!r}")
-        _require(found and found.role in ("optimizer", "accumulator", "random"), f"{key!r} has the wrong role")
+        require(found and (found.dtype, found.shape) == (dtype, ()), f"it lacks the {dtype} scalar {key!r}")
+        require(found and found.role in ("optimizer", "accumulator", "random"), f"{key!r} has the wrong role")
 
 
 def _depth(tree: Tree | None) -> int:
@@ -89,91 +78,49 @@ def _depth(tree: Tree | None) -> int:
 
 def _check_signature(signature: Signature) -> None:
     trees = (signature.outputs, *(parameter.tree for parameter in signature.parameters))
-    _require(
+    require(
         max(map(_depth, trees)) <= limits.NESTING, f"a signature is nested deeper than the limit of {limits.NESTING}"
     )
     keys = [key for parameter in signature.parameters for key in leaves(parameter.tree)]
-    _require(keys == list(signature.tensors), "a signature's parameters and tensors disagree")
+    require(keys == list(signature.tensors), "a signature's parameters and tensors disagree")
     names = [parameter.name for parameter in signature.parameters]
-    _require(len(set(names)) == len(names), "a signature repeats a parameter")
-    _require(signature.target in (None, *names), "a signature's target is none of its parameters")
+    require(len(set(names)) == len(names), "a signature repeats a parameter")
+    require(signature.target in (None, *names), "a signature's target is none of its parameters")
     shapes = [size for tensor in signature.tensors.values() for size in tensor.shape]
-    _require(signature.dims.keys() <= set(shapes), "a signature has a dimension that no input defines")
-    _require_known([*shapes, *signature.constraints], signature.dims)
+    require(signature.dims.keys() <= set(shapes), "a signature has a dimension that no input defines")
+    require_known([*shapes, *signature.constraints], signature.dims)
     for guard in signature.guards:
-        _require(set(guard.inputs) <= signature.tensors.keys(), "a guard names an input that does not exist")
-
-
-def check_graph(graph: Graph) -> None:
-    """Raise ValueError unless every name is defined once, and before it is used."""
-    _require(len(graph.nodes) <= limits.NODES, f"it has more nodes than the limit of {limits.NODES}")
-    tensors: set[str] = set()
-    dims: set[str] = set()
-
-    def define(values: list[Value]) -> None:
-        for value in values:
-            _require(value.name not in tensors and value.name not in dims, f"{value.name!r} is defined twice")
-            (dims if value.shape is None else tensors).add(value.name)
-            for _, name in bare_dims(value):
-                _require(name not in tensors, f"{name!r} is both a tensor and a dimension")
-                dims.add(name)
-        for value in values:
-            _require_known(value.dims, dims)
-
-    _require(all(port.value.shape is not None for port in graph.inputs), "an input is not a tensor")
-    define([port.value for port in graph.inputs])
-    for node in graph.nodes:
-        _require(node.values(), f"{node.op!r} has no result")
-        for atom in node.atoms():
-            if isinstance(atom, Ref):
-                _require(atom.name in tensors, f"{node.op!r} reads the undefined value {atom.name!r}")
-            elif isinstance(atom, Size):
-                _require_known([atom.expression], dims)
-            elif isinstance(atom, Special):
-                _check_special(atom)
-        define(node.values())
-    for port in graph.outputs:
-        _require(port.value in tensors, f"the output {port.key!r} is undefined")
-    for ports in (graph.inputs, graph.outputs):
-        _require(len({(port.role, port.key) for port in ports}) == len(ports), "an input or output is listed twice")
-
-
-def _check_special(atom: Special) -> None:
-    if atom.kind == "dtype":
-        _require(atom.text in ITEM_SIZE, f"{atom.text!r} is not a dtype")
-    elif atom.kind == "float":
-        _require(atom.text in ("inf", "-inf", "nan"), f"{atom.text!r} is not inf, -inf or nan")
-    else:
-        complex(atom.text)
+        require(set(guard.inputs) <= signature.tensors.keys(), "a guard names an input that does not exist")
 
 
 def check_entry(entry: str, graph: Graph, manifest: Manifest) -> None:
     """Raise ValueError unless the graph is well formed and agrees with the manifest."""
+    require(len(graph.nodes) <= limits.NODES, f"it has more nodes than the limit of {limits.NODES}")
     check_graph(graph)
     values = graph.values()
     held = [(port.key, port.value) for port in graph.inputs if port.role == "state"]
     written = [(port.key, values[port.value]) for port in graph.outputs if port.role == "state"]
     for key, value in held + written:
         state = manifest.state.get(key)
-        _require(state and (state.dtype, state.shape) == (value.dtype, value.shape), f"{key!r} is not such state")
+        require(state and (state.dtype, state.shape) == (value.dtype, value.shape), f"{key!r} is not such state")
     producers = graph.producers()
     old = {key: Ref(value.name) for key, value in held}
     for key, value in written:
         commit = producers.get(value.name)
         guarded = commit and commit.op == "trainexport.commit" and key in old and commit.args.get("old") == old[key]
-        _require(guarded and manifest.state[key].written, f"{key!r} is written without a commit")
+        require(guarded and manifest.state[key].written, f"{key!r} is written without a commit")
     roles = {port.role for port in graph.outputs}
-    _require(_REQUIRED_OUTPUTS.get(entry, set()) <= roles, "it lacks a loss or a fault among its outputs")
+    require(_REQUIRED_OUTPUTS.get(entry, set()) <= roles, "it lacks a loss or a fault among its outputs")
     if manifest.onnx:
         model = next(model for name, model in manifest.onnx.models.items() if name == entry)
         for listed, ports in ((model.inputs, graph.inputs), (model.outputs, graph.outputs)):
-            _require(
+            require(
                 [*listed.values()] == [(p.role, p.key) for p in ports], "it is not the graph that ONNX is listed for"
             )
     if entry in SIGNATURE_OF:
         signature = manifest.signatures[SIGNATURE_OF[entry]]
         found = [(port.role, port.key, port.value.dtype, port.value.shape) for port in graph.arguments()]
         expected = [("batch", key, tensor.dtype, tensor.shape) for key, tensor in signature.tensors.items()]
-        _require(found == expected, "its inputs are not those of its signature")
+        require(found == expected, "its inputs are not those of its signature")
         outputs = [port.key for port in graph.outputs if port.role == "output"]
-        _require(outputs == list(leaves(signature.outputs)), "its outputs are not those of its signature")
+        require(outputs == list(leaves(signature.outputs)), "its outputs are not those of its signature")

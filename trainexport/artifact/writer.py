@@ -10,10 +10,10 @@ from msgspec.structs import replace
 from safetensors import SafetensorError
 
 from trainexport.artifact import atomic
-from trainexport.artifact.graph import Graph
 from trainexport.artifact.manifest import MANIFEST, Manifest, identity
 from trainexport.artifact.reader import Artifact, describe_file, is_artifact
 from trainexport.errors import BuildError, some
+from trainexport.ir.graph import Graph
 
 _HARMLESS = {".DS_Store", "Thumbs.db", "__pycache__"}
 

@@ -5,19 +5,19 @@ from collections.abc import Mapping
 
 import torch
 
-from trainexport.artifact import edit
-from trainexport.artifact.graph import Graph
-from trainexport.builder import torch_internals
-from trainexport.builder.capture import program_signs
-from trainexport.builder.capture.model import Model
-from trainexport.builder.recipe.plan import Plan
+from trainexport._torch import tracing
+from trainexport.capture import program_signs
+from trainexport.capture.model import Model
 from trainexport.errors import some
+from trainexport.ir import edit
+from trainexport.ir.graph import Graph
+from trainexport.recipe.plan import UpdatePlan
 
 FROZEN = "frozen"
 _LEFT_OUT = "in no optimizer"
 
 
-def untrained(model: Model, plan: Plan, graph: Graph, listed: Mapping[str, str]) -> dict[str, str]:
+def untrained(model: Model, plan: UpdatePlan, graph: Graph, listed: Mapping[str, str]) -> dict[str, str]:
     """For each parameter that the artifact will not train, why."""
     reached = {port.key for port in graph.outputs if port.role == "gradient"}
     roots = [port.value for port in graph.outputs if port.role == ("output" if plan.is_stage else "loss")]
@@ -59,7 +59,7 @@ def about_mode(module: torch.nn.Module, is_program: bool) -> list[str]:
         ]
         left_in_eval = bool(flags) and not any(flags)
     else:
-        kinds = (torch_internals.BatchNorm, torch_internals.Dropout)
+        kinds = (tracing.BatchNorm, tracing.Dropout)
         flags = [layer.training for layer in module.modules() if isinstance(layer, kinds)]
         left_in_eval = not module.training or (
             bool(flags) and not any(layer.training for layer in list(module.modules())[1:])

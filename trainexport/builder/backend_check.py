@@ -11,10 +11,10 @@ import torch
 from msgspec.structs import replace
 
 from trainexport.artifact import writer
-from trainexport.artifact.graph import Graph, Output
 from trainexport.artifact.manifest import graph_path
 from trainexport.artifact.reader import Artifact
 from trainexport.errors import ArtifactError, BuildError, Error
+from trainexport.ir.graph import Graph, Output
 from trainexport.verify import backends, locate, witnesses
 from trainexport.verify.backend_side import BackendSide
 from trainexport.verify.comparison import Mismatch

@@ -11,23 +11,23 @@ from typing import Any
 import torch
 from msgspec.structs import replace
 
+from trainexport._torch.versions import explaining_missing_names
 from trainexport.artifact import writer
 from trainexport.artifact.reader import StrPath
+from trainexport.backends.native.exporter import compile_into, require_compiler
+from trainexport.backends.onnx.exporter import export_into, require_packages
 from trainexport.builder import advice
-from trainexport.builder.capture import erased, losses, probe, program_signs, python_state, safeguards, shapes
-from trainexport.builder.capture.batch import Tensors
-from trainexport.builder.capture.model import Model
-from trainexport.builder.capture.task import Task
-from trainexport.builder.draft import Draft
+from trainexport.builder.draft import ArtifactDraft
 from trainexport.builder.evaluation import add_evaluation
-from trainexport.builder.memory_budget import checked_budget
-from trainexport.builder.native import compile_into, require_compiler
-from trainexport.builder.onnx import export_into, require_packages
-from trainexport.builder.recipe.plan import Plan, Settings, make_plan
 from trainexport.builder.sources import Source, open_source, unwrapped
-from trainexport.builder.training import Job, add_training
+from trainexport.builder.training import BuildRequest, add_training
+from trainexport.capture import erased, losses, probe, program_signs, python_state, safeguards, shapes
+from trainexport.capture.batch import Tensors
+from trainexport.capture.model import Model
+from trainexport.capture.model_call import ModelCall
 from trainexport.errors import BuildError, BuildWarning
-from trainexport.torch_versions import explaining_missing_names
+from trainexport.passes.memory_budget import checked_budget
+from trainexport.recipe.plan import Settings, UpdatePlan, make_plan
 
 # Tracing switches some of torch's process-wide settings.
 _ONE_AT_A_TIME = threading.RLock()
@@ -101,15 +101,17 @@ def build(
             if target is None and loss is not None:
                 target = _made_up_target(opened, loss_name)
             batch = opened.batch(target)
-            task = Task(opened.model, batch, loss_function, bool(plan.settings.autocast))
+            model_call = ModelCall(opened.model, batch, loss_function, bool(plan.settings.autocast))
             flexible = opened.program is None and dynamic_shapes is None
-            job = Job(opened, task, opened.axes(batch, dynamic_shapes), flexible, original, outputs, budget)
-            draft.warnings += _about_erased(opened, task, original, plan)
-            plan, verification, state = add_training(job, plan, draft)
-            verification = replace(verification, evaluation=add_evaluation(job, draft, eval_source, state))
+            request = BuildRequest(
+                opened, model_call, opened.axes(batch, dynamic_shapes), flexible, original, outputs, budget
+            )
+            draft.warnings += _about_erased(opened, model_call, original, plan)
+            plan, verification, state = add_training(request, plan, draft)
+            verification = replace(verification, evaluation=add_evaluation(request, draft, eval_source, state))
             del state
         draft.write(folder, plan.recipe(loss_name), verification)
-        _add_backends(folder, shapes.widened(batch.tensors, job.axes), onnx, native)
+        _add_backends(folder, shapes.widened(batch.tensors, request.axes), onnx, native)
         _announce(draft)
     return Path(out)
 
@@ -144,11 +146,11 @@ def build_stage(
         plan = make_plan(opened.model, original, opened.program is not None, optimizer, scheduler, settings, True)
         with _drafting(opened, original, plan) as draft:
             batch = opened.batch()
-            task = Task(opened.model, batch, None, bool(plan.settings.autocast), is_stage=True)
+            model_call = ModelCall(opened.model, batch, None, bool(plan.settings.autocast), is_stage=True)
             flexible = opened.program is None and dynamic_shapes is None
-            job = Job(opened, task, opened.axes(batch, dynamic_shapes), flexible, original, True)
-            draft.warnings += _about_erased(opened, task, original, plan)
-            plan, verification, _ = add_training(job, plan, draft, batch.differentiable, recompute)
+            request = BuildRequest(opened, model_call, opened.axes(batch, dynamic_shapes), flexible, original, True)
+            draft.warnings += _about_erased(opened, model_call, original, plan)
+            plan, verification, _ = add_training(request, plan, draft, batch.differentiable, recompute)
         draft.write(folder, plan.recipe("none"), replace(verification, evaluation="unavailable"))
         _announce(draft)
     return Path(out)
@@ -188,8 +190,10 @@ def _reference(source: Source, reference: Any) -> Model | None:
 
 
 @contextlib.contextmanager
-def _drafting(source: Source, reference: Model | None, plan: Plan, loss: object = None) -> Iterator[Draft]:
-    draft = Draft.of(source.model)
+def _drafting(
+    source: Source, reference: Model | None, plan: UpdatePlan, loss: object = None
+) -> Iterator[ArtifactDraft]:
+    draft = ArtifactDraft.of(source.model)
     draft.warnings += [schedule.warning for schedule in plan.schedules if schedule.warning]
     draft.warnings += advice.about_mode(source.model.module, source.program is not None)
     models = [source.model] if reference is None else [source.model, reference]
@@ -201,23 +205,25 @@ def _drafting(source: Source, reference: Model | None, plan: Plan, loss: object 
         yield draft
 
 
-def _about_erased(source: Source, task: Task, reference: Model | None, plan: Plan) -> list[str]:
+def _about_erased(source: Source, model_call: ModelCall, reference: Model | None, plan: UpdatePlan) -> list[str]:
     """What ``torch.export`` left out of a program, found on the live model if there is one."""
     if source.program is None:
         return []
     if reference is None:
         return program_signs.lost_behaviour(source.model.module)
-    return erased.judge(task, reference, plan.trained, task.batch.differentiable if task.is_stage else ())
+    return erased.judge(
+        model_call, reference, plan.trained, model_call.batch.differentiable if model_call.is_stage else ()
+    )
 
 
 def _made_up_target(source: Source, loss: str) -> torch.Tensor:
     batch = source.batch()
-    task = Task(source.model, batch)
-    with safeguards.untouched(task), probe.explained():
-        output = task.output({key: tensor.clone() for key, tensor in batch.tensors.items()})
+    model_call = ModelCall(source.model, batch)
+    with safeguards.untouched(model_call), probe.explained():
+        output = model_call.output({key: tensor.clone() for key, tensor in batch.tensors.items()})
     return losses.example_target(loss, output)
 
 
-def _announce(draft: Draft) -> None:
+def _announce(draft: ArtifactDraft) -> None:
     for text in draft.warnings:
         warnings.warn(text, BuildWarning, stacklevel=3)

@@ -9,9 +9,7 @@ import torch
 from safetensors.torch import save_file
 from torch import Tensor
 
-from trainexport import __version__
 from trainexport.artifact import writer
-from trainexport.artifact.graph import Graph
 from trainexport.artifact.manifest import (
     COUNTER,
     FORMAT_VERSION,
@@ -25,18 +23,20 @@ from trainexport.artifact.manifest import (
 )  # fmt: skip
 from trainexport.artifact.reader import Artifact
 from trainexport.artifact.signature import Signature
-from trainexport.builder.capture.encode import Constants
-from trainexport.builder.capture.model import Model
-from trainexport.builder.fx_code import fx_code
+from trainexport.backends.fx.exporter import fx_code
+from trainexport.backends.fx.runner import checked_graph
+from trainexport.capture.encode import Constants
+from trainexport.capture.model import Model
 from trainexport.errors import ArtifactError, BuildError
-from trainexport.lowering.operators import dtype_name
-from trainexport.runtime.fx import checked_graph
+from trainexport.execution.operators import dtype_name
+from trainexport.ir.graph import Graph
+from trainexport.version import __version__
 
 _ROLES = {"optimizer": "optimizer", "accumulation": "accumulator", "random": "random", "constant": "constant"}
 
 
 @dataclass
-class Draft:
+class ArtifactDraft:
     """``initial`` is the state at build time. Its tensors may be the user's own, and are never written to."""
 
     model: Model
@@ -49,7 +49,7 @@ class Draft:
     warnings: list[str] = field(default_factory=list)
 
     @classmethod
-    def of(cls, model: Model) -> "Draft":
+    def of(cls, model: Model) -> "ArtifactDraft":
         weights = {key: held.tensor.detach() for key, held in model.held.items()}
         return cls(model, weights | {SEED: torch.tensor(0), COUNTER: torch.tensor(0)})
 

@@ -7,14 +7,14 @@ from dataclasses import replace
 
 import numpy as np
 
-from trainexport.artifact.graph import Graph
 from trainexport.artifact.signature import Signature, example_dims
-from trainexport.builder.capture.model import Model
-from trainexport.builder.capture.probe import explained
-from trainexport.builder.capture.task import Task
-from trainexport.builder.draft import Draft
-from trainexport.builder.recipe.plan import Plan
+from trainexport.builder.draft import ArtifactDraft
+from trainexport.capture.model import Model
+from trainexport.capture.model_call import ModelCall
+from trainexport.capture.probe import explained
 from trainexport.errors import BuildError, some
+from trainexport.ir.graph import Graph
+from trainexport.recipe.plan import UpdatePlan
 from trainexport.verify import batches, locate, witnesses
 from trainexport.verify.batches import Rows
 from trainexport.verify.comparison import Comparison, Mismatch, expected_results
@@ -39,15 +39,15 @@ def matching_keys(model: Model, other: Model, what: str) -> dict[str, str]:
 
 
 class EagerCheck:
-    """``graphs`` beside ``task``, whose model is the user's own form of the draft's. Only training has a ``plan``."""
+    """``graphs`` beside a call of the user's own form of the draft's model. Only training has a ``plan``."""
 
     def __init__(
         self,
-        draft: Draft,
+        draft: ArtifactDraft,
         graphs: Mapping[str, Graph],
         signature: Signature,
-        task: Task,
-        plan: Plan | None = None,
+        model_call: ModelCall,
+        plan: UpdatePlan | None = None,
         wanted: Collection[str] = (),
         differentiable: Collection[str] = (),
     ) -> None:
@@ -57,10 +57,10 @@ class EagerCheck:
             trained, accumulate = tuple(plan.trained), plan.settings.accumulate
             subject = replace(subject, trained=trained, groups=len(plan.groups), accumulate=accumulate)
         draws = any(node.op == "trainexport.random_key" for graph in graphs.values() for node in graph.nodes)
-        keys = matching_keys(draft.model, task.model, "reference")
+        keys = matching_keys(draft.model, model_call.model, "reference")
         self._initial = {own: draft.initial[key] for key, own in keys.items() if key in changing}
         self._graphs = GraphSide(subject, frozen)
-        self._eager = EagerSide(task, keys, frozen, draws, plan, wanted, differentiable)
+        self._eager = EagerSide(model_call, keys, frozen, draws, plan, wanted, differentiable)
         self.comparison = Comparison(subject, self._graphs, self._eager)
 
     @contextlib.contextmanager
@@ -77,11 +77,11 @@ class EagerCheck:
             witness = functools.partial(witnesses.beside_eager, self._graphs, self._eager)
             found = locate.explain(self.comparison, mismatch, witness)
             raise BuildError(f"{opening}: {found} {self._cause(mismatch, changed, from_program)}") from None
-        self._eager.task.model.load(self._initial)  # the last trial may have left NaN in its buffers
+        self._eager.model_call.model.load(self._initial)  # the last trial may have left NaN in its buffers
 
     def require_plain_switch(self, state: State, rows: Rows) -> None:
         """The graph holds what ``eval()`` made of the build's weights. Refuse if it makes something else of others."""
-        subject, model = self.comparison.subject, self._eager.task.model
+        subject, model = self.comparison.subject, self._eager.model_call.model
         call = Call("evaluate", state, batches.resampled(subject, rows, example_dims(subject.signature)).values)
         as_traced = self._eager.run(call)
         with model.restoring():

@@ -4,16 +4,16 @@ from collections.abc import Collection
 
 from msgspec.structs import replace
 
-from trainexport.artifact import edit, sizes
-from trainexport.artifact.graph import Graph
 from trainexport.artifact.signature import Fields, Fixed, Items, Leaf, Signature, Tree, leaves
-from trainexport.builder.capture import failures
-from trainexport.builder.capture.encode import ASSERT
-from trainexport.builder.capture.guards import add_guards
-from trainexport.builder.capture.naming import name_values
-from trainexport.builder.capture.trace import Traced
-from trainexport.builder.rewrites import optimise
+from trainexport.capture import failures
+from trainexport.capture.trace import Traced
 from trainexport.errors import BuildError
+from trainexport.ir import edit, sizes
+from trainexport.ir.graph import Graph
+from trainexport.ops import ASSERT
+from trainexport.passes.guards.insertion import add_guards
+from trainexport.passes.naming import name_values
+from trainexport.passes.pipeline import optimise
 
 _TARGET_NAMES = {"y", "label", "labels", "target", "targets", "start_positions", "end_positions", "next_sentence_label"}
 

@@ -11,9 +11,9 @@ import torch
 from torch import nn
 from torch.export import ExportedProgram
 
-from trainexport.builder.capture import programs, shapes
-from trainexport.builder.capture.batch import Batch
-from trainexport.builder.capture.model import Model
+from trainexport.capture import programs, shapes
+from trainexport.capture.batch import Batch
+from trainexport.capture.model import Model
 from trainexport.errors import BuildError
 
 

@@ -6,24 +6,25 @@ from typing import Any
 
 import msgspec
 
-from trainexport.artifact import edit, partition
-from trainexport.artifact.graph import Graph
 from trainexport.artifact.manifest import Verification
 from trainexport.artifact.signature import Signature, example_dims
 from trainexport.builder import advice, entries, shared_memory
-from trainexport.builder.capture import failures, program_signs, programs, shapes
-from trainexport.builder.capture.model import Model
-from trainexport.builder.capture.probe import Probe, probe
-from trainexport.builder.capture.task import Task
-from trainexport.builder.capture.trace import Traced, trace
-from trainexport.builder.draft import Draft
+from trainexport.builder.draft import ArtifactDraft
 from trainexport.builder.eager_check import EagerCheck
-from trainexport.builder.memory_budget import within_budget
-from trainexport.builder.recipe.plan import Plan
-from trainexport.builder.recipe.update import initial_state, update_graph
-from trainexport.builder.recompute import cheapest_to_recompute
 from trainexport.builder.sources import Source
+from trainexport.capture import failures, program_signs, programs, shapes
+from trainexport.capture.model import Model
+from trainexport.capture.model_call import ModelCall
+from trainexport.capture.probe import Probe, probe
+from trainexport.capture.trace import Traced, trace
 from trainexport.errors import BuildError, first_line, some
+from trainexport.ir import edit
+from trainexport.ir.graph import Graph
+from trainexport.passes import partition
+from trainexport.passes.memory_budget import within_budget
+from trainexport.passes.recompute import cheapest_to_recompute
+from trainexport.recipe.plan import UpdatePlan
+from trainexport.recipe.update import initial_state, update_graph
 from trainexport.verify import batches, trials
 from trainexport.verify.sides import State
 from trainexport.verify.small_sizes import SmallSizes
@@ -31,11 +32,11 @@ from trainexport.verify.tensors import as_arrays
 
 
 @dataclass(frozen=True)
-class Job:
+class BuildRequest:
     """What is being built. ``flexible`` axes may turn static if the model cannot be traced with them."""
 
     source: Source
-    task: Task
+    model_call: ModelCall
     axes: shapes.Axes
     flexible: bool
     reference: Model | None
@@ -43,16 +44,16 @@ class Job:
     memory_budget: float | None = None  # bytes
 
     @property
-    def checked_task(self) -> Task:
+    def checked_call(self) -> ModelCall:
         """What eager runs: the reference if there is one, and otherwise the source itself."""
-        return replace(self.task, model=self.reference or self.task.model)
+        return replace(self.model_call, model=self.reference or self.model_call.model)
 
     def unverifiable(self, signature: Signature) -> dict[str, str]:
         """The dimensions at whose size 1 a bare program may be as wrong as its graph."""
         if (
             self.source.program is None
             or self.reference
-            or not program_signs.branches_on_batch_size(self.task.model.module)
+            or not program_signs.branches_on_batch_size(self.model_call.model.module)
         ):
             return {}
         note = (
@@ -63,30 +64,37 @@ class Job:
         }
 
 
-def traced_with_fallback(job: Job, draft: Draft, *wanted: Any) -> tuple[Traced, str]:
+def traced_with_fallback(request: BuildRequest, draft: ArtifactDraft, *wanted: Any) -> tuple[Traced, str]:
     """The trace, and if its shapes are static, why."""
     try:
-        traced = trace(job.task, job.axes, draft.constants, *wanted)
-        if job.flexible and not traced.signature.dims and len(job.axes) > 1:  # one input may only look like a batch
-            traced = trace(job.task, shapes.batch_axes(job.task.batch.tensors, tied=False), draft.constants, *wanted)
+        traced = trace(request.model_call, request.axes, draft.constants, *wanted)
+        if (
+            request.flexible and not traced.signature.dims and len(request.axes) > 1
+        ):  # one input may only look like a batch
+            traced = trace(
+                request.model_call,
+                shapes.batch_axes(request.model_call.batch.tensors, tied=False),
+                draft.constants,
+                *wanted,
+            )
     except BuildError as error:
-        if not (job.flexible and job.axes):
+        if not (request.flexible and request.axes):
             raise
-        traced = trace(job.task, {}, draft.constants, *wanted)
+        traced = trace(request.model_call, {}, draft.constants, *wanted)
         why = failures.without_paths(first_line(error.__cause__ or error))
         return traced, f"The model could only be traced at the example's batch size ({why})."
-    if traced.signature.dims or not any(tensor.dim() for tensor in job.task.batch.tensors.values()):
+    if traced.signature.dims or not any(tensor.dim() for tensor in request.model_call.batch.tensors.values()):
         return traced, ""
-    if job.source.program is not None:
+    if request.source.program is not None:
         return traced, programs.STATIC_NOTE
     pinned = (
         "The model pins its batch size to the example's, as a Python loop over the rows, a fixed reshape or len(x) "
         "does. x.shape[0] does not."
     )
-    return traced, pinned if job.flexible else ""
+    return traced, pinned if request.flexible else ""
 
 
-def _require_own_memory(draft: Draft, traced: Traced) -> None:
+def _require_own_memory(draft: ArtifactDraft, traced: Traced) -> None:
     """Plain attributes that the graph neither reads nor writes may share what they like."""
     changing = {*traced.written, *(port.key for port in traced.graph.outputs if port.role == "gradient")}
     used = changing | {port.key for port in traced.graph.inputs if port.role == "state"}
@@ -100,15 +108,17 @@ def _require_own_memory(draft: Draft, traced: Traced) -> None:
     shared_memory.require_apart(tensors, {repr(key) for key in changing})
 
 
-def _capture(job: Job, plan: Plan, draft: Draft, differentiable: Collection[str]) -> tuple[Traced, Plan, Probe]:
-    seen = probe(job.checked_task, differentiable)
+def _capture(
+    request: BuildRequest, plan: UpdatePlan, draft: ArtifactDraft, differentiable: Collection[str]
+) -> tuple[Traced, UpdatePlan, Probe]:
+    seen = probe(request.checked_call, differentiable)
     tangents = [key for key, tensor in seen.outputs.items() if tensor.requires_grad] if plan.is_stage else []
     if plan.is_stage and not tangents:
         raise BuildError("None of the stage's outputs needs a gradient, so there is no backward pass to build.")
-    traced, static = traced_with_fallback(job, draft, plan.trained, differentiable, tangents)
+    traced, static = traced_with_fallback(request, draft, plan.trained, differentiable, tangents)
     _require_own_memory(draft, traced)
     reached = {port.key for port in traced.graph.outputs if port.role == "gradient"}
-    draft.untrained = advice.untrained(job.task.model, plan, traced.graph, seen.listed)
+    draft.untrained = advice.untrained(request.model_call.model, plan, traced.graph, seen.listed)
     if not reached:
         reasons = some((f"{key}: {why}" for key, why in draft.untrained.items()), 3)
         raise BuildError(f"There is nothing to train: no parameter gets a gradient from the loss ({reasons}).")
@@ -130,15 +140,19 @@ def _stage_graphs(joint: Graph, writing: dict[str, Graph], recompute: bool) -> t
 
 
 def add_training(
-    job: Job, plan: Plan, draft: Draft, differentiable: Collection[str] = (), recompute: bool = False
-) -> tuple[Plan, Verification, State]:
+    request: BuildRequest,
+    plan: UpdatePlan,
+    draft: ArtifactDraft,
+    differentiable: Collection[str] = (),
+    recompute: bool = False,
+) -> tuple[UpdatePlan, Verification, State]:
     """Returns the plan for the parameters that get a gradient, what was checked, and a state in mid-training."""
     wanted = plan.trained
-    traced, plan, seen = _capture(job, plan, draft, differentiable)
-    roles = ("loss", "gradient", "pending", *["output"] * (job.keep_outputs or plan.is_stage))
+    traced, plan, seen = _capture(request, plan, draft, differentiable)
+    roles = ("loss", "gradient", "pending", *["output"] * (request.keep_outputs or plan.is_stage))
     joint, signature = entries.finished(traced, roles)
-    if job.memory_budget:
-        joint = within_budget(joint, example_dims(signature), job.memory_budget)
+    if request.memory_budget:
+        joint = within_budget(joint, example_dims(signature), request.memory_budget)
     draft.initial |= initial_state(plan, draft.initial)
     pending = [port.key for port in joint.outputs if port.role == "pending"]
     kinds = ["after_forward", "after_backward"] if plan.is_stage else ["update"]
@@ -152,12 +166,12 @@ def add_training(
         draft.graphs = {"step": edit.compose(joint, writing["update"]), "gradients": joint, **writing}
 
     graphs = draft.graphs | {"gradients": joint}
-    check = EagerCheck(draft, graphs, signature, job.checked_task, plan, wanted, differentiable)
+    check = EagerCheck(draft, graphs, signature, request.checked_call, plan, wanted, differentiable)
     comparison, rows = check.comparison, as_arrays(traced.example)
-    against: Any = "program" if job.source.program is not None and job.reference is None else "model"
-    with check.refusing(f"The graph does not train as the {against} does", seen.changed, job.reference is not None):
+    against: Any = "program" if request.source.program is not None and request.reference is None else "model"
+    with check.refusing(f"The graph does not train as the {against} does", seen.changed, request.reference is not None):
         example = batches.resampled(comparison.subject, rows, example_dims(signature))
         state = trials.check_training(comparison, [example], fewest_rows=False)
         small = SmallSizes(comparison, "gradients", state, rows)
-        draft.signatures["train"] = small.settled_signature(traced.floors, job.unverifiable(signature))
+        draft.signatures["train"] = small.settled_signature(traced.floors, request.unverifiable(signature))
     return plan, Verification(against, comparison.steps, tuple(comparison.sizes), "", comparison.needed_float64), state

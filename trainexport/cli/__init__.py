@@ -7,9 +7,9 @@ from typing import Annotated, Any
 import typer
 
 import trainexport
+from trainexport._torch.versions import explaining_missing_names
 from trainexport.cli import add_onnx, build, compile, inspect, train, verify, weights
 from trainexport.cli.terminal import say
-from trainexport.torch_versions import explaining_missing_names
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 for _command in (build.build, train.train, inspect.inspect, verify.verify, compile.compile, weights.weights):

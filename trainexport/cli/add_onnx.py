@@ -5,7 +5,7 @@ from trainexport.cli.terminal import ArtifactPath, say
 
 def add_onnx(artifact: ArtifactPath) -> None:
     """Add the ONNX graphs to an artifact. This does not need the model."""
-    from trainexport.builder import onnx
+    from trainexport.backends.onnx import exporter
 
-    onnx.add_onnx(artifact)
+    exporter.add_onnx(artifact)
     say(f"Added ONNX graphs to {artifact}. Train with --backend onnx.")

@@ -21,7 +21,7 @@ _RECIPE = "Recipe"
 
 def _from_function(file: Path, name: str) -> dict[str, Any]:
     """``build``'s arguments, from the user's own function. A tuple is (source, args), and then the optimizer."""
-    from trainexport.builder.capture.failures import source_line
+    from trainexport.capture.failures import source_line
 
     spec = importlib.util.spec_from_file_location(file.stem, file) if file.is_file() else None
     if spec is None or spec.loader is None:

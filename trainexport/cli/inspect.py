@@ -52,7 +52,8 @@ def inspect(
     everything: Annotated[bool, Option("--all", help="Do not shorten long tables.")] = False,
 ) -> None:
     """Show what an artifact takes, trains and costs, and what it was checked against."""
-    from trainexport.inspection import code, report, summary, tables, views
+    from trainexport.inspection import report, summary, tables, views
+    from trainexport.ir import printing
 
     opened, dims = Artifact(artifact), pairs(dim, "--dim")
     if log and not html:
@@ -60,7 +61,7 @@ def inspect(
     if not all(size.isdecimal() for size in dims.values()):
         raise InputError(f"Expected --dim to give whole numbers, and found {dims}.")
     if graph:
-        print(code.listing(graph, views.view(opened, graph)), end="")
+        print(printing.listing(graph, views.view(opened, graph)), end="")
     if graph and not html:
         return
     found = summary.summarize(opened, checkpoint, batch_size, {name: int(size) for name, size in dims.items()})

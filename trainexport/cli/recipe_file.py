@@ -8,9 +8,9 @@ from typing import Annotated, Any, Literal
 import msgspec
 from msgspec import Meta
 
-from trainexport.artifact.graph import Record
 from trainexport.data.text import as_text
 from trainexport.errors import BuildError, first_line, suggest
+from trainexport.ir.graph import Record
 
 Positive = Annotated[float, Meta(gt=0)]
 Count = Annotated[int, Meta(ge=1)]

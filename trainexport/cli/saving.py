@@ -8,9 +8,9 @@ from pathlib import Path
 import numpy as np
 
 from trainexport.artifact import checkpoint
+from trainexport.backends.protocol import Array
 from trainexport.cli.terminal import say
 from trainexport.errors import InputError, some
-from trainexport.runtime.backend import Array
 from trainexport.runtime.trainer import Trainer
 
 ADVICE = "Look for NaN in the data, lower the learning rate, or build with --skip-nonfinite."

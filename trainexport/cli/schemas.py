@@ -10,10 +10,10 @@ from pathlib import Path
 import msgspec
 
 from trainexport.artifact.checkpoint import Header
-from trainexport.artifact.graph import Graph
 from trainexport.artifact.manifest import Manifest
 from trainexport.cli.recipe_file import RecipeFile
 from trainexport.inspection.summary import Summary
+from trainexport.ir.graph import Graph
 
 DOCUMENTS: dict[str, type] = {
     "manifest": Manifest,

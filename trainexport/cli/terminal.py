@@ -8,7 +8,7 @@ from typing import Annotated
 import typer
 
 from trainexport.errors import InputError
-from trainexport.inspection.code import plain
+from trainexport.ir.printing import plain
 
 ArtifactPath = Annotated[Path, typer.Argument(help="The artifact: a folder, or a zip of one.", show_default=False)]
 Device = Annotated[str, typer.Option(help="cpu, cuda or cuda:N.")]

@@ -22,7 +22,7 @@ from trainexport.cli.terminal import (
     say,
 )
 from trainexport.errors import ArtifactError, InputError
-from trainexport.inspection.code import plain
+from trainexport.ir.printing import plain
 
 if TYPE_CHECKING:
     from trainexport.data.dataset import Dataset
@@ -37,7 +37,7 @@ def _check_files(artifact: Artifact, has_torch: bool) -> None:
     for entry in artifact.manifest.entry_points:
         artifact.graph(entry)
         if has_torch:
-            from trainexport.runtime.fx import checked_graph
+            from trainexport.backends.fx.runner import checked_graph
 
             checked_graph(artifact, entry)
 
@@ -68,7 +68,7 @@ def _disagreement(artifact: Artifact, backend: str, device: str, examples: list[
 
 
 def _verdicts(artifact: Artifact, batches: list[Any], device: str, native: bool) -> Iterator[tuple[str, bool, str]]:
-    from trainexport.inspection import availability
+    from trainexport.backends import availability
     from trainexport.runtime.trainer import load
 
     reasons = availability.why_not(artifact.manifest, device)
@@ -107,15 +107,15 @@ def verify(
 
     Exits with 0 if all is well, 1 for a damaged artifact or unusable data, 2 for a usage error, 3 for a disagreement.
     """
+    from trainexport.backends import availability
     from trainexport.data.dataset import open_dataset
     from trainexport.data.table import CsvOptions
-    from trainexport.inspection import availability
 
     opened = Artifact(artifact)
     has_torch = not availability.why_not(opened.manifest)["fx"]
     _check_files(opened, has_torch)
     if has_torch:
-        from trainexport.runtime.fx import find_device
+        from trainexport.backends.fx.runner import find_device
 
         find_device(device)
     print(f"files: all {len(opened.manifest.files)} match their checksums, and the graphs are valid")

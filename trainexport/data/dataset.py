@@ -9,7 +9,6 @@ from typing import Any
 
 import numpy as np
 
-from trainexport.artifact.graph import shape_text
 from trainexport.artifact.signature import Signature, TensorType, fill
 from trainexport.artifact.tensors import numpy_dtype
 from trainexport.data import formats, matching, names
@@ -18,6 +17,7 @@ from trainexport.data.columns import Table
 from trainexport.data.table import CsvOptions, CsvTable
 from trainexport.data.values import Spool, require_convertible
 from trainexport.errors import InputError, first_line, some
+from trainexport.ir.graph import shape_text
 
 Columns = dict[str, list[str]]  # by input
 _LISTED = 24  # columns; of more, a message gives the first and the last

@@ -4,12 +4,12 @@ import math
 from collections import Counter
 from collections.abc import Mapping, Sequence
 
-from trainexport.artifact.graph import shape_text
 from trainexport.artifact.signature import Signature
 from trainexport.data import names as naming
 from trainexport.data.columns import Column
 from trainexport.data.names import simple
 from trainexport.errors import InputError, some
+from trainexport.ir.graph import shape_text
 
 Found = dict[str, list[int]]  # positions, by input
 

@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Mapping, Sequence
 from html import escape
 
-from trainexport.inspection.code import plain
+from trainexport.ir.printing import plain
 
 Points = Sequence[tuple[float, float]]
 _WIDTH, _HEIGHT, _LEFT, _BOTTOM, _MARGIN = 760, 240, 70, 40, 14

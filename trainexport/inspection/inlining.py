@@ -8,9 +8,9 @@ import torch
 from torch import fx
 from torch.fx.experimental.proxy_tensor import make_fx
 
-from trainexport.artifact.graph import Argument, Node, Ref, Size, Special, Value
-from trainexport.inspection import fakes
-from trainexport.lowering import operators
+from trainexport._torch import fakes
+from trainexport.execution import operators
+from trainexport.ir.graph import Argument, Node, Ref, Size, Special, Value
 
 aten = torch.ops.aten
 _TRACED_SIZE = 1009  # stands in for a dynamic size, and equals no static one that a definition compares it with

@@ -9,15 +9,15 @@ from typing import Any
 import torch
 from torch import fx
 
-from trainexport.artifact import sizes
-from trainexport.artifact.graph import Argument, Graph, Node, Ref, Size, Special, Value, bare_dims
 from trainexport.artifact.reader import Artifact, StrPath
+from trainexport.backends.fx.runner import checked_graph
+from trainexport.execution import operators
 from trainexport.inspection.inlining import inline
 from trainexport.inspection.views import main_views, view
-from trainexport.lowering import operators
-from trainexport.lowering.definitions import DEFINITIONS
-from trainexport.lowering.dense_operands import dense_operands
-from trainexport.runtime.fx import checked_graph
+from trainexport.ir import sizes
+from trainexport.ir.graph import Argument, Graph, Node, Ref, Size, Special, Value, bare_dims
+from trainexport.ops.definitions import DEFINITIONS
+from trainexport.passes.dense_operands import dense_operands
 
 _OPERATORS: dict[type, Any] = {
     ast.Add: operator.add, ast.Sub: operator.sub, ast.Mult: operator.mul, ast.Div: operator.truediv,

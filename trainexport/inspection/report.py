@@ -9,9 +9,9 @@ from pathlib import Path
 from trainexport.artifact import atomic
 from trainexport.errors import InputError
 from trainexport.inspection import charts
-from trainexport.inspection.code import plain
 from trainexport.inspection.summary import Summary
 from trainexport.inspection.tables import Table, scaled, tables
+from trainexport.ir.printing import plain
 
 _CURVE_POINTS, _BARS, _OPEN_ROWS = 1000, 15, 30
 _STYLE = """

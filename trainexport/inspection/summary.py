@@ -9,8 +9,8 @@ from typing import Any
 import msgspec
 import numpy as np
 
+from trainexport.analysis import costs, memory
 from trainexport.artifact import checkpoint as checkpoints
-from trainexport.artifact.graph import Graph, Node
 from trainexport.artifact.manifest import (
     ACCUMULATED,
     COUNTER,
@@ -23,8 +23,10 @@ from trainexport.artifact.manifest import (
 )
 from trainexport.artifact.reader import Artifact, StrPath
 from trainexport.artifact.signature import Dim, TensorType
+from trainexport.backends import availability
 from trainexport.errors import InputError, first_line
-from trainexport.inspection import availability, costs, memory, views
+from trainexport.inspection import views
+from trainexport.ir.graph import Graph, Node
 
 _TIMELINE_POINTS = 400
 

@@ -3,10 +3,10 @@
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 
-from trainexport.artifact.graph import shape_text
 from trainexport.artifact.signature import TensorType
-from trainexport.inspection.code import plain
 from trainexport.inspection.summary import Cost, Summary, Weight
+from trainexport.ir.graph import shape_text
+from trainexport.ir.printing import plain
 
 
 @dataclass

@@ -1,9 +1,10 @@
 """The graphs that people ask for by name, whether or not an artifact stores them as such."""
 
-from trainexport.artifact import edit, partition
-from trainexport.artifact.graph import Graph
 from trainexport.artifact.reader import Artifact
 from trainexport.errors import InputError, suggest
+from trainexport.ir import edit
+from trainexport.ir.graph import Graph
+from trainexport.passes import partition
 
 
 def main_views(artifact: Artifact) -> tuple[str, ...]:

@@ -4,13 +4,13 @@ import functools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from trainexport._torch.versions import explaining_missing_names
 from trainexport.artifact.manifest import SEED, SIGNATURE_OF
 from trainexport.artifact.reader import Artifact
+from trainexport.backends.protocol import Array, Backend, Run
 from trainexport.errors import ArtifactError, Fault, InputError, first_line
-from trainexport.runtime.backend import Array, Backend, Run
 from trainexport.runtime.inputs import InputChecker
 from trainexport.runtime.result import Layout
-from trainexport.torch_versions import explaining_missing_names
 
 
 class Entry:

@@ -6,9 +6,9 @@ from typing import Any
 
 import torch
 
+from trainexport._torch.running import epoch_of
 from trainexport.artifact.manifest import ACCUMULATED, UPDATES, Group, Manifest, accumulator_state, group_state
 from trainexport.errors import InputError, some
-from trainexport.lowering.torch_internals import epoch_of
 
 
 def _listed(value: Any) -> list[Any]:

@@ -1,27 +1,17 @@
 """Checking a call against a signature: structure, dtypes, shapes and the ranges of dynamic dimensions."""
 
-import dataclasses
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
-from trainexport.artifact import sizes
-from trainexport.artifact.graph import shape_text
-from trainexport.artifact.signature import Fields, Fixed, Items, Leaf, Signature, Tree
+from trainexport.artifact.signature import Fields, Fixed, Items, Leaf, Signature, Tree, fields_of
+from trainexport.backends.protocol import Array
 from trainexport.errors import InputError, some, suggest
-from trainexport.runtime.backend import Array
+from trainexport.ir import sizes
+from trainexport.ir.graph import shape_text
 
 _REMEMBERED_SHAPES = 1024
-
-
-def fields_of(value: Any) -> Mapping[Any, Any] | None:
-    """A mapping's items or a dataclass's fields; None for anything else."""
-    if isinstance(value, Mapping):
-        return value
-    if dataclasses.is_dataclass(value) and not isinstance(value, type):
-        return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
-    return None
 
 
 def _kind(value: Any) -> str:

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping
 from typing import TypeVar
 
-from trainexport.runtime.backend import Array, Backend
+from trainexport.backends.protocol import Array, Backend
 
 T = TypeVar("T")
 _ATTEMPTS = 20  # an error that the action itself raises would come back for ever

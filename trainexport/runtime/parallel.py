@@ -8,13 +8,13 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from trainexport.artifact.graph import Input
+from trainexport._torch import running
 from trainexport.artifact.manifest import SEED
 from trainexport.artifact.reader import Artifact, StrPath
+from trainexport.backends.fx.runner import find_device
 from trainexport.errors import ArtifactError, Error, InputError, first_line
-from trainexport.lowering import torch_internals
+from trainexport.ir.graph import Input
 from trainexport.runtime import interrupts
-from trainexport.runtime.fx import find_device
 from trainexport.runtime.result import Layout, Result
 from trainexport.runtime.session import seed_bits
 from trainexport.runtime.trainer import Trainer
@@ -132,7 +132,7 @@ class ParallelTrainer(Trainer):
                 "This rank's state is whole: save a checkpoint, and start the job again from it."
             )
         self._unfinished = self._group.size() > 1
-        with talking(), torch_internals.kernels_only():
+        with talking(), running.kernels_only():
             gradients = None if results is None else self._step.layout.by_role(results, "gradient")
             statuses = self._buckets.average(gradients, status, self._group)
             if self._pending and _ACTIVE in statuses and _FAILED not in statuses:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from trainexport.artifact.signature import Tree, fill
-from trainexport.runtime.backend import Array
+from trainexport.backends.protocol import Array
 
 
 @dataclass(frozen=True)

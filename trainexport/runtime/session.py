@@ -11,9 +11,9 @@ from typing import Any, NoReturn
 from trainexport.artifact import checkpoint
 from trainexport.artifact.manifest import SEED, UPDATES, group_state
 from trainexport.artifact.reader import Artifact, StrPath
+from trainexport.backends.protocol import Array, open_backend
 from trainexport.errors import InputError, some, suggest
 from trainexport.runtime import interrupts
-from trainexport.runtime.backend import Array, open_backend
 from trainexport.runtime.entry import Entry
 
 

@@ -4,14 +4,13 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from trainexport.artifact import sizes
-from trainexport.artifact.graph import Value, bare_dims
 from trainexport.artifact.manifest import ACCUMULATED
 from trainexport.artifact.reader import Artifact, StrPath
-from trainexport.artifact.signature import Fields, Fixed, Items, Leaf, Tree, leaves
+from trainexport.artifact.signature import Fields, Fixed, Items, Leaf, Tree, fields_of, leaves
+from trainexport.backends.protocol import Array
 from trainexport.errors import ArtifactError, InputError, some
-from trainexport.runtime.backend import Array
-from trainexport.runtime.inputs import fields_of
+from trainexport.ir import sizes
+from trainexport.ir.graph import Value, bare_dims
 from trainexport.runtime.result import Result
 from trainexport.runtime.session import Session
 

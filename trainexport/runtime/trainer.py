@@ -5,9 +5,9 @@ from typing import Any
 
 from trainexport.artifact.manifest import COUNTER, SEED
 from trainexport.artifact.reader import Artifact, StrPath
+from trainexport.backends.protocol import Array
 from trainexport.errors import ArtifactError
 from trainexport.runtime import interrupts
-from trainexport.runtime.backend import Array
 from trainexport.runtime.entry import Entry
 from trainexport.runtime.result import Result
 from trainexport.runtime.session import Session, seed_bits

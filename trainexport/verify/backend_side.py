@@ -4,10 +4,10 @@ import functools
 
 import numpy as np
 
-from trainexport.artifact import sizes
 from trainexport.artifact.reader import Artifact
+from trainexport.backends.protocol import Array, Run, open_backend
 from trainexport.errors import Fault, first_line
-from trainexport.runtime.backend import Array, Run, open_backend
+from trainexport.ir import sizes
 from trainexport.verify.sides import Call, Dims, Refused, Values
 
 

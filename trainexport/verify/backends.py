@@ -34,7 +34,7 @@ def _reference(artifact: Artifact, subject: Subject) -> Side:
     """Without torch, another device can still be compared with ONNX Runtime on the CPU."""
     if importlib.util.find_spec("torch") is None:
         return BackendSide(artifact, "onnx", "cpu")
-    from trainexport.runtime.fx import checked_graph
+    from trainexport.backends.fx.runner import checked_graph
     from trainexport.verify.graph_side import GraphSide
 
     for entry in subject.graphs:

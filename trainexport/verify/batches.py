@@ -6,10 +6,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from trainexport.artifact import sizes
-from trainexport.artifact.graph import Graph
 from trainexport.artifact.signature import Signature, example_dims
 from trainexport.artifact.tensors import numpy_dtype
+from trainexport.ir import sizes
+from trainexport.ir.graph import Graph
 from trainexport.verify.sides import Dims, Subject, Values
 
 Rows = dict[str, np.ndarray]  # by input

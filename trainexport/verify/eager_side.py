@@ -9,12 +9,12 @@ import torch
 from torch import Tensor
 
 from trainexport.artifact.manifest import COUNTER, SEED
-from trainexport.builder.capture.batch import Tensors, describe
-from trainexport.builder.capture.randomness import ExplicitRandomness
-from trainexport.builder.capture.task import Task
-from trainexport.builder.custom_ops import ops
-from trainexport.builder.recipe.plan import Plan
+from trainexport.capture.batch import Tensors, describe
+from trainexport.capture.model_call import ModelCall
+from trainexport.capture.randomness import ExplicitRandomness
 from trainexport.errors import first_line
+from trainexport.execution.custom_ops import ops
+from trainexport.recipe.plan import UpdatePlan
 from trainexport.verify.eager_update import eager_update
 from trainexport.verify.precision import InFloat64, widen
 from trainexport.verify.sides import Call, Dims, Port, Refused, Values
@@ -23,17 +23,17 @@ from trainexport.verify.tensors import as_arrays, as_tensor
 
 @dataclass(frozen=True)
 class EagerSide:
-    """The task's model must be borrowed.
+    """The model_call's model must be borrowed.
 
     ``keys`` maps the artifact's state to the model's tensors, and ``frozen`` has the state that no call is given.
     ``wanted`` are the parameters whose gradients count, and ``differentiable`` the inputs whose gradients do.
     """
 
-    task: Task
+    model_call: ModelCall
     keys: Mapping[str, str]
     frozen: Mapping[str, Tensor]
     draws: bool
-    plan: Plan | None = None
+    plan: UpdatePlan | None = None
     wanted: Collection[str] = ()
     differentiable: Collection[str] = ()
     after_loading: Callable[[], object] | None = None
@@ -66,7 +66,7 @@ class EagerSide:
 
     def _observe(self, state: Tensors, given: Mapping[Port, Tensor], trains: bool) -> dict[Port, Tensor]:
         """The loss and the outputs and, if it ``trains``, the gradients and the state that the model has changed."""
-        model = self.task.model
+        model = self.model_call.model
         keys = {key: own for key, own in self.keys.items() if key in state}
         model.load({own: state[key] for key, own in keys.items()})
         if self.after_loading:
@@ -80,7 +80,7 @@ class EagerSide:
         with torch.enable_grad(), contextlib.ExitStack() as modes:
             if self.draws:
                 modes.enter_context(ExplicitRandomness(ops.random_key(state[SEED], state[COUNTER])))
-            loss, output = self.task.run({key: tensor.clone() for key, tensor in leaves.items()})
+            loss, output = self.model_call.run({key: tensor.clone() for key, tensor in leaves.items()})
             describe(output, "output", outputs, strict=False)
             roots = [
                 (t, given["tangent", k]) for k, t in outputs.items() if ("tangent", k) in given and t.requires_grad

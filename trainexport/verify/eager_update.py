@@ -11,9 +11,9 @@ import torch
 from torch import Tensor, nn, optim
 
 from trainexport.artifact.manifest import ACCUMULATED, COUNTER, UPDATES, accumulator_state, group_state, slot_state
-from trainexport.builder.capture.batch import Tensors
-from trainexport.builder.recipe.optimizers import momentum_of
-from trainexport.builder.recipe.plan import Plan
+from trainexport.capture.batch import Tensors
+from trainexport.recipe.optimizers import momentum_of
+from trainexport.recipe.plan import UpdatePlan
 from trainexport.verify.sides import Port
 
 
@@ -28,7 +28,7 @@ class _Loop:
     Before the first update they keep their own tensors, so that the artifact's starting state is checked too.
     """
 
-    def __init__(self, plan: Plan, state: Tensors) -> None:
+    def __init__(self, plan: UpdatePlan, state: Tensors) -> None:
         self._plan = plan
         self._parameters = {key: nn.Parameter(state[key].clone()) for key in plan.trained}
         self._copy_objects()
@@ -112,7 +112,7 @@ def _copied(value: Any, parameter: Tensor, own: Tensor) -> Any:
     return value.detach().to("cpu", own.dtype if value.dtype == parameter.dtype else value.dtype, copy=True)
 
 
-def eager_update(plan: Plan, entry: str, state: Tensors, given: Mapping[Port, Tensor]) -> dict[Port, Tensor]:
+def eager_update(plan: UpdatePlan, entry: str, state: Tensors, given: Mapping[Port, Tensor]) -> dict[Port, Tensor]:
     """What the entry point "update" or "flush" must give. A stage's "update" only adds to its sums."""
     written = {key: tensor for (role, key), tensor in given.items() if role == "pending"}
     gradients = {key: given["gradient", key] for key in plan.trained if entry == "update"}

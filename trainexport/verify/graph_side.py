@@ -6,11 +6,12 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 import torch
 from torch import Tensor
 
-from trainexport.artifact.graph import Graph, Node
+from trainexport._torch.running import kernels_only
+from trainexport.backends.fx import pipeline
 from trainexport.errors import Fault, first_line
-from trainexport.lowering import interpreter, pipeline
-from trainexport.lowering.dense_operands import dense_operands
-from trainexport.lowering.torch_internals import kernels_only
+from trainexport.execution import interpreter
+from trainexport.ir.graph import Graph, Node
+from trainexport.passes.dense_operands import dense_operands
 from trainexport.verify.precision import InFloat64, widen
 from trainexport.verify.sides import Call, Dims, Port, Refused, Subject, Values
 from trainexport.verify.tensors import as_arrays, as_tensor

@@ -2,9 +2,9 @@
 
 from collections.abc import Callable, Mapping, Sequence
 
-from trainexport.artifact import edit
-from trainexport.artifact.graph import Graph, Node
-from trainexport.inspection import costs
+from trainexport.analysis import costs
+from trainexport.ir import edit
+from trainexport.ir.graph import Graph, Node
 from trainexport.verify.comparison import Comparison, Mismatch
 from trainexport.verify.sides import Call
 

@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-from trainexport.builder import torch_internals
+from trainexport._torch import tracing
 
 _WIDER = {
     torch.float16: torch.float64, torch.bfloat16: torch.float64, torch.float32: torch.float64,
@@ -20,7 +20,7 @@ def widen(value: Any) -> Any:
     return value.to(_WIDER[value.dtype]) if isinstance(value, torch.Tensor) and value.dtype in _WIDER else value
 
 
-class InFloat64(torch_internals.TorchDispatchMode):
+class InFloat64(tracing.TorchDispatchMode):
     """Widens every operand and every dtype that is asked for, so that ``.float()`` and autocast round nothing."""
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -28,6 +28,6 @@ class InFloat64(torch_internals.TorchDispatchMode):
         if func.is_view or any(word in str(func) for word in _AS_THEY_ARE):
             return func(*args, **kwargs)
         written = 1 if func._schema.is_mutable else 0
-        rest, kwargs = torch_internals.pytree.tree_map(widen, (args[written:], kwargs))
+        rest, kwargs = tracing.pytree.tree_map(widen, (args[written:], kwargs))
         found = func(*args[:written], *rest, **kwargs)
-        return found if written else torch_internals.pytree.tree_map(widen, found)
+        return found if written else tracing.pytree.tree_map(widen, found)

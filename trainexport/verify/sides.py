@@ -6,8 +6,8 @@ from typing import Protocol
 
 import numpy as np
 
-from trainexport.artifact.graph import Graph
 from trainexport.artifact.signature import Signature
+from trainexport.ir.graph import Graph
 
 Port = tuple[str, str]  # a role and a key, as a graph's inputs and outputs have
 Values = dict[Port, np.ndarray]

@@ -10,8 +10,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from trainexport.artifact.graph import Graph
-from trainexport.builder import torch_internals
+from trainexport._torch import tracing
+from trainexport.ir.graph import Graph
 from trainexport.verify.differences import gap, norm
 from trainexport.verify.eager_side import EagerSide
 from trainexport.verify.graph_side import GraphSide
@@ -36,7 +36,7 @@ def _fingerprint(tensor: Tensor) -> np.ndarray | None:
     return np.array([float(each) for each in (values.abs().sum(), values.sum(), values.square().sum().sqrt())])
 
 
-class _Recorder(torch_internals.TorchDispatchMode):
+class _Recorder(tracing.TorchDispatchMode):
     """Keeps the fingerprint of every tensor that eager makes, by its number of elements."""
 
     def __init__(self) -> None:
@@ -45,7 +45,7 @@ class _Recorder(torch_internals.TorchDispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         found = func(*args, **(kwargs or {}))
-        for tensor in torch_internals.pytree.tree_leaves(found):
+        for tensor in tracing.pytree.tree_leaves(found):
             if isinstance(tensor, Tensor) and "empty" not in str(func):
                 with torch.no_grad():
                     fingerprint = _fingerprint(tensor)

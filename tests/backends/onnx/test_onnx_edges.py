@@ -1,0 +1,206 @@
+"""Every allowed operator on ONNX beside ATen, on NaN, infinities, ties and huge integers. Also long sums and sizes."""
+
+import math
+
+import numpy as np
+import onnxruntime
+import pytest
+import torch
+
+from cases.operators import KINDS, NO_SIGNATURE, graph_of, samples
+from trainexport import BuildError
+from trainexport.backends.onnx import stock
+from trainexport.backends.onnx.emitter import Untranslatable
+from trainexport.backends.onnx.model import translate
+from trainexport.ir import sizes
+from trainexport.ir.graph import Graph, Input, Node, Output, Ref, Size, Special, Value
+from trainexport.ops import allowlist
+
+# These have no translation, for all or some of their samples. Every other operator must match on every sample.
+REFUSED = """
+    _cdist_backward _cdist_forward _conj_physical _fake_quantize_per_tensor_affine_cachemask_tensor_qparams _fft_c2c
+    _fft_c2r _fft_r2c _fused_moving_avg_obs_fq_helper_functional _linalg_det _linalg_eigh _linalg_slogdet
+    _linalg_solve_ex _linalg_svd _pdist_backward _pdist_forward _trilinear _upsample_bicubic2d_aa_backward
+    _upsample_bilinear2d_aa_backward adaptive_max_pool2d adaptive_max_pool3d bincount cholesky_inverse
+    cholesky_solve complex cummax cummin cumprod diagonal_backward diagonal_scatter digamma erfinv
+    fake_quantize_per_channel_affine_cachemask fake_quantize_per_tensor_affine_cachemask frexp grid_sampler_2d_backward
+    grid_sampler_3d grid_sampler_3d_backward hardshrink_backward hypot i0 igamma igammac index_reduce kthvalue lgamma
+    linalg_cholesky_ex linalg_householder_product linalg_inv_ex linalg_lu_factor_ex linalg_lu_solve linalg_matrix_exp
+    linalg_pinv linalg_qr linalg_solve_triangular lu_unpack masked_scatter_backward masked_select median mode
+    multi_margin_loss_backward mvlgamma nanmedian nextafter polar polygamma put replication_pad1d_backward
+    replication_pad2d_backward replication_pad3d_backward scatter scatter_reduce searchsorted softshrink_backward
+    special_erfcx special_i0e special_i1 special_i1e special_log_ndtr special_ndtri special_zeta tril_indices
+    triu_indices unfold_backward view view_as_complex view_as_real
+""".split()
+# These go through torch's exporter, which takes a second for each sample.
+EXPORTED = """
+    _unique2 _upsample_bicubic2d_aa _upsample_bilinear2d_aa bincount erfc histc masked_scatter prod repeat_interleave
+    roll round unfold
+""".split()
+# ATen's vector and scalar loops differ on a NaN input, and its oneDNN and plain kernels on infinity times padding.
+NO_ONE_ANSWER = {
+    "elu_backward": ("nan",),
+    "hardswish_backward": ("nan",),
+    "hardtanh_backward": ("nan",),
+    "convolution_backward": ("extreme", "nan"),
+}
+# ATen's running mean turns an infinity into NaN or not, by its place in the row.
+RUNNING_MEANS = ("var_mean", "std_mean", "native_group_norm", "native_layer_norm")
+
+
+def runner(graph):
+    data, listing = translate("step", graph, NO_SIGNATURE)
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = 1
+    session = onnxruntime.InferenceSession(data, options)
+
+    def run(*tensors):
+        feed = {name: tensor.numpy() for name, tensor in zip(listing.inputs, tensors, strict=True)}
+        return [torch.from_numpy(np.asarray(array)) for array in session.run(None, feed)]
+
+    return run
+
+
+def assert_same(found, expected, what, atol=1e-5):
+    tolerance = {"rtol": 1e-4, "atol": atol} if expected.is_floating_point() else {}
+    torch.testing.assert_close(found, expected, equal_nan=True, msg=lambda text: f"{what}: {text}", **tolerance)
+
+
+def assert_matches_aten(sample, run):
+    for kind in KINDS:
+        if kind in NO_ONE_ANSWER.get(sample.operator, ()):
+            continue
+        found, expected = run(*sample.inputs(kind)), sample.expected(kind)
+        if sample.operator == "topk":  # torch promises no order among equal values
+            assert (found[1].sort().values.diff() > 0).all()
+            found[1], expected[1] = sample.inputs(kind)[0].gather(-1, found[1]), expected[0]
+        if sample.operator in RUNNING_MEANS:
+            found[1], expected[1] = (mean.masked_fill(mean.isinf(), math.nan) for mean in (found[1], expected[1]))
+        for ours, theirs in zip(found, expected, strict=True):
+            assert_same(ours, theirs, f"{sample.name} on {kind} values")
+
+
+def refused_samples(operator):
+    """Those that are not refused are compared with ATen."""
+    refused = []
+    for sample in (sample for sample in samples() if sample.operator == operator):
+        try:
+            run = runner(graph_of([sample]))
+        except BuildError as error:
+            assert "no ONNX translation" in str(error) or "complex inputs" in str(error)
+            refused.append(sample)
+        else:
+            assert_matches_aten(sample, run)
+    return refused
+
+
+def without_kernel(sample):
+    if sample.dtype == torch.float64:
+        return sample.operator in ("erf", "tan", "atan")
+    return sample.dtype == torch.int64 and sample.operator == "max_pool2d_with_indices"
+
+
+@pytest.mark.parametrize("operator", sorted({name.partition(".")[0] for name in allowlist.ALLOWED}))
+def test_an_operator_matches_aten_or_is_listed(operator, monkeypatch):
+    def too_slow(*arguments):
+        raise Untranslatable
+
+    monkeypatch.setattr(stock, "through_exporter", too_slow)
+    refused = [sample.name for sample in refused_samples(operator) if not without_kernel(sample)]
+    assert not refused or operator in REFUSED + EXPORTED, refused
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("operator", sorted({*REFUSED, *EXPORTED}))
+def test_the_exporter_matches_aten_or_the_operator_is_refused(operator):
+    refused = [sample.name for sample in refused_samples(operator) if sample.dtype in (torch.float32, torch.complex64)]
+    if operator != "scatter_reduce":  # only its mean of integers is refused
+        assert bool(refused) == (operator in REFUSED), refused
+
+
+def graph_with(shape, dtype, *nodes):
+    """Its input is ``x``, and it returns the last node's result."""
+    x = Input("batch", "x", Value("x", dtype, shape))
+    return Graph((x,), nodes, (Output("output", "y", nodes[-1].result.name),))
+
+
+def node(op, name, dtype, shape, /, **args):
+    return Node(f"aten.{op}", {"self": Ref("x"), **args}, (Value(name, dtype, shape),), "forward")
+
+
+LONG = 2**20
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+@pytest.mark.parametrize(("shape", "axes"), [((LONG, 2), (0,)), ((2, LONG), (1,)), ((LONG // 8, 2, 8), (0, 2))])
+def test_a_long_sum_is_accurate(shape, axes, dynamic):
+    x = torch.full(shape, 0.1)
+    declared = tuple("n" if dynamic and size > 8 else size for size in shape)
+    kept = tuple(1 if axis in axes else size for axis, size in enumerate(shape))
+    total = x.double().sum(axes).float()
+    bias_gradient = [
+        node("sum.dim_IntList", "kept", "float32", kept, dim=axes, keepdim=True),
+        node("reshape.default", "y", "float32", (2,), self=Ref("kept"), shape=(2,)),
+    ]
+    for nodes, expected in [
+        (bias_gradient, total),
+        ([node("mean.dim", "y", "float32", (2,), dim=axes)], total / LONG),
+        ([node("linalg_vector_norm.default", "y", "float32", (2,), dim=axes)], (total * 0.1).sqrt()),
+        ([node("cumsum.default", "y", "float32", declared, dim=axes[0])], x.cumsum(axes[0])),
+    ]:
+        (found,) = runner(graph_with(declared, "float32", *nodes))(x)
+        torch.testing.assert_close(found, expected, rtol=2e-5, atol=0)
+
+
+def test_an_integer_sum_of_any_length_is_exact():
+    run = runner(graph_with(("n", 3), "int64", node("sum.dim_IntList", "y", "int64", (3,), dim=(0,))))
+    for rows in (0, 1, 50):
+        x = torch.randint(-(2**62), 2**62, (rows, 3))
+        assert torch.equal(run(x)[0], x.sum(0))
+
+
+@pytest.mark.parametrize("special", [0.0, math.nan, math.inf, -math.inf])
+def test_tiled_pooling_and_its_gradient_keep_any_value(special):
+    image, pooled = ("n", 2, 4, 4), ("n", 2, 2, 2)
+    results = Value("top", "float32", pooled), Value("at", "int64", pooled)
+    pool = Node("aten.max_pool2d_with_indices.default", {"self": Ref("x"), "kernel_size": (2, 2)}, results, "forward")
+    options = {"kernel_size": (2, 2), "stride": (2, 2), "padding": (0, 0), "dilation": (1, 1), "ceil_mode": False}
+    backward = node(
+        "max_pool2d_with_indices_backward.default",
+        "y",
+        "float32",
+        image,
+        grad_output=Ref("top"),
+        indices=Ref("at"),
+        **options,
+    )
+    x = torch.randn(3, 2, 4, 4)
+    x[torch.rand(x.shape) < 0.3] = x[0, 0, :2, :2] = special
+    top, at = torch.nn.functional.max_pool2d(x, 2, return_indices=True)
+    expected = torch.nn.functional.max_unpool2d(top, at, 2)
+    assert_same(runner(graph_with(image, "float32", pool, backward))(x)[0], expected, "the gradient")
+
+
+@pytest.mark.parametrize(
+    "expression",
+    [
+        "(n * 9007199254740993) // 7 % 1000",
+        "(3 - n) // 4",
+        "(3 - n) % 4 + 10 * (n % -3)",
+        "(n / 4 - 5) % 1.5 + (n / 4 - 5) // -1.5",
+        "round(n * 5, -1)",
+        "round(n / 20, 1)",
+        "round(n / 0.2, -1)",
+        "round(n / 2)",
+        "ceil(log2(pow(2, n)))",
+        "max(n * 2147483648, 1)",
+        "(12 // (n - 3)) if n != 3 else 0",
+    ],
+)
+def test_size_arithmetic_is_pythons(expression):
+    args = {"size": (), "fill_value": Size(expression), "dtype": Special("dtype", "float64")}
+    run = runner(
+        graph_with(("n",), "float32", Node("aten.full.default", args, (Value("y", "float64", ()),), "forward"))
+    )
+    for n in range(1, 50):
+        assert run(torch.zeros(n))[0].item() == sizes.evaluate(expression, {"n": n}), n

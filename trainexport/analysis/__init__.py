@@ -1,0 +1,1 @@
+"""Facts about a graph: aliasing, cost and memory."""

@@ -1,0 +1,1 @@
+"""The ways to run an artifact. Each is one folder behind one protocol."""

@@ -1,0 +1,1 @@
+"""The fx backend: generated Python over torch's kernels."""

@@ -1,0 +1,1 @@
+"""Passes that choose torch's kernels and layouts for one device."""

@@ -1,0 +1,141 @@
+"""The fx backend: generated straight-line Python over torch's kernels. It needs no compiler."""
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from safetensors.torch import save_file
+
+from trainexport._torch import running
+from trainexport.artifact.manifest import graph_path
+from trainexport.artifact.reader import Artifact
+from trainexport.backends import threads
+from trainexport.backends.fx import heap, pipeline
+from trainexport.backends.fx.passes import channels_last
+from trainexport.backends.protocol import Run
+from trainexport.errors import ArtifactError, InputError, first_line
+from trainexport.execution import operators
+from trainexport.ir.graph import Graph
+
+
+def find_device(name: Any) -> torch.device:
+    """The device, with its index, or an error that says why it cannot be used here."""
+    try:
+        device = torch.device(name)
+    except (RuntimeError, TypeError):
+        device = None
+    if device is None or device.type not in ("cpu", "cuda"):
+        raise InputError(f"Expected the device to be 'cpu', 'cuda' or 'cuda:N', and found {name!r}.")
+    if device.type == "cpu":
+        return torch.device("cpu")
+    if not torch.cuda.is_available():
+        why = "it sees no GPU" if torch.backends.cuda.is_built() else "it was built without CUDA"
+        raise ArtifactError(f"Cannot use the device {name!r} with torch {torch.__version__}: {why}. Use device='cpu'.")
+    index = torch.cuda.current_device() if device.index is None else device.index
+    if index >= torch.cuda.device_count():
+        raise ArtifactError(f"Cannot use the device {name!r}: this machine has {torch.cuda.device_count()} GPUs.")
+    return torch.device("cuda", index)
+
+
+def on_threads(run: Run, small: bool) -> Run:
+    return threads.with_serial_blas(run, running.EXTENSION_FILE, torch.get_num_threads) if small else run
+
+
+def checked_graph(artifact: Artifact, entry: str) -> Graph:
+    """The entry point's graph, once every operator and argument in it has proved to be allowed."""
+    graph = artifact.graph(entry)
+    try:
+        for node in graph.nodes:
+            operators.check_node(node)
+    except ValueError as error:
+        raise artifact.damaged(graph_path(entry), str(error)) from None
+    return graph
+
+
+def preferred_channels_last(artifact: Artifact, device: torch.device) -> tuple[str, ...]:
+    graph = checked_graph(artifact, "step" if artifact.manifest.kind == "trainer" else "forward")
+    return channels_last.state_to_convert(graph, artifact.manifest) if device.type == "cpu" else ()
+
+
+class FxBackend:
+    framework = "pt"
+
+    def __init__(self, artifact: Artifact, device: Any) -> None:
+        self.artifact, self.device = artifact, find_device(device)
+        self._on_cpu = self.device.type == "cpu"
+        self.state: dict[str, torch.Tensor] = {}
+        weights, converted = artifact.weights("pt"), set(self.channels_last_state())
+        with torch.inference_mode(False):
+            for key, state in artifact.manifest.state.items():
+                tensor = weights.read(key).to(self.device) if state.stored else self.zeros(state.shape, state.dtype)
+                self.state[key] = tensor.clone(memory_format=torch.channels_last) if key in converted else tensor
+
+        heap.keep_freed_memory()
+
+    def channels_last_state(self) -> Sequence[str]:
+        return preferred_channels_last(self.artifact, self.device)
+
+    def prepare(self, name: str) -> None:
+        checked_graph(self.artifact, name)
+
+    def entry(self, name: str) -> Run:
+        run = self.generated(name)
+        return threads.by_size(self.artifact.graph(name), self._on_cpu, lambda dims, small: on_threads(run, small))
+
+    def generated(self, name: str) -> Run:
+        graph = self.artifact.graph(name)
+        try:
+            with running.kernels_only():
+                function = pipeline.for_fx(graph, self.state, self.device)
+        except (AssertionError, ArithmeticError, LookupError, RuntimeError, TypeError, ValueError) as error:
+            raise self.artifact.damaged(graph_path(name), f"it cannot run ({first_line(error)})") from error
+
+        def run(*tensors: torch.Tensor) -> Sequence[torch.Tensor]:
+            with running.kernels_only():
+                return function(*tensors)
+
+        return run
+
+    def accept(self, value: Any, dtype: str) -> torch.Tensor:
+        wanted = getattr(torch, dtype)
+        if type(value) is torch.Tensor and value.dtype is wanted and value.layout is torch.strided:
+            plain = not (value.requires_grad or value.is_neg() or value.is_conj() or value.is_nested)
+            if plain and (value.is_cpu if self._on_cpu else value.device == self.device) and value.is_contiguous():
+                return value
+        if isinstance(value, np.ndarray | np.generic):
+            if value.dtype.name != dtype:
+                raise TypeError(f"a NumPy array of {value.dtype.name}")
+            if dtype == "bfloat16":  # torch does not know NumPy's
+                return self.accept(value.view(np.int16), "int16").view(torch.bfloat16)
+            usable = np.require(value, value.dtype.newbyteorder("="), ["C", "A", "W", "E"])
+            return torch.from_numpy(usable if min(usable.strides, default=0) >= 0 else usable.copy()).to(self.device)
+        if not isinstance(value, torch.Tensor):
+            raise TypeError("None" if value is None else f"a {type(value).__name__}")
+        if value.layout is not torch.strided or value.is_nested or value.is_meta:
+            raise TypeError("a sparse, nested or meta tensor")
+        if value.dtype is not wanted:
+            raise TypeError(f"a tensor of {operators.dtype_name(value.dtype)}")
+        dense = value.detach().as_subclass(torch.Tensor).resolve_conj().resolve_neg()
+        return dense.to(self.device).contiguous()
+
+    def zeros(self, shape: Sequence[int], dtype: str) -> torch.Tensor:
+        return torch.zeros(shape, dtype=getattr(torch, dtype), device=self.device)
+
+    def read(self, key: str) -> torch.Tensor:
+        return self.state[key].to("cpu", memory_format=torch.contiguous_format, copy=True)
+
+    def write(self, key: str, value: torch.Tensor | float) -> None:
+        with running.kernels_only():
+            if isinstance(value, torch.Tensor):
+                self.state[key].copy_(value)
+            else:
+                self.state[key].fill_(value)
+
+    def save(self, keys: Mapping[str, str], path: Path, metadata: dict[str, str]) -> None:
+        tensors, seen = {}, set()
+        for name, key in keys.items():  # safetensors refuses tensors that share memory
+            tensors[name] = self.read(key) if key in seen else self.state[key].cpu().contiguous()
+            seen.add(key)
+        save_file(tensors, path, metadata)

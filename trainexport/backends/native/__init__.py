@@ -1,0 +1,1 @@
+"""The native backend: a library compiled by AOTInductor."""

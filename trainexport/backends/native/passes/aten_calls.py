@@ -1,0 +1,117 @@
+"""Pass: an operator that Inductor is not known to generate rightly calls ATen's own kernel from the library.
+
+Inductor rewrites each operator in its own way, and the rarely used rewrites have faults that show only for some
+options, layouts or values. So it gets just the operators that gain from fusion, which the tests compare with ATen.
+"""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from msgspec.structs import replace
+
+from trainexport._torch import inductor
+from trainexport.execution import operators
+from trainexport.ir import edit
+from trainexport.ir.graph import Graph, Node
+
+_ELEMENTWISE = """
+    abs add addcdiv addcmul bitwise_and bitwise_left_shift bitwise_not bitwise_or bitwise_right_shift bitwise_xor
+    __lshift__ __rshift__ ceil clamp clamp_max clamp_min cos div eq erf exp floor floor_divide fmod ge gt isinf isnan le
+    lerp log log1p logical_and logical_not logical_or logical_xor lt masked_fill maximum minimum mul nan_to_num ne neg
+    pow reciprocal remainder round rsqrt rsub sgn sign sin sqrt sub trunc where _to_copy copysign xlogy
+"""
+_ACTIVATIONS = """
+    gelu gelu_backward hardsigmoid hardsigmoid_backward hardswish hardswish_backward hardtanh
+    hardtanh_backward leaky_relu leaky_relu_backward relu sigmoid sigmoid_backward silu silu_backward tanh tanh_backward
+    threshold_backward _softmax _safe_softmax _softmax_backward_data _log_softmax _log_softmax_backward_data
+    native_dropout_backward
+"""
+_REDUCTIONS = "all amax amin any linalg_vector_norm mean sum var var_mean"
+_SHAPES = """
+    arange full cat constant_pad_nd contiguous repeat select_backward select_scatter slice_backward slice_scatter stack
+    tril triu
+"""
+_LAYERS = """
+    addmm baddbmm bmm mm convolution convolution_backward embedding embedding_dense_backward gather index index_add
+    index_select _native_batch_norm_legit _native_batch_norm_legit_functional _native_batch_norm_legit_no_training
+    native_batch_norm_backward native_group_norm native_group_norm_backward native_layer_norm native_layer_norm_backward
+    mse_loss mse_loss_backward nll_loss_backward nll_loss_forward
+"""
+_GENERATED = frozenset(" ".join((_ELEMENTWISE, _ACTIVATIONS, _REDUCTIONS, _SHAPES, _LAYERS)).split())
+# Inductor calls ATen for these itself, and reads the size or the number that they give.
+_DATA_DEPENDENT = frozenset(
+    ("_local_scalar_dense", "_unique2", "bincount", "masked_select", "nonzero", "repeat_interleave")
+)
+
+
+def _as_declared(value: Any, declared: Any, given: Mapping[str, Any]) -> Any:
+    """The library passes an argument on only if it has the very type that the schema names."""
+    kind = str(declared.real_type)
+    if not isinstance(value, int | float | torch.SymInt | torch.SymFloat):
+        return value
+    if kind == "Tensor":
+        other = next(each for each in given.values() if isinstance(each, torch.Tensor))
+        dtype = torch.result_type(other, 1 if isinstance(value, int | torch.SymInt) else 1.0)
+        return torch.full((), value, dtype=dtype, device=other.device)  # type: ignore[arg-type]
+    return float(value) if kind in ("float", "Optional[float]") and isinstance(value, int) else value
+
+
+def call_aten(operator_name: str, device_name: str, **given: Any) -> Any:
+    operator = operators.resolve(operator_name)
+    arguments = {name: _as_declared(value, operator.arguments[name], given) for name, value in given.items()}
+    for name, declared in operator.arguments.items():  # the library loses numbers and lists that are left at a default
+        if str(declared.real_type) in ("number", "int", "SymInt") or isinstance(declared.default_value, list):
+            arguments.setdefault(name, declared.default_value)
+    if arguments.get("stride") == []:  # a pooling, whose stride is then its window
+        arguments["stride"] = arguments["kernel_size"]
+    if operator.is_factory:
+        arguments["device"] = torch.device(device_name)
+    return inductor.call_as_it_is(operator.function, *operator.split(arguments))
+
+
+def truth_over_no_axes(self: torch.Tensor) -> torch.Tensor:
+    """``all`` and ``any`` with an empty list of axes, which Inductor takes for every axis."""
+    return (self != 0).to(torch.uint8 if self.dtype == torch.uint8 else torch.bool)
+
+
+def integer_power(self: int, exponent: torch.Tensor) -> torch.Tensor:
+    """A number to a power. Both Inductor and the library's call of ATen would make the number a float."""
+    dtype = torch.result_type(exponent, 1)
+    return torch.full_like(exponent, self, dtype=dtype).pow(exponent.to(dtype))
+
+
+_CALL_ATEN = operators.kernel(call_aten)
+_OVER_NO_AXES = operators.kernel(truth_over_no_axes)
+_INTEGER_POWER = operators.kernel(integer_power)
+
+
+def _has_faulty_options(node: Node, name: str) -> bool:
+    is_float = "float" in node.values()[0].dtype
+    if "alpha" in node.args and node.values()[0].dtype == "bool":
+        return True  # Inductor writes the scaled booleans as integers, past the end of their buffer
+    if name == "index_add":
+        return not is_float  # Inductor scales booleans wrongly
+    # Of floats, Inductor divides and then rounds down, which is wrong for infinities and near whole quotients.
+    rounds_down = name in ("floor_divide", "remainder") or node.args.get("rounding_mode") == "floor"
+    return rounds_down and is_float
+
+
+def is_left_to_inductor(node: Node) -> bool:
+    namespace, name = node.op.split(".")[:2]
+    if namespace != "aten" or name in _DATA_DEPENDENT or operators.resolve(node.op).is_view:
+        return True
+    return name in _GENERATED and not _has_faulty_options(node, name)
+
+
+def aten_calls(graph: Graph, device: torch.device) -> Graph:
+    def rule(node: Node) -> list[Node] | None:
+        if node.op in ("aten.all.dims", "aten.any.dims") and node.args.get("dim") == ():
+            return [replace(node, op=_OVER_NO_AXES, args={"self": node.args["self"]})]
+        if node.op == "aten.pow.Scalar" and "int" in node.result.dtype:
+            return [replace(node, op=_INTEGER_POWER)]
+        if is_left_to_inductor(node):
+            return None
+        return [replace(node, op=_CALL_ATEN, args={"operator_name": node.op, "device_name": str(device), **node.args})]
+
+    return edit.rewrite(graph, rule)

@@ -1,0 +1,1 @@
+"""The onnx backend: standard ONNX operators on stock ONNX Runtime."""

@@ -1,0 +1,156 @@
+"""Gathers and scatters. Sums go through ScatterElements: ONNX Runtime's ScatterND races on repeated indices."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from trainexport.backends.onnx.emitter import Emitter, Tensor, Untranslatable, product
+from trainexport.backends.onnx.rules.registry import translates
+
+
+def _leading(e: Emitter, x: Any, shape: Sequence[int | str], like: Sequence[int | str]) -> Any:
+    """torch lets an index be smaller than its tensor, and uses the corner that it covers."""
+    axes = [n for n, (a, b) in enumerate(zip(shape, like, strict=True)) if a != b]
+    return e.Slice(x, e.ints([0] * len(axes)), e.ints([like[n] for n in axes]), e.ints(axes)) if axes else x
+
+
+@translates("embedding")
+def embedding(e: Emitter, weight: Tensor, ids: Tensor, *for_backward: Any) -> Any:
+    return e.Gather(weight, ids, axis=0)
+
+
+def add_rows(e: Emitter, table: Any, rows: Any, values: Any, reduction: str = "add") -> Any:
+    """``table[rows] += values``, for matrices."""
+    spread = e.Expand(e.reshape(rows, [-1, 1]), e.Shape(values))
+    return e.ScatterElements(table, spread, values, axis=0, reduction=reduction)
+
+
+@translates("embedding_dense_backward")
+def embedding_backward(e: Emitter, grad: Tensor, ids: Tensor, count: Any, padding: int, by_frequency: bool) -> Any:
+    rows = e.reshape(e.cast(ids, "int64"), [-1, 1])
+    values = e.reshape(grad, [product(ids.shape), e.out.shape[1]])
+    if by_frequency:
+        counts = add_rows(e, e.full([count, 1], 0), rows, e.full([product(ids.shape), 1], 1))
+        values = e.Div(values, e.GatherElements(counts, rows, axis=0))
+    if padding != -1:
+        values = e.Where(e.Equal(rows, e.cast(padding, "int64")), e.cast(0), values)
+    return add_rows(e, e.full(e.out.shape, 0), rows, values)
+
+
+@translates("gather")
+def gather(e: Emitter, x: Tensor, axis: int, index: Tensor, sparse: bool) -> Any:
+    if not x.rank or index.rank != x.rank:
+        raise Untranslatable
+    return e.GatherElements(x, index, axis=axis)
+
+
+@translates("scatter.src", "scatter.value")
+def scatter(e: Emitter, x: Tensor, axis: int, index: Tensor, source: Any, reduction: str = "none") -> Any:
+    if not x.rank or index.rank != x.rank:
+        raise Untranslatable
+    values = (
+        _leading(e, source, source.shape, index.shape) if isinstance(source, Tensor) else e.full(index.shape, source)
+    )
+    return e.ScatterElements(x, index, values, axis=axis, reduction=reduction)
+
+
+translates("scatter_add")(lambda e, x, axis, index, source: scatter(e, x, axis, index, source, "add"))
+
+
+@translates("scatter_reduce")
+def scatter_reduce(e: Emitter, x: Tensor, axis: int, index: Tensor, source: Tensor, kind: str, with_self: bool) -> Any:
+    def reduced(base: Any, values: Any, reduction: str) -> Any:
+        return scatter(e, Tensor(base, x.dtype, x.shape), axis, index, values, reduction)
+
+    if kind == "mean" and "float" not in x.dtype:
+        raise Untranslatable
+    reduction = {"sum": "add", "mean": "add", "prod": "mul", "amax": "max", "amin": "min"}[kind]
+    neutral = source if reduction in ("max", "min") else int(kind == "prod")
+    start = x.value if with_self else reduced(x.value, neutral, "none")
+    found = reduced(start, source, reduction)
+    if reduction in ("max", "min") and "float" in x.dtype:  # these drop NaN, which a sum of magnitudes keeps
+        magnitudes = reduced(e.Abs(start), Tensor(e.Abs(source), source.dtype, source.shape), "add")
+        return e.Where(e.IsNaN(magnitudes), magnitudes, found)
+    return (
+        e.Div(found, e.Max(reduced(e.full(x.shape, int(with_self)), 1, "add"), e.cast(1))) if kind == "mean" else found
+    )
+
+
+@translates("index_select")
+def index_select(e: Emitter, x: Tensor, axis: int, index: Tensor) -> Any:
+    return e.Gather(x, e.reshape(index, [-1]), axis=axis) if x.rank else x.value
+
+
+@translates("index_add")
+def index_add(e: Emitter, x: Tensor, axis: int, index: Tensor, source: Tensor, alpha: Any) -> Any:
+    if not x.rank:
+        raise Untranslatable
+    spread = e.Expand(e.reshape(index, [-1] + [1] * (x.rank - 1 - axis % x.rank)), e.ints(source.shape))
+    return e.ScatterElements(
+        x, spread, source if alpha == 1 else e.Mul(source, e.cast(alpha)), axis=axis, reduction="add"
+    )
+
+
+@translates("nonzero")
+def nonzero(e: Emitter, x: Tensor) -> Any:
+    return e.Transpose(e.NonZero(e.cast(x, "bool")), perm=[1, 0])
+
+
+class _Rows:
+    """torch's advanced indexing, as a choice of rows of a matrix: indexed axes first, and the others in a row."""
+
+    def __init__(self, e: Emitter, x: Tensor, indices: Sequence[Tensor | None]) -> None:
+        self.axes: list[int] = []
+        self.rows, self.rank, axis = None, 0, 0
+        for index in indices:
+            is_mask = index is not None and index.dtype in ("bool", "uint8")
+            span = list(range(axis, axis := axis + (index.rank if index and is_mask else 1)))
+            if index is None:
+                continue
+            length = e.cast(product([x.shape[n] for n in span]), "int64")
+            if is_mask:
+                own = e.reshape(e.NonZero(e.reshape(e.cast(index, "bool"), [-1])), [-1])
+            else:
+                own = e.Mod(e.cast(index, "int64"), length)
+            self.rows = own if self.rows is None else e.Add(e.Mul(self.rows, length), own)
+            self.axes, self.rank = self.axes + span, max(self.rank, 1 if is_mask else index.rank)
+        if not self.axes:
+            raise Untranslatable
+        rest = [n for n in range(x.rank) if n not in self.axes]
+        self.order, self.rest = self.axes + rest, [x.shape[n] for n in rest]
+        self.height = product([x.shape[n] for n in self.axes])
+        self.moved = x.value if self.order == sorted(self.order) else e.Transpose(x, perm=self.order)
+        # Adjacent indices leave their result in their own place; separated ones put it first.
+        before = self.axes[0] if self.axes[-1] - self.axes[0] + 1 == len(self.axes) else 0
+        self.result_order = [
+            *range(self.rank, self.rank + before),
+            *range(self.rank),
+            *range(self.rank + before, self.rank + len(rest)),
+        ]
+
+
+def _permuted(e: Emitter, value: Any, order: list[int]) -> Any:
+    return value if order == sorted(order) else e.Transpose(value, perm=order)
+
+
+def _inverse(order: list[int]) -> list[int]:
+    return [order.index(axis) for axis in range(len(order))]
+
+
+@translates("index.Tensor")
+def index(e: Emitter, x: Tensor, indices: Sequence[Tensor | None]) -> Any:
+    at = _Rows(e, x, indices)
+    return _permuted(e, e.Gather(e.reshape(at.moved, [at.height, *at.rest]), at.rows, axis=0), at.result_order)
+
+
+@translates("index_put")
+def index_put(e: Emitter, x: Tensor, indices: Sequence[Tensor | None], values: Tensor, accumulate: bool) -> Any:
+    at = _Rows(e, x, indices)
+    if (rank := len(at.result_order)) < values.rank:
+        raise Untranslatable
+    aligned = _permuted(
+        e, e.reshape(e.cast(values), [1] * (rank - values.rank) + list(values.shape)), _inverse(at.result_order)
+    )
+    spread = e.Expand(aligned, e.Concat(e.Shape(at.rows), e.ints(at.rest), axis=0))
+    table = e.reshape(at.moved, [at.height, product(at.rest)])
+    written = add_rows(e, table, at.rows, e.Flatten(spread, axis=at.rank), "add" if accumulate else "none")
+    return _permuted(e, e.reshape(written, [x.shape[n] for n in at.order]), _inverse(at.order))

@@ -1,0 +1,189 @@
+"""The onnx backend: stock ONNX Runtime on NumPy arrays. It never imports torch.
+
+A graph cannot write to its inputs, so each piece of state that changes has two buffers. A step reads one and
+writes the other, and then they swap. Both are allocated and bound once. The swap is one assignment, so an interrupt
+finds the state as it was before the call or after it.
+"""
+
+import functools
+import re
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from safetensors.numpy import save_file
+
+from trainexport.artifact.manifest import OnnxModel
+from trainexport.artifact.reader import Artifact
+from trainexport.backends import threads
+from trainexport.backends.protocol import Run
+from trainexport.errors import ArtifactError, InputError, first_line
+
+try:
+    import onnxruntime as ort
+except ImportError:
+    raise ArtifactError("The onnx backend needs ONNX Runtime. Install it with: pip install onnxruntime") from None
+
+_ALIGNMENT = 64
+_SCALAR_TYPES = {"tensor(float)": "float32", "tensor(int64)": "int64", "tensor(bool)": "bool"}
+_FATAL_ONLY = 4  # the runtime's own log would repeat the errors that it raises
+
+
+def _find_device(name: Any) -> tuple[str, int]:
+    if not (found := re.fullmatch(r"cpu|cuda(?::(\d+))?", str(name))):
+        raise InputError(f"Expected the device to be 'cpu', 'cuda' or 'cuda:N', and found {name!r}.")
+    if found[0] != "cpu" and "CUDAExecutionProvider" not in ort.get_available_providers():
+        raise ArtifactError(f"Cannot use the device {name!r}: this ONNX Runtime has no CUDA. Install onnxruntime-gpu.")
+    return found[0].partition(":")[0], int(found[1] or 0)
+
+
+def _aligned(shape: Sequence[int], dtype: str) -> np.ndarray:
+    size = int(np.prod(shape)) * np.dtype(dtype).itemsize
+    memory = np.zeros(size + _ALIGNMENT, np.uint8)
+    start = -memory.ctypes.data % _ALIGNMENT
+    return memory[start : start + size].view(dtype).reshape(shape)
+
+
+class _Buffer:
+    """One tensor where the runtime can reach it. On the CPU it is a NumPy array's own memory."""
+
+    def __init__(self, shape: Sequence[int], dtype: str, device: tuple[str, int]) -> None:
+        zeros = _aligned(shape, dtype)
+        self._array = zeros if device[0] == "cpu" else None
+        self.value = ort.OrtValue.ortvalue_from_numpy(zeros, *device)
+        self._shape, self._dtype = shape, dtype
+
+    def view(self) -> np.ndarray:
+        return self.value.numpy() if self._array is None else self._array
+
+    def write(self, value: Any) -> None:
+        if self._array is None:
+            self.value.update_inplace(np.array(np.broadcast_to(value, self._shape), self._dtype, order="C"))
+        else:
+            self._array[...] = value
+
+
+class OnnxBackend:
+    framework = "numpy"
+
+    def __init__(self, artifact: Artifact, device: Any) -> None:
+        self.artifact, self._device = artifact, _find_device(device)
+        if artifact.manifest.onnx is None:
+            raise ArtifactError(f"{artifact.path} has no ONNX graphs. Run `trainexport onnx {artifact.path}`.")
+        self._models: Mapping[Any, OnnxModel] = artifact.manifest.onnx.models
+        self._files: dict[str, bytes] = {}
+        self._sides: tuple[dict[str, _Buffer], dict[str, _Buffer]] = ({}, {})
+        self._now = 0
+        self._doubled = {
+            key for model in self._models.values() for role, key in model.outputs.values() if role == "state"
+        }
+        weights = artifact.weights("numpy")
+        for key, state in artifact.manifest.state.items():
+            try:
+                first = self._sides[0][key] = _Buffer(state.shape, state.dtype, self._device)
+            except (RuntimeError, TypeError) as error:
+                raise ArtifactError(f"ONNX Runtime cannot hold {key!r} ({first_line(error)}).") from None
+            self._sides[1][key] = _Buffer(state.shape, state.dtype, self._device) if key in self._doubled else first
+            if state.stored:
+                first.write(weights.read(key))
+
+    def prepare(self, name: str) -> None:
+        self.artifact.graph(name)
+        self._files[name] = self.artifact.read(self._models[name].file)
+
+    def _session(self, name: str, small: bool) -> Any:
+        options, (kind, index) = ort.SessionOptions(), self._device
+        options.log_severity_level = _FATAL_ONLY
+        options.intra_op_num_threads = int(small)  # 0 leaves it to the runtime
+        providers: list[Any] = [("CUDAExecutionProvider", {"device_id": index, "use_tf32": 0})] * (kind == "cuda")
+        try:
+            session = ort.InferenceSession(
+                self._files[name], options, [*providers, "CPUExecutionProvider"], enable_fallback=False
+            )
+        except Exception as error:  # the runtime's errors share no narrower base
+            raise ArtifactError(
+                f"ONNX Runtime cannot load {self.artifact.path / self._models[name].file}: {first_line(error)}"
+            ) from error
+        if providers and "CUDAExecutionProvider" not in session.get_providers():
+            raise ArtifactError("ONNX Runtime could not start its CUDA provider. Use device='cpu'.")
+        found = [{each.name for each in ports} for ports in (session.get_inputs(), session.get_outputs())]
+        if found != [set(self._models[name].inputs), set(self._models[name].outputs)]:
+            raise self.artifact.damaged(self._models[name].file, "its inputs and outputs are not the manifest's")
+        return session
+
+    def entry(self, name: str) -> Run:
+        bound = functools.cache(functools.partial(self._bound, name))
+        return threads.by_size(self.artifact.graph(name), self._device[0] == "cpu", lambda dims, small: bound(small))
+
+    def _bound(self, name: str, small: bool) -> Run:
+        model, session = self._models[name], self._session(name, small)
+        arguments = [port for port, (role, _) in model.inputs.items() if role != "state"]
+        returned = [port for port, (role, _) in model.outputs.items() if role != "state"]
+        written = {port: key for port, (role, key) in model.outputs.items() if role == "state"}
+        scalars = {
+            each.name: _Buffer((), _SCALAR_TYPES[each.type], ("cpu", 0))
+            for each in session.get_outputs()
+            if each.name in returned and each.shape == [] and each.type in _SCALAR_TYPES
+        }
+        sized = [port for port in returned if port not in scalars]
+        untouched = self._doubled - set(written.values())
+        bindings = [session.io_binding(), session.io_binding()]
+        for side, binding in enumerate(bindings):
+            for port in sized:
+                binding.bind_output(port)
+            for port, buffer in scalars.items():
+                binding.bind_ortvalue_output(port, buffer.value)
+            for port, key in written.items():
+                binding.bind_ortvalue_output(port, self._sides[1 - side][key].value)
+            for port, (role, key) in model.inputs.items():
+                if role == "state":
+                    binding.bind_ortvalue_input(port, self._sides[side][key].value)
+
+        def run(*arrays: np.ndarray) -> Sequence[np.ndarray]:
+            binding = bindings[self._now]
+            for port, array in zip(arguments, arrays, strict=True):
+                binding.bind_cpu_input(port, array)
+            for port in sized:  # afresh, as shapes vary and the caller may keep the last results
+                binding.bind_output(port)
+            try:
+                session.run_with_iobinding(binding)
+            except Exception as error:
+                raise RuntimeError(str(error)) from error
+            found = {port: buffer.view().copy() for port, buffer in scalars.items()}
+            if sized:
+                outputs = binding.get_outputs_as_ortvaluevector()
+                found |= {port: np.array(outputs[position].numpy()) for position, port in enumerate(sized)}
+            if written:
+                for key in untouched:
+                    self._sides[1 - self._now][key].write(self._sides[self._now][key].view())
+                self._now = 1 - self._now
+            return [found[port] for port in returned]
+
+        return run
+
+    def accept(self, value: Any, dtype: str) -> np.ndarray:
+        if type(value) is np.ndarray and value.dtype == dtype and value.flags.c_contiguous and value.flags.aligned:
+            return value
+        if not isinstance(value, np.ndarray | np.generic):
+            if not hasattr(value, "detach"):  # a torch tensor, from a caller who has torch
+                raise TypeError("None" if value is None else f"a {type(value).__name__}")
+            try:
+                value = value.numpy(force=True)
+            except (RuntimeError, TypeError):
+                raise TypeError(f"a tensor of {value.dtype} that NumPy cannot hold") from None
+        if value.dtype.name != dtype:
+            raise TypeError(f"a NumPy array of {value.dtype.name}")
+        return np.require(value, dtype, ["C", "A", "E"])
+
+    def zeros(self, shape: Sequence[int], dtype: str) -> np.ndarray:
+        return np.zeros(shape, dtype)
+
+    def read(self, key: str) -> np.ndarray:
+        return self._sides[self._now][key].view().copy()
+
+    def write(self, key: str, value: np.ndarray | float) -> None:
+        self._sides[self._now][key].write(value)
+
+    def save(self, keys: Mapping[str, str], path: Path, metadata: dict[str, str]) -> None:
+        save_file({name: self._sides[self._now][key].view() for name, key in keys.items()}, path, metadata)

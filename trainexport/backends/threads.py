@@ -1,0 +1,57 @@
+"""One thread for a call whose tensors are all small: waking a second costs more than such an operator does."""
+
+import ctypes
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from trainexport.backends.protocol import Run
+from trainexport.ir import sizes
+from trainexport.ir.graph import Graph, bare_dims
+
+_SMALL = 8192  # elements
+
+
+@functools.cache
+def _blas_threads(library: str) -> Callable[[int], int] | None:
+    """Sets MKL's count for the calling thread, and returns the old one. torch's own switch is slow, and is for all."""
+    try:
+        return ctypes.PyDLL(library).MKL_Set_Num_Threads_Local
+    except (OSError, AttributeError):
+        return None
+
+
+def with_serial_blas(run: Run, library: str, thread_count: Callable[[], int]) -> Run:
+    """``library`` is the file that links to MKL, if anything does.
+
+    torch copies MKL's count on its first use in a thread, and keeps it. ``thread_count`` makes that happen first.
+    """
+    if (set_threads := _blas_threads(library)) is None:
+        return run
+
+    def serial(*tensors: Any) -> Sequence[Any]:
+        before = thread_count()  # stands in if an interrupt loses the next line's result
+        try:
+            before = set_threads(1)
+            return run(*tensors)
+        finally:
+            set_threads(before)
+
+    return serial
+
+
+def by_size(graph: Graph, on_cpu: bool, choose: Callable[[dict[str, int], bool], Run]) -> Run:
+    """Calls ``choose(dims, is_small)`` once for each size of batch, and runs what it gave."""
+    axes = {dim: (n, axis) for n, port in enumerate(graph.arguments()) for axis, dim in bare_dims(port.value)}
+    places, values = list(axes.values()), {value.shape: value for value in graph.values().values()}.values()
+    known = all(isinstance(size, int) or sizes.names(size) <= axes.keys() for value in values for size in value.dims)
+
+    @functools.lru_cache(maxsize=1024)
+    def chosen(*lengths: int) -> Run:
+        dims = dict(zip(axes, lengths, strict=True))
+        return choose(dims, on_cpu and known and all(value.size(dims) <= _SMALL for value in values))
+
+    if len(places) == 1:  # the usual case, spelt out because a tiny step feels the loop
+        ((position, axis),) = places
+        return lambda *tensors: chosen(tensors[position].shape[axis])(*tensors)
+    return lambda *tensors: chosen(*[tensors[n].shape[axis] for n, axis in places])(*tensors)

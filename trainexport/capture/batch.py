@@ -1,0 +1,143 @@
+"""The example batch: its structure as a signature's parameters, and calls that have other tensors in its place."""
+
+import copy
+import dataclasses
+import inspect
+import math
+from collections.abc import Callable, Mapping, MutableMapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from trainexport.artifact.signature import Fields, Fixed, Items, Leaf, Parameter, Tree, fields_of
+from trainexport.errors import BuildError
+from trainexport.execution.operators import dtype_name
+from trainexport.ir.graph import ITEM_SIZE
+
+Tensors = dict[str, torch.Tensor]
+
+
+def _is_plain(value: Any) -> bool:
+    return value is None or isinstance(value, bool | int | str) or (isinstance(value, float) and math.isfinite(value))
+
+
+def describe(value: Any, key: str, found: Tensors, strict: bool = True) -> Tree | None:
+    """The value's structure, with its tensors put into ``found``.
+
+    What a signature cannot hold is an error if ``strict``, and is otherwise left out.
+    """
+    if isinstance(value, torch.Tensor | np.ndarray):
+        if key in found:
+            raise BuildError(f"Two tensors would both be called {key!r}. Rename one of them.")
+        found[key] = value if isinstance(value, torch.Tensor) else torch.from_numpy(value.copy())
+        return Leaf(key)
+    if _is_plain(value):
+        return Fixed(value)
+    if isinstance(value, list | tuple):
+        items = [describe(item, f"{key}.{position}", found, strict) for position, item in enumerate(value)]
+        return Items(tuple(item or Fixed(None) for item in items))
+    fields = fields_of(value)
+    if fields is not None and all(isinstance(name, str) for name in fields):
+        children = {name: describe(field, f"{key}.{name}", found, strict) for name, field in fields.items()}
+        return Fields({name: child for name, child in children.items() if child is not None})
+    if strict:
+        raise BuildError(
+            f"The input {key!r} is a {type(value).__name__}. Expected tensors, finite numbers, strings and None, "
+            "in lists, tuples, dataclasses and mappings with string keys."
+        )
+    return None
+
+
+def _refill(value: Any, tree: Tree, tensors: Mapping[str, torch.Tensor]) -> Any:
+    """A copy of the value, in its own container types, around other tensors."""
+    if isinstance(tree, Leaf):
+        return tensors[tree.key]
+    if isinstance(tree, Items):
+        items = [_refill(item, child, tensors) for item, child in zip(value, tree.items, strict=True)]
+        return type(value)(*items) if hasattr(value, "_fields") else type(value)(items)
+    if isinstance(tree, Fields):
+        old = fields_of(value) or {}
+        fields = {name: _refill(old[name], child, tensors) for name, child in tree.fields.items()}
+        if not isinstance(value, Mapping):
+            return dataclasses.replace(value, **fields)
+        fresh = copy.copy(value) if isinstance(value, MutableMapping) else {}
+        for name, field in fields.items():
+            fresh[name] = field
+        return fresh
+    return value
+
+
+def _named(forward: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[tuple[Parameter, Any]]:
+    """Each argument that the model takes, in its own order, with the example's value. Trees are filled in later."""
+    signature = inspect.signature(forward)
+    try:
+        given = signature.bind(*args, **kwargs).arguments
+    except TypeError as error:
+        raise BuildError(
+            f"The example does not fit the model's forward({', '.join(signature.parameters)}): {error}. "
+            "Pass one batch as args=(...) or kwargs={...}."
+        ) from None
+    found, in_order = [], True
+    for name, declared in signature.parameters.items():
+        in_order = in_order and declared.kind is not declared.KEYWORD_ONLY
+        if declared.kind is declared.VAR_POSITIONAL:
+            found += [(Parameter(f"{name}_{n}", Fixed(None)), value) for n, value in enumerate(given.get(name, ()))]
+        elif declared.kind is declared.VAR_KEYWORD:
+            found += [(Parameter(key, Fixed(None), False), value) for key, value in given.get(name, {}).items()]
+        elif name in given:
+            default = _is_plain(given[name]) and _is_plain(declared.default) and given[name] == declared.default
+            found.append((Parameter(name, Fixed(None), in_order, optional=default), given[name]))
+        elif _is_plain(declared.default):
+            found.append((Parameter(name, Fixed(None), in_order, optional=True), declared.default))
+        else:
+            in_order = False
+    return found
+
+
+class Batch:
+    """``tensors`` are the example's, by key: each a contiguous copy on the CPU, so that none aliases another.
+
+    A program does not know its model's own order of arguments, so its keywords go ``by_name`` only.
+    """
+
+    def __init__(
+        self, forward: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any], target: Any, by_name: bool
+    ) -> None:
+        named = _named(forward, args, kwargs)
+        if by_name:
+            named = [(Parameter(p.name, p.tree, p.name not in kwargs), value) for p, value in named]
+        self.positional = [parameter.name for parameter, _ in named[: len(args)]]
+        self.keywords = list(kwargs)
+        self.target: str | None = None
+        if target is not None:
+            self.target = "loss_target" if any(parameter.name == "target" for parameter, _ in named) else "target"
+            named.append((Parameter(self.target, Fixed(None)), target))
+        found: Tensors = {}
+        self.parameters = tuple(
+            Parameter(
+                p.name,
+                describe(value, p.name, found) or Fixed(None),
+                p.positional,
+                p.optional or (p.name in kwargs and _is_plain(value)),
+            )
+            for p, value in named
+        )
+        self._values = {parameter.name: value for parameter, value in named}
+        for key, tensor in found.items():
+            if tensor.layout is not torch.strided or tensor.is_meta or dtype_name(tensor.dtype) not in ITEM_SIZE:
+                raise BuildError(f"The input {key!r} is not a dense tensor of one of {', '.join(ITEM_SIZE)}.")
+            if tensor.numel() == 0:
+                raise BuildError(f"The example's {key!r} is empty, so nothing could be checked. Pass a real batch.")
+        floating = [key for key, tensor in found.items() if tensor.is_floating_point() or tensor.is_complex()]
+        self.differentiable = [key for key in floating if found[key].requires_grad] or floating
+        self.tensors = {
+            key: tensor.detach().to("cpu", memory_format=torch.contiguous_format, copy=True)
+            for key, tensor in found.items()
+        }
+
+    def call(self, tensors: Mapping[str, torch.Tensor]) -> tuple[list[Any], dict[str, Any], Any]:
+        """The model's positional and keyword arguments, and the target."""
+        values = {p.name: _refill(self._values[p.name], p.tree, tensors) for p in self.parameters}
+        target = values[self.target] if self.target else None
+        return [values[name] for name in self.positional], {name: values[name] for name in self.keywords}, target

@@ -1,0 +1,205 @@
+"""Finding, on the live model, the hooks and custom Functions that ``torch.export`` left out of its program.
+
+Comparing numbers shows only what the example triggers, so this looks at what a backward pass runs.
+"""
+
+import contextlib
+import functools
+from collections.abc import Callable, Collection, Iterator
+from dataclasses import dataclass, replace
+from typing import Any
+from unittest import mock
+
+import torch
+from torch import Tensor
+from torch.autograd.graph import Node
+
+from trainexport._torch import object_state
+from trainexport._torch.object_state import HookTable
+from trainexport.capture import probe, safeguards
+from trainexport.capture.encode import place
+from trainexport.capture.holders import same_values
+from trainexport.capture.layers import LayerTracker
+from trainexport.capture.model import Model
+from trainexport.capture.model_call import ModelCall
+from trainexport.errors import BuildError, some
+
+_REMEDY = "Build from the live module, which keeps it."
+_LOUD = 1e4  # scales the gradients of a second backward pass, to wake a hook that clips them
+
+
+@dataclass
+class _Finding:
+    """``layer`` is None until the backward pass gets there, and shows which layer made that autograd node."""
+
+    what: str
+    layer: str | None = None
+    ran: bool = False
+    changes_gradients: bool = False
+
+
+def _identity(hook: Callable[..., Any]) -> object:
+    """A program from another instance of the model has hooks of its own, made from the same code."""
+    if isinstance(hook, functools.partial):
+        return _identity(hook.func)
+    return getattr(hook, "__code__", type(hook))
+
+
+def _differ(before: list[Tensor], after: Any) -> bool:
+    found = object_state.tensors_in(after)
+    return len(found) != len(before) or not all(
+        old.is_sparse or same_values(old, new) for old, new in zip(before, found, strict=True)
+    )
+
+
+class _Search:
+    """Puts a watcher around each hook. ``undo`` takes them away again."""
+
+    def __init__(self, undo: contextlib.ExitStack) -> None:
+        self.findings: list[_Finding] = []
+        self.layers = LayerTracker()
+        self._undo = undo
+
+    def _watched(self, hook: Callable[..., Any], finding: _Finding, gradient: Callable[..., Any]) -> Callable[..., Any]:
+        """``gradient`` picks, from the hook's arguments, what its result would replace."""
+
+        def watcher(*arguments: Any) -> Any:
+            finding.ran = True
+            if finding.layer is None:
+                finding.layer = self.layers.layer
+            before = [tensor.clone() for tensor in object_state.tensors_in(gradient(*arguments))]
+            result = hook(*arguments)
+            finding.changes_gradients |= _differ(before, gradient(*arguments) if result is None else result)
+            return result
+
+        self.findings.append(finding)
+        return watcher
+
+    def _watch_table(
+        self,
+        table: HookTable,
+        finding: _Finding,
+        gradient: Callable[..., Any],
+        is_kept: Callable[[Callable[..., Any]], bool] = lambda hook: False,
+    ) -> None:
+        for key, hook in list(table.items()):
+            if not is_kept(hook):
+                self._undo.callback(table.__setitem__, key, hook)
+                table[key] = self._watched(hook, replace(finding), gradient)
+
+    def watch_layers(self, model: Model) -> None:
+        for name, layer in model.module.named_modules():
+            for table in object_state.backward_hook_tables(layer):
+                self._watch_table(table, _Finding("a module's backward hook", name), _second_argument)
+        for table in object_state.global_backward_hook_tables():
+            self._watch_table(table, _Finding("a global backward hook"), _second_argument)
+
+    def watch_parameter(self, key: str, tensor: Tensor, programs_own: Tensor) -> None:
+        """Tracing applies the hooks of the program's own tensor, which may be this very one."""
+        kept = {
+            _identity(hook)
+            for table in object_state.tensor_hook_tables(programs_own)
+            for hook in (table or {}).values()
+        }
+        finding = _Finding(f"a hook on the parameter {key!r}", key.rpartition(".")[0])
+        tables = object_state.tensor_hook_tables(tensor)
+        for table, gradient in zip(tables, (_first_argument, _accumulated), strict=True):
+            self._watch_table(table or {}, finding, gradient, lambda hook: _identity(hook) in kept)
+
+    @contextlib.contextmanager
+    def watching_new_hooks(self) -> Iterator[None]:
+        def patched(name: str, gradient: Callable[..., Any]) -> Any:
+            register = getattr(Tensor, name)
+
+            def registering(tensor: Tensor, hook: Callable[..., Any]) -> Any:
+                finding = _Finding("a hook on a tensor", self.layers.layer)
+                return register(tensor, self._watched(hook, finding, gradient))
+
+            return mock.patch.object(Tensor, name, registering)
+
+        with patched("register_hook", _first_argument), patched("register_post_accumulate_grad_hook", _accumulated):
+            yield
+
+    def watch_node(self, node: Node) -> None:
+        if object_state.serves_module_hooks(node):
+            return
+        for table in object_state.node_hook_tables(node):
+            self._watch_table(table, _Finding("a hook on a grad_fn"), _first_argument, object_state.is_module_hook)
+        if function := object_state.custom_function(node):
+            finding = _Finding(f"the backward of the custom autograd.Function {function.__name__}")
+            self._undo.enter_context(node.register_prehook(self._watched(lambda _: None, finding, lambda _: ())))
+
+
+def _first_argument(*arguments: Any) -> Any:
+    return arguments[0]
+
+
+def _second_argument(*arguments: Any) -> Any:
+    return arguments[1]
+
+
+def _accumulated(parameter: Tensor) -> Tensor | None:
+    return parameter.grad
+
+
+def _search(
+    model_call: ModelCall, reference: Model, trained: Collection[str], differentiable: Collection[str]
+) -> list[_Finding]:
+    """Only the model was exported. What its loss does is traced live, and is not looked at here."""
+    live = replace(model_call, model=reference)
+    with safeguards.untouched(live), contextlib.ExitStack() as undo, probe.explained():
+        search = _Search(undo)
+        search.watch_layers(reference)
+        leaves = {key: t.detach().requires_grad_(key in differentiable) for key, t in model_call.batch.tensors.items()}
+        wanted = [leaves[key] for key in differentiable]
+        for key in trained:
+            held = model_call.model.held[key]
+            if own := next((reference.key_of[name] for name in held.names if name in reference.key_of), None):
+                search.watch_parameter(own, reference.held[own].tensor, held.tensor)
+                wanted.append(reference.held[own].tensor)
+        batch = {key: tensor.clone() for key, tensor in leaves.items()}
+        with search.layers.watching(reference.module), search.watching_new_hooks():
+            output = live.output(batch)
+        nodes = list(probe.nodes_behind(probe.results_of(None, output)))
+        for node in nodes:
+            search.watch_node(node)
+        roots = [tensor for tensor in probe.results_of(live.loss_of(output, batch), output) if tensor.requires_grad]
+        wanted = [tensor for tensor in wanted if tensor.requires_grad]
+        if not roots or not wanted:
+            return []
+        # Naming the inputs skips the paths that train nothing, but reentrant checkpointing does not allow it.
+        inputs = None if any(map(object_state.custom_function, nodes)) else wanted
+        tangents = [torch.randn_like(root) if model_call.is_stage else torch.ones_like(root) for root in roots]
+        torch.autograd.backward(roots, tangents, retain_graph=True, inputs=inputs)
+        with contextlib.suppress(Exception):  # a hook may insist on gradients of a sane size
+            torch.autograd.backward(roots, [tangent * _LOUD for tangent in tangents], inputs=inputs)
+    return [finding for finding in search.findings if finding.ran]
+
+
+def judge(
+    model_call: ModelCall, reference: Model, trained: Collection[str], differentiable: Collection[str] = ()
+) -> list[str]:
+    """Refuses a hook that was seen to change a gradient, and returns a warning for all else that was erased.
+
+    ``model_call`` has the program's module. The reference must be borrowed.
+    """
+    with torch.random.fork_rng(devices=[]):
+        findings = _search(model_call, reference, trained, differentiable)
+    reference.clear_gradients()
+    layers: dict[str, dict[str, None]] = {}
+    for finding in findings:
+        if finding.changes_gradients:
+            raise BuildError(
+                f"The reference has {finding.what}, in {place(finding.layer or '')}, which changes gradients. "
+                f"torch.export erased it, so the program would not train as the model does. {_REMEDY}"
+            )
+        layers.setdefault(finding.what, {})[finding.layer or ""] = None
+    return [
+        f"torch.export erased {what}, in {_places(list(names))}. Unless that leaves every gradient as autograd would "
+        f"compute it, the gradients may not be the model's. {_REMEDY}"
+        for what, names in layers.items()
+    ]
+
+
+def _places(layers: list[str]) -> str:
+    return place(layers[0]) if len(layers) == 1 else f"the layers {some(layers)}"

@@ -1,0 +1,120 @@
+"""Turning whatever went wrong inside the user's model into a BuildError that says where."""
+
+import contextlib
+import re
+import traceback
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+from unittest import mock
+
+import torch
+
+from trainexport import errors
+from trainexport._torch import tracing
+from trainexport.capture.encode import place
+from trainexport.errors import BuildError, first_line
+from trainexport.execution import operators
+from trainexport.ir.graph import Graph
+
+_LIBRARIES = (*(str(Path(module.__file__ or "").parent) for module in (torch, errors, traceback)), "<")
+_EXPERTS = "For a Hugging Face mixture of experts, make the model with experts_implementation='batched_mm'."
+# The files and functions in which torch branches on a value, and how a model can keep out of them.
+_OWN_VALUE_CHECKS = {
+    "distributions/distribution.py": "Pass validate_args=False to the distribution.",
+    "_detect_is_causal_mask": "Say whether the mask is causal, with is_causal= or tgt_is_causal=.",
+    "gaussian_nll_loss": "Write the loss out: (var.log() + (input - target) ** 2 / var) / 2.",
+}
+
+
+def is_users(filename: str) -> bool:
+    own_package = filename.startswith(_LIBRARIES[:2])
+    return not own_package and ("site-packages" in filename or not filename.startswith(_LIBRARIES[2:]))
+
+
+def source_line(error: BaseException) -> str:
+    """The innermost line of the user's own code that the error passed through."""
+    frames = [frame for frame in traceback.extract_tb(error.__traceback__) if is_users(frame.filename)]
+    return f" at {frames[-1].filename}:{frames[-1].lineno} (`{frames[-1].line}`)" if frames else ""
+
+
+def without_paths(message: str) -> str:
+    """A message that is fit to be stored: an artifact holds no local path and no source text."""
+    return re.sub(
+        r"(?<![\w.])(?:[A-Za-z]:)?(?:[/\\][\w.-]+){2,}", "...", re.sub(r" at [^`]*?:\d+( \(`.*?`\))?", "", message)
+    )
+
+
+@contextlib.contextmanager
+def no_hidden_branch() -> Iterator[None]:
+    """A branch on a tensor's value stops a trace, unless the model catches the error. This raises that one again."""
+    made: list[Exception] = []
+    initialise = tracing.DataDependent.__init__
+
+    def noted(error: Any, *args: Any, **kwargs: Any) -> None:
+        initialise(error, *args, **kwargs)
+        made.append(error)
+
+    with mock.patch.object(tracing.DataDependent, "__init__", noted):
+        yield
+    for error in made:  # a traceback starts at the frame that caught it
+        if error.__traceback__ and is_users(error.__traceback__.tb_frame.f_code.co_filename):
+            raise error
+
+
+def is_from_control_flow(error: Exception) -> bool:
+    """Whether it came through ``torch.cond`` or its like. Those trace their own branches, even in an eager call."""
+    return any("_higher_order_ops" in frame.filename for frame in traceback.extract_tb(error.__traceback__))
+
+
+def explain_trace(error: Exception, layer: str) -> BuildError:
+    where = f"Cannot capture {place(layer)}{source_line(error)}"
+    text = str(error)
+    if isinstance(error, BuildError):
+        return BuildError(f"{where}. {error}")
+    if isinstance(error, tracing.DataDependent) or "DataDependent" in type(error).__name__:
+        frames = traceback.extract_tb(error.__traceback__)
+        places = [place for frame in frames if not is_users(frame.filename) for place in (frame.filename, frame.name)]
+        for ending, remedy in _OWN_VALUE_CHECKS.items():
+            if any(each.endswith(ending) for each in places):
+                return BuildError(f"{where}: torch itself looks at a tensor's values there. {remedy}")
+        return BuildError(
+            f"{where}: Python needs a tensor's value there, for a branch, a loop or a size, and a graph takes the "
+            "same path for every batch. Write it with tensor operations, such as torch.where or a mask."
+            + (f" {_EXPERTS}" if "expert" in layer else "")
+        )
+    if is_from_control_flow(error):
+        return BuildError(f"{where}: a graph is straight-line code. Compute both sides and choose with torch.where.")
+    if "non-functional tensor with a functional" in text or "an entirely functional graph" in text:
+        return BuildError(
+            f"{where}: it writes to a tensor that is not the model's, and that an artifact would hold as a constant. "
+            "Compute a new tensor instead, or make that one a buffer of the model."
+        )
+    if ".numpy()" in text:
+        return BuildError(f"{where}: it leaves torch for NumPy. Write that part with torch operations.")
+    return BuildError(
+        f"{where}: {type(error).__name__}: {first_line(error)}" + (f" {_EXPERTS}" if "expert" in layer else "")
+    )
+
+
+def require_storable(graph: Graph) -> None:
+    """Refuse, all at once, the operators that a loader would not accept."""
+    problems: dict[str, str] = {}
+    for node in graph.nodes:
+        try:
+            operators.check_node(node)
+        except ValueError as error:
+            why = str(error) if operators.is_allowed(node.op) else node.op.removesuffix(".default")
+            problems.setdefault(why, node.layer)
+    if not problems:
+        return
+    remedy = "Write those parts with other torch operations."
+    if any(not op.startswith(("aten.", "prims.")) and "." in op.split()[0] for op in problems):
+        remedy = (
+            "A custom operator would need its author's code at load time: write it in torch operations, "
+            "inside a torch.autograd.Function if it has a backward of its own."
+        )
+    if any("grouped_mm" in op or "expert" in layer for op, layer in problems.items()):
+        remedy = _EXPERTS
+    listed = "; ".join(f"{op} in {place(layer)}" for op, layer in problems.items())
+    raise BuildError(f"An artifact cannot hold these operators: {listed}. {remedy}")

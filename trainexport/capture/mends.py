@@ -1,0 +1,185 @@
+"""Stand-ins, while tracing, for the torch functions that a trace would get wrong or stop at."""
+
+import functools
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+
+from trainexport._torch import tracing
+from trainexport.errors import BuildError
+
+aten: Any = torch.ops.aten
+
+
+def assign_data(tensor: Tensor, value: Tensor) -> None:
+    """``tensor.data = value``, which a trace would drop."""
+    with torch.no_grad(), tracing.keeping_version(tensor):
+        tensor.set_(value.detach())  # type: ignore[call-overload]
+
+
+def one_hot(tensor: Tensor, num_classes: int = -1) -> Tensor:
+    """Traced as it is, it gives a row of zeros for a class that is out of range, where eager raises."""
+    if num_classes == -1:
+        raise BuildError("one_hot without num_classes has a width that depends on the data. Pass num_classes.")
+    aten._assert_async.msg(
+        ((tensor >= 0) & (tensor < num_classes)).all(), f"one_hot needs classes from 0 to {num_classes - 1}"
+    )
+    return (tensor.unsqueeze(-1) == torch.arange(num_classes)).long()
+
+
+def renormalize_rows(weight: Tensor, ids: Tensor, max_norm: float, norm_type: float) -> Tensor:
+    """``embedding_renorm_``, which has no functional form."""
+    with torch.no_grad():
+        used = torch.zeros(weight.shape[0], dtype=torch.bool).index_fill(0, ids.reshape(-1).long(), True)
+        norms = torch.linalg.vector_norm(weight, norm_type, 1)
+        return weight.mul_(torch.where(used & (norms > max_norm), max_norm / (norms + 1e-7), 1.0).unsqueeze(1))
+
+
+def embedding(
+    input: Tensor, weight: Tensor, padding_idx: int | None = None, max_norm: float | None = None,
+    norm_type: float = 2.0, scale_grad_by_freq: bool = False, sparse: bool = False,
+) -> Tensor:  # fmt: skip
+    if sparse and weight.requires_grad:
+        raise BuildError(
+            "An embedding with sparse=True has a sparse gradient, which no graph can hold. Use sparse=False."
+        )
+    if max_norm is not None:
+        renormalize_rows(weight, input, max_norm, norm_type)
+    return F.embedding(input, weight, padding_idx, scale_grad_by_freq=scale_grad_by_freq)
+
+
+def embedding_bag(
+    input: Tensor, weight: Tensor, offsets: Tensor | None = None, max_norm: float | None = None, norm_type: float = 2,
+    scale_grad_by_freq: bool = False, mode: str = "mean", sparse: bool = False,
+    per_sample_weights: Tensor | None = None, include_last_offset: bool = False, padding_idx: int | None = None,
+) -> Tensor:  # fmt: skip
+    """A lookup and a reduction. The fused operator's backward has sizes that depend on the data."""
+    rows = embedding(input, weight, padding_idx, max_norm, norm_type, scale_grad_by_freq, sparse)
+    if per_sample_weights is not None:
+        rows = rows * per_sample_weights.unsqueeze(-1)
+    counted = torch.ones_like(input, dtype=torch.bool) if padding_idx is None else input != padding_idx % len(weight)
+    if offsets is None:
+        bags, bag = input.shape[0], torch.arange(input.shape[0]).unsqueeze(1).expand_as(input).flatten()
+    else:
+        ordered = (offsets[0] == 0) & (offsets.diff() >= 0).all() & (offsets[-1] <= input.shape[0])
+        aten._assert_async.msg(ordered, "the offsets of an EmbeddingBag must rise from 0 to at most the input's length")
+        bags = offsets.shape[0] - include_last_offset
+        bag = torch.bucketize(torch.arange(input.shape[0]), offsets, right=True) - 1
+        counted, bag = counted & (bag < bags), bag.clamp(max=bags - 1)
+    rows, counted = rows.flatten(0, -2), counted.reshape(-1, 1)
+    zeros = rows.new_zeros(bags, rows.shape[1])
+    counts = zeros[:, :1].index_add(0, bag, counted.to(rows.dtype))
+    if mode == "max":
+        spread, rows = bag.unsqueeze(1).expand_as(rows), rows.masked_fill(~counted, float("-inf"))
+        return (zeros - float("inf")).scatter_reduce(0, spread, rows, "amax").masked_fill(counts == 0, 0.0)
+    total = zeros.index_add(0, bag, rows.masked_fill(~counted, 0.0))
+    return total if mode == "sum" else total / counts.clamp(min=1)
+
+
+def layer_by_layer(rnn: Callable[..., Any], *args: Any) -> Any:
+    """torch's decomposition of a stacked RNN leaves out the dropout between its layers."""
+    if isinstance(args[3], list | tuple):
+        raise BuildError("A packed sequence has a shape that depends on the data. Pass the padded batch and mask it.")
+    tensor, hidden, weights, has_biases, layers, dropout, train, bidirectional, batch_first = args
+    if not (dropout and train and layers > 1):
+        return rnn(*args)
+    tensor = tensor.transpose(0, 1) if batch_first else tensor
+    directions, per_layer, finals = 1 + bidirectional, len(weights) // layers, []
+    for layer in range(layers):
+        rows = slice(layer * directions, (layer + 1) * directions)
+        start = hidden[rows] if isinstance(hidden, Tensor) else [each[rows] for each in hidden]
+        own = weights[layer * per_layer : (layer + 1) * per_layer]
+        tensor, *final = rnn(
+            F.dropout(tensor, dropout) if layer else tensor, start, own, has_biases, 1, 0.0, train, bidirectional, False
+        )
+        finals.append(final)
+    return tensor.transpose(0, 1) if batch_first else tensor, *map(torch.cat, zip(*finals, strict=True))
+
+
+def ctc_loss(*args: Any, **kwargs: Any) -> Tensor:
+    raise BuildError(
+        "ctc_loss reads its lengths in Python, so they would become constants. "
+        "Build the network with trainexport.build_stage, and compute this loss outside it."
+    )
+
+
+def cumulative_batch_norm(layer: Any, tensor: Tensor) -> Tensor:
+    """BatchNorm with ``momentum=None``, whose own forward reads the batch count as a Python number."""
+    mean, variance = torch.zeros_like(layer.running_mean), torch.zeros_like(layer.running_var)
+    found = F.batch_norm(tensor, mean, variance, layer.weight, layer.bias, True, 1.0, layer.eps)
+    share = layer.num_batches_tracked.add_(1).reciprocal().to(mean.dtype)
+    layer.running_mean.lerp_(mean, share)
+    layer.running_var.lerp_(variance, share)
+    return found
+
+
+def mend_layers(module: nn.Module) -> None:
+    """The caller restores the layers' attributes afterwards."""
+    for layer in module.modules():
+        stock = type(layer).forward is tracing.BatchNorm.forward
+        if stock and layer.training and layer.track_running_stats and layer.momentum is None:
+            layer.forward = functools.partial(cumulative_batch_norm, layer)
+
+
+def _program_embedding(
+    weight: Tensor, ids: Tensor, padding_idx: int = -1, by_frequency: bool = False, sparse: bool = False
+) -> Tensor:
+    return embedding(ids, weight, None if padding_idx < 0 else padding_idx, None, 2.0, by_frequency, sparse)
+
+
+def _program_embedding_bag(
+    weight: Tensor,
+    ids: Tensor,
+    offsets: Tensor,
+    by_frequency: bool = False,
+    mode: int = 0,
+    sparse: bool = False,
+    *rest: Any,
+) -> tuple[Tensor | None, ...]:
+    reduction = ("sum", "mean", "max")[mode]
+    return embedding_bag(ids, weight, offsets, None, 2.0, by_frequency, reduction, sparse, *rest), None, None, None
+
+
+_RNNS = [
+    f for name in ("lstm", "gru", "rnn_tanh", "rnn_relu") for f in (getattr(torch, name), getattr(aten, name).input)
+]
+_STAND_INS: dict[Any, Callable[..., Any]] = {
+    Tensor.data.__set__: assign_data,  # type: ignore[attr-defined]
+    F.one_hot: one_hot,
+    aten.one_hot.default: one_hot,
+    F.embedding: embedding,
+    aten.embedding.default: _program_embedding,
+    aten.embedding_renorm_.default: renormalize_rows,
+    F.embedding_bag: embedding_bag,
+    aten.embedding_bag.default: _program_embedding_bag,
+    aten.embedding_bag.padding_idx: _program_embedding_bag,
+    F.ctc_loss: ctc_loss,
+    aten.ctc_loss.Tensor: ctc_loss,
+    **{rnn: functools.partial(layer_by_layer, rnn) for rnn in _RNNS},
+}
+
+
+class Mends(TorchFunctionMode):
+    """Also swaps in the traced tensors where the model reaches its own by a list or a closure."""
+
+    def __init__(self, traced: Mapping[int, Tensor]) -> None:
+        super().__init__()
+        self._traced = traced
+
+    def _swap(self, value: Any) -> Any:
+        if type(value) in (list, tuple):
+            return type(value)(map(self._swap, value))
+        if not isinstance(value, Tensor) or tracing.is_traced(value):
+            return value
+        if id(value) in self._traced:
+            return self._traced[id(value)]
+        with tracing.outside_modes():  # not the model's, so a constant: backward must not reach it
+            return value.detach().cpu() if value.requires_grad or not value.is_cpu else value
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        swapped = {name: self._swap(value) for name, value in (kwargs or {}).items()}
+        return _STAND_INS.get(func, func)(*self._swap(args), **swapped)

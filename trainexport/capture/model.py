@@ -1,0 +1,146 @@
+"""The tensors of the user's module, and borrowing that module without leaving a mark on it."""
+
+import contextlib
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+import torch
+from torch import nn
+
+from trainexport._torch import object_state, tracing
+from trainexport.artifact.tensors import STORABLE
+from trainexport.capture import python_state
+from trainexport.capture.encode import place
+from trainexport.errors import BuildError
+from trainexport.execution.operators import dtype_name
+
+
+@dataclass
+class ModelTensor:
+    """One distinct tensor. ``places`` are the (table, name) pairs that hold it; a tied tensor has several."""
+
+    tensor: torch.Tensor
+    kind: Literal["parameter", "buffer", "attribute"]
+    names: list[str] = field(default_factory=list)
+    places: list[tuple[dict[str, Any], str]] = field(default_factory=list)
+
+    def put(self, tensor: torch.Tensor) -> None:
+        for table, name in self.places:
+            table[name] = tensor
+
+    def current(self) -> Any:
+        """What the module holds now: forward may have assigned another tensor."""
+        table, name = self.places[0]
+        return table.get(name)
+
+
+def _identity(tensor: torch.Tensor, by_memory: bool) -> Any:
+    if by_memory and tensor.numel():
+        return tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype
+    return id(tensor)
+
+
+def _require_storable(name: str, tensor: torch.Tensor) -> None:
+    if nn.parameter.is_lazy(tensor):
+        raise BuildError(f"{name!r} belongs to a lazy layer and has no shape yet. Call the model once, then build.")
+    plain = type(tensor).__torch_dispatch__ is torch.Tensor.__torch_dispatch__
+    if tensor.is_meta or tensor.layout is not torch.strided or not plain or dtype_name(tensor.dtype) not in STORABLE:
+        raise BuildError(
+            f"Expected {name!r} to be a dense tensor that holds its data, in one of {', '.join(sorted(STORABLE))}, and "
+            f"found a {type(tensor).__name__} of {dtype_name(tensor.dtype)} ({tensor.layout}) on {tensor.device}."
+        )
+
+
+class Model:
+    """``held`` has each tensor once, under its first name. A loaded program shows ties ``by_memory`` alone.
+
+    Borrowing moves that memory, so a second module of the same program takes its ties from the one it is ``like``.
+    """
+
+    def __init__(self, module: nn.Module, by_memory: bool = False, like: "Model | None" = None) -> None:
+        self.module = module
+        self._trains_in_train_mode = module.training
+        found: dict[Any, ModelTensor] = {}
+        layers = list(module.named_modules(remove_duplicate=False))
+        kinds: tuple[Any, ...] = ("parameter", "buffer", "attribute")
+        for kind, table_name in zip(kinds, (*tracing.SLOT_TABLES, "__dict__"), strict=True):
+            for prefix, layer in layers:
+                table = getattr(layer, table_name)
+                for name, tensor in table.items():
+                    if isinstance(tensor, torch.Tensor):
+                        full_name = f"{prefix}.{name}" if prefix else name
+                        _require_storable(full_name, tensor)
+                        known = like.key_of.get(full_name) if like and by_memory else None
+                        held = found.setdefault(known or _identity(tensor, by_memory), ModelTensor(tensor, kind))
+                        held.names.append(full_name)
+                        held.places.append((table, name))
+        self.held = {held.names[0]: held for held in found.values()}
+        self.key_of: dict[str, str] = {name: key for key, held in self.held.items() for name in held.names}
+
+    def state_dict_keys(self) -> dict[str, list[str]]:
+        """For each held tensor, the keys that ``state_dict`` gives it."""
+        by_id = {id(table[name]): key for key, held in self.held.items() for table, name in held.places}
+        keys: dict[str, list[str]] = {key: [] for key in self.held}
+        for name, tensor in self.module.state_dict(keep_vars=True).items():
+            if key := by_id.get(id(tensor), self.key_of.get(name)):
+                keys[key].append(name)
+        return keys
+
+    @property
+    def is_evaluating(self) -> bool:
+        """Whether the build has put the module into eval mode, where its weights stand still."""
+        return self._trains_in_train_mode and not self.module.training
+
+    def tensors(self) -> list[torch.Tensor]:
+        """Those that ``borrowed`` and ``load`` look after."""
+        return [held.tensor for held in self.held.values()]
+
+    def roots(self) -> list[tuple[str, object]]:
+        """Where its Python-side state starts: each layer, and the hooks that torch calls for all modules."""
+        layers = self.module.named_modules()
+        found: list[tuple[str, object]] = [(place(name) if name else "the model", layer) for name, layer in layers]
+        tables = object_state.global_forward_hook_tables() + object_state.global_backward_hook_tables()
+        return found + [("a global module hook", table) for table in tables]
+
+    def restoring(self) -> contextlib.AbstractContextManager[python_state.Snapshot]:
+        """Undo the changes to all that the module can reach, other than the values of its ``held`` tensors."""
+        return python_state.restoring(self.roots(), self.tensors())
+
+    @contextlib.contextmanager
+    def borrowed(self) -> Iterator[None]:
+        """Let the module run on CPU copies of its tensors, with no gradients and with its ties in force.
+
+        The tensor objects stay the same, because hooks, closures and lists may refer to them.
+        """
+        tensors = self.tensors()
+        saved = [(tensor.data, tensor.grad if tensor.is_leaf else None) for tensor in tensors]
+        try:
+            with self.restoring():
+                for held in self.held.values():
+                    held.put(held.tensor)
+                self.load({key: held.tensor.data for key, held in self.held.items()})
+                yield
+        finally:
+            for tensor, (data, grad) in zip(tensors, saved, strict=True):
+                _set_data(tensor, data)
+                if grad is not None:
+                    tensor.grad = grad
+
+    def clear_gradients(self) -> None:
+        for tensor in self.tensors():
+            if tensor.is_leaf:
+                tensor.grad = None
+
+    def load(self, values: Mapping[str, torch.Tensor]) -> None:
+        """Give a borrowed module copies of these values, which may be in another precision, and clear its gradients."""
+        for key, held in self.held.items():
+            if key in values:
+                held.put(held.tensor)
+                _set_data(held.tensor, values[key].to("cpu", memory_format=torch.contiguous_format, copy=True))
+
+
+def _set_data(tensor: torch.Tensor, data: torch.Tensor) -> None:
+    if tensor.is_leaf:
+        tensor.grad = None
+    tensor.data = data

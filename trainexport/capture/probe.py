@@ -1,0 +1,212 @@
+"""Running the model eagerly before it is traced, to find what a trace would silently turn into a constant."""
+
+import contextlib
+import functools
+import random
+import sys
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass, field
+from typing import Any
+from unittest import mock
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.autograd.graph import Node
+
+from trainexport.capture import carried_state, failures, losses, safeguards
+from trainexport.capture.batch import Tensors, describe
+from trainexport.capture.holders import GeneratorState
+from trainexport.capture.model_call import ModelCall
+from trainexport.capture.python_state import Snapshot
+from trainexport.errors import BuildError, first_line, some
+
+
+@dataclass
+class Probe:
+    """``listed`` has the parameters behind tensors that a custom Function got inside a list, with its name.
+
+    ``changed`` names, in words, each piece of Python-side state that was seen to change. A cache that has settled
+    after one call, and that was shown to change no result, is left out.
+    """
+
+    outputs: Tensors = field(default_factory=dict)
+    listed: dict[str, str] = field(default_factory=dict)
+    warnings: list[str] = field(default_factory=list)
+    changed: list[str] = field(default_factory=list)
+
+
+def nodes_behind(tensors: list[Tensor]) -> Iterator[Node]:
+    """Each node of the autograd graph that leads to these tensors."""
+    seen = dict.fromkeys(tensor.grad_fn for tensor in tensors if tensor.grad_fn is not None)
+    waiting = list(seen)
+    while waiting:
+        node = waiting.pop()
+        yield node
+        for following, _ in node.next_functions:
+            if following is not None and following not in seen:
+                seen[following] = None
+                waiting.append(following)
+
+
+def _leaves(tensors: list[Tensor]) -> Iterator[Tensor]:
+    yield from (tensor for tensor in tensors if tensor.grad_fn is None)
+    yield from (node.variable for node in nodes_behind(tensors) if hasattr(node, "variable"))
+
+
+def _watching_functions(model_call: ModelCall, listed: dict[str, str]) -> Any:
+    key_of = {id(held.tensor): key for key, held in model_call.model.held.items()}
+    apply = vars(torch.autograd.Function)["apply"]  # a class method, written in C from torch 2.14 on
+
+    def watched(function: type, *args: Any, **kwargs: Any) -> Any:
+        hidden: Tensors = {}
+        describe([each for each in (*args, *kwargs.values()) if not isinstance(each, Tensor)], "", hidden, strict=False)
+        behind = _leaves([tensor for tensor in hidden.values() if tensor.requires_grad])
+        listed.update((key_of[id(leaf)], function.__name__) for leaf in behind if id(leaf) in key_of)
+        return apply.__get__(None, function)(*args, **kwargs)
+
+    return mock.patch.object(torch.autograd.Function, "apply", classmethod(watched))
+
+
+@contextlib.contextmanager
+def explained() -> Iterator[None]:
+    """For an eager run of the example: a failure is the model's own."""
+    try:
+        yield
+    except BuildError:
+        raise
+    except Exception as error:
+        if failures.is_from_control_flow(error):
+            raise failures.explain_trace(error, "") from error
+        raise BuildError(
+            f"The model fails on the example in eager PyTorch{failures.source_line(error)}: "
+            f"{type(error).__name__}: {first_line(error)}"
+        ) from error
+
+
+def _forward(model_call: ModelCall, batch: Tensors, differentiable: Collection[str]) -> tuple[Tensor | None, Any]:
+    with explained():
+        return model_call.run(
+            {key: t.detach().requires_grad_(key in differentiable).clone() for key, t in batch.items()}
+        )
+
+
+def results_of(loss: Tensor | None, output: Any) -> list[Tensor]:
+    """The tensors that a backward pass starts from: the loss, or a stage's outputs."""
+    if loss is not None:
+        return [loss]
+    outputs: Tensors = {}
+    describe(output, "output", outputs, strict=False)
+    return list(outputs.values())
+
+
+def _backward(model_call: ModelCall, results: list[Tensor]) -> None:
+    """The graph is retained, so that a model which keeps a part of it for the next call is refused for just that."""
+    model_call.model.clear_gradients()
+    roots = [tensor for tensor in results if tensor.requires_grad]
+    if roots and not model_call.model.is_evaluating:
+        with explained():
+            torch.autograd.backward(roots, [torch.ones_like(root) for root in roots], retain_graph=True)
+
+
+def _step(model_call: ModelCall, differentiable: Collection[str], batch: Tensors) -> list[Tensor]:
+    with torch.random.fork_rng(devices=[]):
+        results = results_of(*_forward(model_call, batch, differentiable))
+        _backward(model_call, results)
+    return results
+
+
+def _python_generators(snapshot: Snapshot) -> list[GeneratorState]:
+    """A draw from a ``torch.Generator`` is an operator, and is refused when it is traced."""
+    generators = [each.generator for each in snapshot.generators if not isinstance(each.generator, torch.Generator)]
+    return [GeneratorState(generator) for generator in (random, np.random, *generators)]
+
+
+def _drawing_line(model_call: ModelCall, snapshot: Snapshot) -> str:
+    """Where the model first draws from one of Python's generators, found by running it again line by line."""
+    snapshot.restore()
+    generators, lines = _python_generators(snapshot), []
+
+    def follow(frame: Any, event: str, argument: Any) -> Any:
+        if any(generator.has_changed() for generator in generators):
+            sys.settrace(None)
+            return None
+        if failures.is_users(frame.f_code.co_filename):
+            lines.append(f" at {frame.f_code.co_filename}:{frame.f_lineno}")
+            return follow
+        return None
+
+    previous = sys.gettrace()
+    sys.settrace(follow)
+    try:
+        _step(model_call, (), model_call.batch.tensors)
+    finally:
+        sys.settrace(previous)
+    return lines[-1] if lines else ""
+
+
+def _about_outsiders(snapshot: Snapshot) -> list[str]:
+    """Parameters that the backward pass reached, and that are not the model's."""
+    reached = [key for key, each in snapshot.tensors.items() if each.tensor.is_leaf and each.tensor.grad is not None]
+    if not reached:
+        return []
+    places = [snapshot.walk.places[key] for key in reached]
+    remedy = "To train that, register it in the model, as an attribute or in an nn.ModuleList or nn.ParameterList."
+    if any(place.owner == "the loss" for place in places):
+        remedy = carried_state.MOVE_THE_LOSS
+    return [
+        f"A gradient reaches {some(places, 3)}, which is not among the model's parameters and so stays "
+        f"constant. If you mean that, call requires_grad_(False) on it. {remedy}"
+    ]
+
+
+def _first_call(model_call: ModelCall, differentiable: Collection[str]) -> Probe:
+    found = Probe()
+    with torch.random.fork_rng(devices=[]):
+        with _watching_functions(model_call, found.listed):
+            loss, output = _forward(model_call, model_call.batch.tensors, differentiable)
+        if loss is not None and not loss.isfinite():
+            raise BuildError(
+                f"The loss of the example is {loss.item()}, so nothing could be checked. Use another batch."
+            )
+        with contextlib.suppress(BuildError):  # the trace, which comes next, knows more about why
+            _backward(model_call, results_of(loss, output))
+    describe(output, "output", found.outputs, strict=False)
+    found.outputs = {k: t.new_empty(0).requires_grad_(t.requires_grad) for k, t in found.outputs.items()}
+    found.warnings = losses.doubts(model_call.loss, output)
+    return found
+
+
+def probe(model_call: ModelCall, differentiable: Collection[str]) -> Probe:
+    """The model must be borrowed: this changes its buffers."""
+    with safeguards.untouched(model_call) as start:
+        generators = _python_generators(start)
+        found = _first_call(model_call, differentiable)
+        if any(generator.has_changed() for generator in generators):
+            raise BuildError(
+                f"The model draws from Python's or NumPy's random generator{_drawing_line(model_call, start)}, "
+                "and a graph would keep one draw for ever. Draw with torch (torch.rand and torch.where), or turn that "
+                "feature off (layerdrop and mask_time_prob in a Hugging Face config)."
+            )
+        found.warnings += _about_outsiders(start)
+        if start.has_changed():
+            inquiry = carried_state.Inquiry(model_call, functools.partial(_step, model_call, differentiable), start)
+            inquiry.judge()
+            model_call.scratch.extend(inquiry.scratch)
+            found.changed = inquiry.changed
+            found.warnings += inquiry.warnings
+    model_call.model.clear_gradients()
+    return found
+
+
+@contextlib.contextmanager
+def generators_restored() -> Iterator[None]:
+    """Leave the generators of torch, Python and NumPy as they are, and start torch's from a fixed point."""
+    python, numpy = random.getstate(), np.random.get_state()
+    try:
+        with torch.random.fork_rng(devices=[]):
+            torch.default_generator.manual_seed(0)
+            yield
+    finally:
+        random.setstate(python)
+        np.random.set_state(numpy)

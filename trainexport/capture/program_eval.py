@@ -1,0 +1,86 @@
+"""Deriving eval mode from a program that was exported in train mode, where that can be done faithfully."""
+
+import ast
+import re
+from typing import Any, TypeGuard
+
+import torch
+from torch import fx
+
+from trainexport._torch.running import schema_of
+from trainexport._torch.tracing import is_overload
+from trainexport.capture import program_signs
+from trainexport.capture.encode import place
+from trainexport.capture.programs import graph_modules, layer_of
+from trainexport.errors import BuildError
+
+_FLAGS = ("train", "training", "use_input_stats")
+_REMEDY = "Build again with eval_source= (the same model exported in eval mode; --eval-source) or with reference=."
+
+
+def _refuse(why: str) -> BuildError:
+    return BuildError(f"a program holds one mode only, and {why}. {_REMEDY}")
+
+
+def _takes_mode(part: ast.AST) -> TypeGuard[ast.Call]:
+    functions = r"(\bF|functional|torch)\.\w*(dropout\w*|batch_norm|instance_norm|rrelu)$"
+    return isinstance(part, ast.Call) and re.search(functions, ast.unparse(part.func)) is not None
+
+
+def _branches_on_mode(scope: ast.AST) -> bool:
+    """Whether code reads ``.training`` for anything but to pass it to one of torch's functions."""
+    calls = [part for part in ast.walk(scope) if _takes_mode(part)]
+    passed = {id(value) for call in calls for value in (*call.args, *(keyword.value for keyword in call.keywords))}
+    return any(isinstance(p, ast.Attribute) and p.attr == "training" and id(p) not in passed for p in ast.walk(scope))
+
+
+def _follows_mode(node: fx.Node) -> bool:
+    """Whether an operator's flag came from ``self.training``, and was not simply set."""
+    stack = program_signs.frames(node)
+    if layer_of(node)[1].startswith("torch.nn.") and (not stack or stack[-1].is_torch):
+        return True
+    around = program_signs.scopes(stack[-1]) if stack else None
+    if not around:
+        return bool(stack) and ".training" in stack[-1].text
+    calls = [part for part in ast.walk(around[-1]) if _takes_mode(part) and part.lineno == stack[-1].line]
+    return bool(calls) and all(".training" in ast.unparse(call) for call in calls)
+
+
+def _switch(node: Any) -> None:
+    """Put one operator into eval mode."""
+    declared = [argument.name for argument in schema_of(node.target).arguments]
+    given = dict(zip(declared, node.args, strict=False)) | dict(node.kwargs)
+    name = next((name for name in (*_FLAGS, "dropout_p") if given.get(name)), None)
+    if name is None or ("running_mean" in declared and given.get("running_mean") is None) or given.get("dropout") == 0:
+        return
+    if not _follows_mode(node):
+        called = node.target.overloadpacket.__name__
+        raise _refuse(f"{place(layer_of(node)[0])} calls {called} in a way that may not follow the mode")
+    off = 0.0 if name == "dropout_p" else False
+    node.update_kwarg(name, off) if name in node.kwargs else node.update_arg(declared.index(name), off)
+
+
+def switch_to_eval(module: torch.nn.Module) -> bool:
+    """Turn off the dropout and the batch statistics of a program's module. Returns whether its source could be read."""
+    code, complete = program_signs.user_code(module)
+    for scope in code:
+        if _branches_on_mode(scope):
+            raise _refuse(f"the code of {getattr(scope, 'name', 'a lambda')} depends on self.training")
+    for part in graph_modules(module):
+        for node in list(part.graph.nodes):
+            counts_batches = node.target is torch.ops.aten.add_.Tensor and str(
+                getattr(node.args[0], "target", "")
+            ).endswith("num_batches_tracked")
+            if counts_batches and not node.users:
+                part.graph.erase_node(node)
+            elif is_overload(node.target):
+                _switch(node)
+        part.recompile()
+    return complete
+
+
+def require_inert(changes_state: bool, draws: bool) -> None:
+    """What is left of training after the switch means that the model has a mode of its own."""
+    if changes_state or draws:
+        left = "changes its state" if changes_state else "draws random numbers"
+        raise _refuse(f"with dropout and batch statistics off it still {left}")

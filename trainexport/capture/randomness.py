@@ -1,0 +1,213 @@
+"""Random operators as functions of a key. The trace and the eager check draw through the same mode."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from trainexport._torch import tracing
+from trainexport.capture.distributions import Sampler, Size, neighbours, require
+from trainexport.errors import BuildError
+
+Named = dict[str, Any]
+_SEED = 0x7E57ED
+
+
+class ExplicitRandomness(tracing.TorchDispatchMode):
+    """Numbers each draw by its place in the call.
+
+    The place is recognised by a token from the global generator. Activation checkpointing rewinds that
+    generator before it recomputes a block, so the block meets its own draws again.
+
+    A random operator that has no rule here reaches the trace as it is, and the build refuses it by name.
+    """
+
+    def __init__(self, key: Tensor) -> None:
+        super().__init__()
+        self._key, self._sampler = key, Sampler(key, self._site)
+        self._sites: dict[int, int] = {}
+        torch.default_generator.manual_seed(_SEED)
+
+    def _site(self) -> int:
+        if torch.initial_seed() != _SEED:
+            raise BuildError(
+                "The model seeds torch's generator as it runs. Remove that: load(seed=...) sets the stream."
+            )
+        with tracing.outside_modes():
+            token = int(torch.empty((), dtype=torch.int64).random_())
+        return self._sites.setdefault(token, len(self._sites))
+
+    def _is_outside_trace(self, value: object) -> bool:
+        """Whether, in a trace, this is a tensor that takes no writes: a constant, or one made from constants alone."""
+        return isinstance(value, Tensor) and tracing.is_traced(self._key) and type(value) is not type(self._key)
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if torch.Tag.nondeterministic_seeded in func.tags:
+            return self._draw(func, args, kwargs)
+        result = func(*args, **kwargs)
+        if any(each.alias_info is not None for each in func._schema.returns):
+            return result
+        return tuple(map(self._writable, result)) if type(result) is tuple else self._writable(result)
+
+    def _writable(self, result: Any) -> Any:
+        """A new tensor that was made from constants may be drawn into, as gumbel_softmax does."""
+        if not self._is_outside_trace(result) or result.layout is not torch.strided:
+            return result
+        return torch.empty_strided(result.shape, result.stride(), dtype=result.dtype, device=result.device).copy_(
+            result
+        )
+
+    def _draw(self, func: Any, args: Any, kwargs: Named) -> Any:
+        name = func.overloadpacket.__name__
+        declared = func._schema.arguments
+        named = {a.name: a.default_value for a in declared} | dict(zip((a.name for a in declared), args, strict=False))
+        named |= kwargs
+        if named.get("generator") is not None:
+            raise BuildError(f"The model calls {name} with a generator of its own. Leave out `generator=`.")
+        family = name.removesuffix("_").removesuffix("_like").removesuffix("_functional")
+        if family not in _WHOLE and family not in _BY_ELEMENT:
+            with self:
+                found = func.decompose(*args, **kwargs)
+            return func(*args, **kwargs) if found is NotImplemented else found
+        target = named["self"] if name.endswith("_") else named.get("out")
+        if self._is_outside_trace(target):
+            raise BuildError(
+                f"The model calls {name} on a tensor that is kept outside it, which a graph cannot change. "
+                "Draw into a new tensor, or make this one a buffer."
+            )
+        if family in _WHOLE:
+            drawn = _WHOLE[name if name in _WHOLE else family](self._sampler, named)
+        else:
+            size, dtype = _result_type(family, named)
+            if dtype.is_complex:
+                raise BuildError(f"The model calls {name} for complex numbers. Draw the two parts separately.")
+            drawn = _BY_ELEMENT[family](self._sampler, named, size, dtype).to(dtype)
+        if target is None:
+            return drawn
+        if target.shape != drawn.shape:
+            raise BuildError(f"The model calls {name} with an `out=` of another shape. Use the result instead.")
+        return target.copy_(drawn)
+
+
+def _result_type(family: str, named: Named) -> tuple[Size, torch.dtype]:
+    models = [named[name] for name in ("self", "mean", "std") if isinstance(named.get(name), Tensor)]
+    size = torch.broadcast_shapes(*(tensor.shape for tensor in models)) if models else named["size"]
+    if named.get("out") is not None:
+        return size, named["out"].dtype
+    if isinstance(named.get("dtype"), torch.dtype):
+        return size, named["dtype"]
+    if models:
+        return size, models[0].dtype
+    return size, torch.int64 if family == "randint" else torch.get_default_dtype()
+
+
+def _bernoulli(sampler: Sampler, named: Named, size: Size, dtype: torch.dtype) -> Tensor:
+    p: Tensor | float = named["p"] if "p" in named else named["self"]
+    if not isinstance(p, Tensor):
+        return sampler.mask(size, p)
+    require((p >= 0) & (p <= 1), "bernoulli needs probabilities from 0 to 1")
+    return sampler.fraction(size, p.dtype) < p
+
+
+def _normal(sampler: Sampler, named: Named, size: Size, dtype: torch.dtype) -> Tensor:
+    if isinstance(named["std"], Tensor):
+        require(named["std"] >= 0, "normal needs standard deviations of 0 or more")
+    return sampler.normal(size, dtype) * named["std"] + named["mean"]
+
+
+def _exponential(sampler: Sampler, named: Named, size: Size, dtype: torch.dtype) -> Tensor:
+    drawn = sampler.exponential(size, dtype) / named["lambd"]
+    if dtype == torch.float16:  # it would round the smallest draws to 0, whose logarithm is Gumbel noise
+        return drawn.clamp(min=neighbours(0, dtype)[2])
+    return drawn
+
+
+def _geometric(sampler: Sampler, named: Named, size: Size, dtype: torch.dtype) -> Tensor:
+    return (sampler.exponential(size, torch.float64) / -math.log1p(-named["p"])).long() + 1
+
+
+def _integers(sampler: Sampler, size: Size, dtype: torch.dtype, low: int, high: int | Tensor) -> Tensor:
+    if isinstance(high, Tensor):
+        require(high > low, "randint needs an upper bound above the lower one")
+    elif dtype.is_floating_point and isinstance(low, int) and isinstance(high, int):
+        # As in torch, the bounds move in to numbers that the dtype has, so that rounding cannot leave the range.
+        low = int(min(each for each in neighbours(low, dtype) if each >= low))
+        high = int(max(each for each in neighbours(high - 1, dtype) if each < high)) + 1
+    return sampler.integers(size, low, high)
+
+
+def _randint(sampler: Sampler, named: Named, size: Size, dtype: torch.dtype) -> Tensor:
+    return _integers(sampler, size, dtype, named.get("low", 0), named["high"])
+
+
+def _random(sampler: Sampler, named: Named, size: Size, dtype: torch.dtype) -> Tensor:
+    """Without an upper bound, it goes up to the last integer before the dtype's first gap."""
+    if named.get("to") is not None:
+        high = named["to"]
+    elif dtype.is_floating_point:
+        high = int(2 / torch.finfo(dtype).eps) + 1
+    else:
+        high = 2 if dtype == torch.bool else torch.iinfo(dtype).max + 1
+    return _integers(sampler, size, dtype, named.get("from", 0), high)
+
+
+def _dropout(sampler: Sampler, named: Named) -> tuple[Tensor, Tensor]:
+    tensor, p = named["input"], named["p"]
+    if named["train"] is False:
+        return tensor.clone(), torch.ones_like(tensor, dtype=torch.bool)
+    mask = sampler.mask(tensor.shape, 1 - p)
+    return torch.ops.aten.native_dropout_backward(tensor, mask, 1 / (1 - p) if p < 1 else 0.0), mask
+
+
+def _rrelu(sampler: Sampler, named: Named) -> Tensor:
+    tensor, lower, upper = named["self"], named["lower"], named["upper"]
+    if not named["training"]:
+        return torch.nn.functional.leaky_relu(tensor, (lower + upper) / 2)
+    slope = (sampler.fraction(tensor.shape, tensor.dtype) * (upper - lower) + lower).to(tensor.dtype)
+    return tensor * named["noise"].copy_(slope.masked_fill(tensor > 0, 1.0))
+
+
+def _rrelu_and_noise(sampler: Sampler, named: Named) -> tuple[Tensor, Tensor]:
+    noise = named["noise"].clone()
+    return _rrelu(sampler, named | {"noise": noise}), noise
+
+
+def _multinomial(sampler: Sampler, named: Named) -> Tensor:
+    weights, count = named["self"], named["num_samples"]
+    require((weights >= 0) & (weights < math.inf), "multinomial needs weights that are finite and not negative")
+    require((weights > 0).any(-1), "multinomial needs a weight above 0 in each row")
+    is_single = isinstance(count, int) and count == 1
+    if named["replacement"] and not is_single:
+        return sampler.classes(weights, count)
+    return sampler.distinct_classes(weights, count)
+
+
+def _permutation(sampler: Sampler, named: Named) -> Tensor:
+    order = sampler.fraction([named["n"]], torch.float64).argsort(stable=True)
+    return order.to(named["dtype"]) if isinstance(named.get("dtype"), torch.dtype) else order
+
+
+# Each name in these tables stands for the operator and its in-place, _like and _functional forms.
+_WHOLE: dict[str, Callable[[Sampler, Named], Any]] = {
+    "native_dropout": _dropout,
+    "rrelu_with_noise": _rrelu,
+    "rrelu_with_noise_functional": _rrelu_and_noise,
+    "multinomial": _multinomial,
+    "randperm": _permutation,
+}
+_BY_ELEMENT: dict[str, Callable[[Sampler, Named, Size, torch.dtype], Tensor]] = {
+    "bernoulli": _bernoulli,
+    "cauchy": lambda sampler, named, size, dtype: sampler.cauchy(size, dtype) * named["sigma"] + named["median"],
+    "exponential": _exponential,
+    "geometric": _geometric,
+    "log_normal": lambda sampler, named, size, dtype: _normal(sampler, named, size, dtype).exp(),
+    "normal": _normal,
+    "rand": lambda sampler, named, size, dtype: sampler.uniform(size, dtype, 0, 1),
+    "randint": _randint,
+    "randn": lambda sampler, named, size, dtype: sampler.normal(size, dtype),
+    "random": _random,
+    "uniform": lambda sampler, named, size, dtype: sampler.uniform(size, dtype, named["from"], named["to"]),
+}

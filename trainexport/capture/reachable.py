@@ -1,0 +1,235 @@
+"""Walking from the model and the loss to every Python object that their code can get at."""
+
+import collections
+import dis
+import functools
+import inspect
+import random
+import sys
+import types
+from collections.abc import Callable, Hashable, Iterable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from torch import Tensor, nn
+
+from trainexport._torch import tracing
+from trainexport.capture import holders
+from trainexport.capture.holders import Holder
+
+_MAX_ITEMS = 10_000  # a longer container is watched, but the objects in it are not
+_ATOMS = frozenset({type(None), bool, int, float, complex, str, bytes})
+_CONTAINERS = frozenset({dict, collections.OrderedDict, list, set})
+_LIBRARIES = (sys.stdlib_module_names - {"__main__"}) | {"torch", "numpy", "trainexport"}
+# The parts of those libraries whose objects hold what their user put there. Loggers, files and locks are left alone.
+_OPEN_PARTS = ("argparse", "collections", "types", "_thread", "torch.nn", "torch.optim", "torch.distributions")
+_CELL_CONTENTS = vars(types.CellType)["cell_contents"]
+_MEMO = type(functools.cache(len))
+
+
+@dataclass(slots=True, eq=False, repr=False)
+class Place:
+    """Where a value was found: under ``key`` in a holder of the value at ``parent``. A root has neither.
+
+    ``title`` is a root's owner, such as "the loss". Elsewhere it starts the name afresh, as a class's name does.
+    """
+
+    value: Any
+    parent: "Place | None" = None
+    holder: Holder | None = None
+    key: Hashable = None
+    title: str | None = None
+
+    @property
+    def owner(self) -> str:
+        return self.parent.owner if self.parent else str(self.title)
+
+    @property
+    def name(self) -> str:
+        if self.parent is None:
+            return ""
+        start = self.parent.name if self.title is None else self.title
+        if self.key in tracing.SLOT_TABLES or self.key in ("_modules", "__self__", "__func__"):
+            return start
+        end = str(self.key) if isinstance(self.key, str | int) else f"<{type(self.key).__name__}>"
+        return f"{start}.{end}" if start else end
+
+    def __repr__(self) -> str:
+        return f"{self.name!r} of {self.owner}" if self.name else self.owner
+
+
+def _is_library(module_name: Any) -> bool:
+    return str(module_name).partition(".")[0] in _LIBRARIES
+
+
+def _is_installed(table: dict[str, Any]) -> bool:
+    """Whether these are the globals of a file in an installed package."""
+    file = str(table.get("__file__"))
+    return "site-packages" in file or "dist-packages" in file
+
+
+@functools.lru_cache(maxsize=8192)
+def _names_in(code: types.CodeType) -> tuple[tuple[str, ...], tuple[str, ...]]:
+    """The globals that some code names, and all its names, with those of the functions that it defines."""
+    named = [step.argval for step in dis.get_instructions(code) if step.opname.endswith("_GLOBAL")]
+    every = list(code.co_names)
+    for inner in code.co_consts:
+        if isinstance(inner, types.CodeType):
+            inner_named, inner_every = _names_in(inner)
+            named += inner_named
+            every += inner_every
+    return tuple(dict.fromkeys(named)), tuple(dict.fromkeys(every))
+
+
+def _slots(kind: type) -> dict[str, Any]:
+    tables = [vars(base) for base in kind.__mro__ if "__slots__" in vars(base)]
+    return {name: each for table in tables for name, each in table.items() if type(each) is types.MemberDescriptorType}
+
+
+def is_plain(tensor: Tensor) -> bool:
+    """Whether a tensor has values of its own, in one block of memory."""
+    if type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__ or nn.parameter.is_lazy(tensor):
+        return False
+    special = tensor.is_meta or tensor.is_quantized or tensor.is_nested or tracing.is_traced(tensor)
+    return not special and str(tensor.layout) == "torch.strided"
+
+
+class Walk:
+    """Breadth first, so that each object is known by its shortest name. No code of the objects' own is run.
+
+    ``holders`` has the holders of each object that was entered, by its id. Each has a title, as a ``Place`` does.
+    An ``empty`` container needs none, which saves most of the work: each layer has a dozen unused tables of hooks.
+    """
+
+    def __init__(self, roots: Iterable[tuple[str, Any]]) -> None:
+        self.roots = [Place(value, title=owner) for owner, value in roots]
+        self.places: dict[int, Place] = {}
+        self.holders: dict[int, list[tuple[Holder, str | None]]] = {}
+        self.empty: dict[int, Any] = {}
+        self._slots: Callable[[type], dict[str, Any]] = functools.cache(_slots)
+        waiting: collections.deque[Place] = collections.deque()
+        for root in self.roots:
+            if self.places.setdefault(id(root.value), root) is root:
+                waiting.append(root)
+        while waiting:
+            place = waiting.popleft()
+            self.holders[id(place.value)] = found = list(self._holders_of(place.value))
+            for holder, title in found:
+                if len(holder.saved) > _MAX_ITEMS:
+                    continue
+                for key, value in holder.saved.items():
+                    if type(value) in _CONTAINERS and not value:
+                        self.empty[id(value)] = value
+                    elif type(value) not in _ATOMS and id(value) not in self.places:
+                        self.places[id(value)] = child = Place(value, place, holder, key, title)
+                        waiting.append(child)
+
+    def children(self, place: Place) -> dict[Hashable, Place]:
+        return {
+            (type(holder), title, key): Place(value, place, holder, key, title)
+            for holder, title in self.holders.get(id(place.value), ())
+            for key, value in holder.saved.items()
+        }
+
+    def _holders_of(self, value: Any) -> Iterator[tuple[Holder, str | None]]:
+        kind = type(value)
+        if kind is types.FunctionType:
+            yield from self._of_function(value)
+        elif issubclass(kind, type):
+            if not _is_library(vars(value).get("__module__", "builtins")):
+                yield holders.ClassAttributes(value), value.__name__
+                yield holders.Fixed({base.__name__: base for base in value.__bases__}), ""
+        elif not issubclass(kind, types.ModuleType):
+            for holder in (*_of_builtin(value), *self._of_instance(value)):
+                yield holder, None
+
+    def _of_instance(self, value: Any) -> Iterator[Holder]:
+        kind = type(value)
+        is_users = not _is_library(kind.__module__)
+        if is_users or issubclass(kind, nn.Module | Tensor) or str(kind.__module__).startswith(_OPEN_PARTS):
+            if kind.__dictoffset__:
+                yield holders.Attributes(object.__getattribute__(value, "__dict__"))
+            elif kind.__module__ == "_thread" and hasattr(value, "__dict__"):
+                yield holders.Attributes(vars(value))
+            if slots := self._slots(kind):
+                yield holders.Fields(value, slots)
+        if is_users:
+            yield holders.Fixed({"__class__": kind})
+
+    def _of_function(self, function: types.FunctionType) -> Iterator[tuple[Holder, str | None]]:
+        """A library's function is entered only for what it wraps."""
+        for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
+            yield holders.Fields(cell, {name: _CELL_CONTENTS}), ""
+        table = function.__globals__
+        if _is_library(table.get("__name__")):
+            return
+        yield holders.Attributes(vars(function)), function.__name__
+        yield holders.Defaults(function), function.__name__
+        named, every = _names_in(function.__code__)
+        yield from self._of_file(table, named, every, set())
+        if not _is_installed(table):  # a file may also be imported inside the function
+            imported = [sys.modules[name] for name in every if name in sys.modules]
+            yield from self._of_imported(imported, every, set())
+
+    def _of_file(
+        self, table: dict[str, Any], names: Iterable[str], attributes: tuple[str, ...], entered: set[int]
+    ) -> Iterator[tuple[Holder, str | None]]:
+        """An installed package's code is followed within its file only: beyond it lies the whole package."""
+        file, installed = str(table.get("__name__")), _is_installed(table)
+        for name in names:
+            value = table.get(name)
+            if issubclass(type(value), types.ModuleType):
+                yield from self._of_imported([value], attributes, entered)
+            else:
+                is_code = type(value) is types.FunctionType or issubclass(type(value), type)
+                if not (installed and is_code and value.__module__ != file):
+                    yield holders.Global(table, name), file
+
+    def _of_imported(
+        self, modules: Iterable[Any], attributes: tuple[str, ...], entered: set[int]
+    ) -> Iterator[tuple[Holder, str | None]]:
+        """What code may reach as ``settings.step``, in the user's own files."""
+        for module in modules:
+            if type(module) is not types.ModuleType or id(module) in entered:
+                continue
+            entered.add(id(module))
+            table = vars(module)
+            if not _is_library(table.get("__name__")) and not _is_installed(table):
+                yield from self._of_file(table, [name for name in attributes if name[:2] != "__"], attributes, entered)
+
+
+def _of_builtin(value: Any) -> Iterator[Holder]:
+    """The holders of what is, or is derived from, one of Python's, NumPy's or torch's own types."""
+    kind = type(value)
+    if issubclass(kind, dict):
+        yield holders.Dictionary(value)
+    elif issubclass(kind, list | collections.deque):
+        yield holders.Series(value)
+    elif issubclass(kind, set):
+        yield holders.Members(value)
+    elif issubclass(kind, tuple):
+        yield holders.Fixed(dict(enumerate(tuple.__iter__(value))), is_container=True)
+    elif issubclass(kind, Tensor):
+        if value.is_leaf:
+            yield holders.TensorTraits(value)
+    elif kind is types.MethodType:
+        yield holders.Fixed({"__self__": value.__self__, "__func__": value.__func__})
+    elif kind in (types.BuiltinMethodType, types.MethodWrapperType):
+        yield holders.Fixed({"__self__": value.__self__})
+    elif kind in (staticmethod, classmethod):
+        yield holders.Fixed({"__func__": value.__func__})
+    elif kind is property:
+        yield holders.Fixed({"getter": value.fget, "setter": value.fset})
+    elif issubclass(kind, functools.partial):
+        yield holders.Partial(value)
+    elif kind is _MEMO:
+        yield holders.Memo(value)
+        yield holders.Fixed({"__func__": inspect.getattr_static(value, "__wrapped__", None)})
+    elif kind is np.ndarray and value.dtype == object and value.size <= _MAX_ITEMS:
+        yield holders.Fixed(dict(enumerate(value.flat)), is_container=True)
+
+
+def is_generator(value: Any) -> bool:
+    """Whether it is a random generator that has a state."""
+    return issubclass(type(value), holders.RANDOM_GENERATORS) and not issubclass(type(value), random.SystemRandom)

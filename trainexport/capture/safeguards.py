@@ -1,0 +1,109 @@
+"""Protecting, during eager calls, the two things that a snapshot cannot put back by itself."""
+
+import collections
+import contextlib
+import types
+from collections.abc import Iterator
+from typing import Any, NoReturn
+
+from trainexport._torch import object_state, tracing
+from trainexport.capture.holders import TensorData
+from trainexport.capture.model_call import ModelCall
+from trainexport.capture.python_state import Snapshot
+from trainexport.capture.reachable import Place, is_plain
+from trainexport.errors import BuildError
+
+
+class _CopyBeforeWriting(tracing.TorchDispatchMode):
+    """Copies a parameter or a large tensor only if an operator is about to change it."""
+
+    supports_higher_order_operators = True
+
+    def __init__(self, uncopied: list[TensorData]) -> None:
+        super().__init__()
+        self._by_memory = collections.defaultdict(list)
+        for each in uncopied:
+            self._by_memory[id(each.data.untyped_storage())].append(each)
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if tracing.is_overload(func):
+            for tensor in filter(is_plain, object_state.written_by(func, args, kwargs or {})):
+                for each in self._by_memory.get(id(tensor.untyped_storage()), ()):
+                    each.copy_values()
+        return func(*args, **(kwargs or {}))
+
+
+class _Tripwire:
+    """Stands in for an iterator, which could not be wound back once it had moved.
+
+    Its error is also added to ``tripped``, in case the caller catches it.
+    """
+
+    def __init__(self, place: Place, tripped: list[BuildError]) -> None:
+        self._name, self._tripped = str(place), tripped
+
+    def __iter__(self) -> "_Tripwire":
+        return self
+
+    def __next__(self, *sent: Any) -> NoReturn:
+        error = BuildError(
+            f"The Python iterator {self._name} changes at every call, and a graph would keep its first value. "
+            "Count the calls in a buffer of the model (register_buffer), and compute the value from that."
+        )
+        self._tripped.append(error)
+        raise error
+
+    send = __call__ = __next__
+
+
+def _is_iterator(value: Any) -> bool:
+    if type(value) in (types.MethodWrapperType, types.BuiltinMethodType):
+        return _is_iterator(value.__self__)
+    return type(value).__module__ in ("builtins", "itertools") and hasattr(type(value), "__next__")
+
+
+def _current(place: Place) -> Any:
+    if place.parent is None or place.holder is None:
+        return place.value
+    if issubclass(type(place.parent.value), tuple) and not place.holder.is_writable:
+        return _current(place.parent)[place.key]
+    return place.holder.read().get(place.key)
+
+
+def replace(place: Place, value: Any) -> None:
+    """Put a value in a place, if that can be done. A tuple around it is made anew."""
+    if place.parent is None or place.holder is None:
+        return
+    if place.holder.is_writable:
+        place.holder.put(place.key, value)
+    elif issubclass(type(place.parent.value), tuple) and place.holder.is_container:
+        old = _current(place.parent)
+        items = [value if position == place.key else item for position, item in enumerate(old)]
+        replace(place.parent, tuple.__new__(type(old), items))
+
+
+def _set_tripwires(snapshot: Snapshot, tripped: list[BuildError]) -> bool:
+    walk = snapshot.walk
+    iterators = {key for key, place in walk.places.items() if _is_iterator(place.value)}
+    if not iterators:
+        return False
+    for parent in walk.places.values():
+        for place in walk.children(parent).values():
+            if id(place.value) in iterators:
+                replace(place, _Tripwire(place, tripped))
+    return True
+
+
+@contextlib.contextmanager
+def untouched(model_call: ModelCall) -> Iterator[Snapshot]:
+    """``ModelCall.restoring`` for the first eager calls, when nothing is known yet of what the code does."""
+    tripped: list[BuildError] = []
+    with contextlib.ExitStack() as stack:
+        snapshot = stack.enter_context(model_call.restoring())
+        if _set_tripwires(snapshot, tripped):
+            snapshot = stack.enter_context(model_call.restoring())
+        if uncopied := [each for each in snapshot.tensors.values() if each.values is None]:
+            stack.enter_context(_CopyBeforeWriting(uncopied))
+        yield snapshot
+    if tripped:
+        raise tripped[0]

@@ -1,0 +1,30 @@
+"""The ``trainexport.*`` operators, each defined by a function in plain torch operators.
+
+They keep what a backend may want to run its own way recognisable in a stored graph. The source of a
+definition is copied into an artifact's FX code, so it may use only torch and its own module's functions.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+from trainexport.ops.definitions import attention, guards, losses, optimizers, randomness
+
+OPTIMIZERS: dict[str, Callable[..., Any]] = {
+    f"trainexport.{name}": getattr(optimizers, name)
+    for name in ("sgd", "adam", "adagrad", "adadelta", "adamax", "nadam", "radam", "rmsprop", "adafactor", "muon")
+}
+
+DEFINITIONS: dict[str, Callable[..., Any]] = OPTIMIZERS | {
+    f"trainexport.{function.__name__}": function
+    for function in (
+        attention.attention,
+        attention.attention_backward,
+        guards.guard_index,
+        guards.first_fault,
+        guards.commit,
+        losses.cross_entropy_backward,
+        randomness.random_key,
+        randomness.uniform,
+        randomness.bernoulli,
+    )
+}

@@ -1,0 +1,1 @@
+"""Passes from a stored graph to a stored graph, which serve every backend."""

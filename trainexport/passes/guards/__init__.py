@@ -1,0 +1,1 @@
+"""Guards, which make a bad value harmless and report it."""

@@ -1,0 +1,315 @@
+"""For each operator whose kernel raises or crashes on some values: the check, and arguments that do no harm.
+
+A rule gives the arguments that it replaces. A compiled kernel or ONNX Runtime might go on where eager raises.
+"""
+
+import ast
+from collections.abc import Callable, Iterator, Mapping
+
+import torch
+from msgspec.structs import replace
+
+from trainexport.ir import sizes
+from trainexport.ir.graph import Argument, Ref, Size, Value, shape_argument
+from trainexport.passes.guards.guarder import INTEGERS, Bound, Guarder, as_argument, as_bound, product
+
+Replaced = Mapping[str, Argument]
+Rule = Callable[[Guarder], Replaced]
+_RULES: dict[str, list[Rule]] = {}
+_MASKS = ("bool", "uint8")
+
+
+def _guards(names: str) -> Callable[[Rule], Rule]:
+    def register(rule: Rule) -> Rule:
+        for name in names.split():
+            _RULES.setdefault(name, []).append(rule)
+        return rule
+
+    return register
+
+
+def _name(g: Guarder) -> str:
+    return g.at.op.split(".")[1]
+
+
+def _length(value: Value, axis: Argument) -> Bound:
+    assert isinstance(axis, int)
+    return value.dims[axis] if value.dims else 1
+
+
+@_guards("embedding embedding_dense_backward")
+def _ids(g: Guarder) -> Replaced:
+    rows = as_bound(g.at.args["num_weights"]) if "num_weights" in g.at.args else g.operand("weight").dims[0]
+    return {"indices": g.index(g.at.args["indices"], "ids", rows)}
+
+
+@_guards("nll_loss_forward nll_loss_backward nll_loss2d_forward nll_loss2d_backward")
+@_guards("multi_margin_loss multi_margin_loss_backward")
+def _labels(g: Guarder) -> Replaced:
+    scores = g.operand("self")
+    classes = _length(scores, 1 if len(scores.dims) > 1 else 0)
+    return {"target": g.index(g.at.args["target"], "class labels", classes, ignore=g.at.args.get("ignore_index"))}
+
+
+@_guards("gather index_select index_add index_copy index_fill index_reduce scatter scatter_add scatter_reduce")
+def _index_along_axis(g: Guarder) -> Replaced:
+    length = _length(g.operand("self"), g.at.args["dim"])
+    return {"index": g.index(g.at.args["index"], "indices", length, wraps=_name(g) == "index_fill")}
+
+
+def _indices(g: Guarder) -> list[Value | None]:
+    indices = g.at.args["indices"]
+    assert isinstance(indices, tuple)
+    return [g.values[index.name] if isinstance(index, Ref) else None for index in indices]
+
+
+@_guards("index index_put")
+def _advanced_indices(g: Guarder) -> Replaced:
+    found: list[Ref | None] = []
+    shape, axis = g.operand("self").dims, 0
+    for index in _indices(g):
+        if index is None:
+            found.append(None)
+            axis += 1
+        elif index.dtype in _MASKS:
+            found.append(Ref(index.name))
+            axis += len(index.dims)
+        else:
+            found.append(g.index(Ref(index.name), "indices", shape[axis], wraps=True))
+            axis += 1
+    return {"indices": tuple(found)}
+
+
+@_guards("index_put")
+def _values_for_a_mask(g: Guarder) -> Replaced:
+    *skipped, mask = _indices(g)
+    if mask is None or mask.dtype not in _MASKS or any(skipped) or g.at.phase == "backward":
+        return {}
+    trailing = len(g.operand("self").dims) - len(skipped) - len(mask.dims)
+    shape = g.operand("values").dims
+    if len(shape) <= trailing or shape[-1 - trailing] == 1:
+        return {}
+    given = shape[-1 - trailing]
+    passed = g.test("eq.Scalar", g.total(g.cast(mask, "bool")), other=as_argument(given))
+    if isinstance(given, str):  # a single value is broadcast
+        single = g.scalar(Size(f"({given}) == 1"), "bool")
+        passed = g.call("logical_or.default", passed, other=Ref(single.name))
+    g.require(passed, "Expected as many values as the mask that they are assigned to selects")
+    return {}
+
+
+@_guards("take put")
+def _flat_index(g: Guarder) -> Replaced:
+    return {"index": g.index(g.at.args["index"], "indices", product(g.operand("self").dims), wraps=True)}
+
+
+@_guards("max_unpool2d max_unpool3d")
+def _places_in_a_plane(g: Guarder) -> Replaced:
+    plane = g.at.result.dims[-2:] if _name(g) == "max_unpool2d" else g.at.result.dims[-3:]
+    return {"indices": g.index(g.at.args["indices"], "indices", product(plane))}
+
+
+@_guards("searchsorted")
+def _sorter(g: Guarder) -> Replaced:
+    if "sorter" not in g.at.args:
+        return {}
+    return {"sorter": g.index(g.at.args["sorter"], "the sorter's indices", g.operand("sorter").dims[-1])}
+
+
+@_guards("binary_cross_entropy binary_cross_entropy_backward")
+def _probabilities(g: Guarder) -> Replaced:
+    problem = "Expected the inputs and targets of binary cross-entropy to be from 0 to 1"
+    return {
+        name: g.or_else(g.operand(name), g.between(g.operand(name), 0, 1), 0, problem) for name in ("self", "target")
+    }
+
+
+@_guards("div floor_divide remainder fmod")
+def _divisor(g: Guarder) -> Replaced:
+    dtype, other, problem = g.at.result.dtype, g.at.args["other"], "An integer is divided by zero"
+    if dtype not in INTEGERS:
+        return {}
+    if isinstance(other, Size) and g.depends_on_data(other.expression):
+        divisor = g.cast(g.scalar(other, "int64"), dtype)
+    elif isinstance(other, Ref):
+        divisor = g.cast(g.operand("other"), dtype)
+    else:
+        return {}
+    safe = g.or_else(divisor, g.test("ne.Scalar", divisor, other=0), 1, problem)
+    if isinstance(other, Size) and "Scalar" in g.at.op:  # this overload takes no tensor
+        g.at = replace(g.at, op=_with_tensor(g.at.op))
+    return {"other": safe}
+
+
+@_guards("div")
+def _quotient_fits(g: Guarder) -> Replaced:
+    """Eager ends the process here."""
+    result, other = g.at.result, g.at.args["other"]
+    if result.dtype not in ("int32", "int64") or g.at.args.get("rounding_mode") != "trunc":
+        return {}
+    if not isinstance(g.at.args["self"], Ref) or not (isinstance(other, Ref) or other == -1):
+        return {}
+    dividend = g.cast(g.operand("self"), result.dtype)
+    passed = g.test("ne.Scalar", dividend, other=_held_range(result.dtype)[0])
+    if isinstance(other, Ref):
+        usable = g.test("ne.Scalar", g.cast(g.operand("other"), result.dtype), other=-1)
+        passed = g.call("logical_or.default", passed, replace(result, dtype="bool"), other=Ref(usable.name))
+    return {"self": g.or_else(dividend, passed, 0, f"The lowest {result.dtype} is divided by -1")}
+
+
+def _with_tensor(op: str) -> str:
+    return "aten.floor_divide.default" if "floor_divide" in op else op.replace("Scalar", "Tensor")
+
+
+@_guards("bincount")
+def _counted_values(g: Guarder) -> Replaced:
+    values = g.operand("self")
+    return {"self": g.or_else(values, g.test("ge.Scalar", values, other=0), 0, "bincount was given a negative number")}
+
+
+@_guards("repeat_interleave")
+def _repeats(g: Guarder) -> Replaced:
+    repeats = g.operand("repeats")
+    safe = g.or_else(repeats, g.test("ge.Scalar", repeats, other=0), 0, "repeat_interleave was given a negative count")
+    if "output_size" in g.at.args:
+        fits = g.test("eq.Scalar", g.total(repeats), other=g.at.args["output_size"])
+        g.require(fits, "Expected the counts of repeat_interleave to add up to its output_size")
+    return {"repeats": safe}
+
+
+@_guards("masked_scatter masked_scatter_backward")
+def _enough_source(g: Guarder) -> Replaced:
+    forward = _name(g) == "masked_scatter"
+    whole = g.at.result if forward else g.operand("grad_output")
+    source = g.operand("source") if forward else g.at.result
+    spread = mask = g.operand("mask")
+    if mask.shape != whole.shape:
+        spread = g.call("expand.default", mask, replace(mask, shape=whole.shape), size=shape_argument(whole.dims))
+    fits = g.test("le.Scalar", g.total(spread), other=as_argument(product(source.dims)))
+    return {"mask": g.or_else(mask, fits, 0, "The mask of masked_scatter selects more elements than its source has")}
+
+
+def _finite(g: Guarder, tensor: Value, read: Value, problem: str) -> Ref:
+    """``read`` is the part of the tensor that the operator looks at. x - x is 0 for finite numbers only."""
+    passed = g.test("eq.Scalar", g.call("sub.Tensor", read, other=Ref(read.name)), other=0)
+    return g.or_else(tensor, passed, 0, problem)
+
+
+@_guards("histc")
+def _range_from_data(g: Guarder) -> Replaced:
+    if g.at.args.get("min", 0) != g.at.args.get("max", 0):
+        return {}
+    values = g.operand("self")
+    return {"self": _finite(g, values, values, "histc needs min and max for values that are not finite")}
+
+
+@_guards("_linalg_svd _linalg_eigh linalg_pinv")
+def _finite_matrix(g: Guarder) -> Replaced:
+    name = "A" if "A" in g.at.args else "self"
+    read = matrix = g.operand(name)
+    if _name(g) == "_linalg_eigh" or g.at.args.get("hermitian"):
+        read = g.call("triu.default" if g.at.args.get("UPLO") in ("U", "u") else "tril.default", matrix)
+    return {name: _finite(g, matrix, read, "A matrix to be decomposed holds NaN or an infinity")}
+
+
+@_guards("cholesky_inverse")
+def _invertible_factor(g: Guarder) -> Replaced:
+    factor = g.operand("self")
+    diagonal = g.call("diagonal.default", factor, replace(factor, shape=factor.dims[:-1]), dim1=-2, dim2=-1)
+    problem = "cholesky_inverse was given a factor with a zero on its diagonal"
+    return {"self": g.or_else(factor, g.test("ne.Scalar", diagonal, other=0), 1, problem)}
+
+
+@_guards("linalg_lu_solve lu_unpack")
+def _pivots(g: Guarder) -> Replaced:
+    matrix, name = ("LU", "pivots") if "LU" in g.at.args else ("LU_data", "LU_pivots")
+    if g.at.args.get("unpack_pivots") is False or g.at.phase == "backward":  # those come from a factorisation
+        return {}
+    rows, pivots = g.operand(matrix).dims[-2], g.operand(name)
+    return {name: g.or_else(pivots, g.between(pivots, 1, as_argument(rows)), 1, f"Expected pivots from 1 to {rows}")}
+
+
+@_guards("fake_quantize_per_channel_affine_cachemask")
+def _zero_points(g: Guarder) -> Replaced:
+    points, low, high = g.operand("zero_point"), g.at.args["quant_min"], g.at.args["quant_max"]
+    assert isinstance(low, int) and isinstance(high, int)
+    if points.dtype not in INTEGERS:
+        return {}
+    problem = f"Expected zero points from {low} to {high}"
+    return {"zero_point": g.or_else(points, g.between(points, low, high), low, problem)}
+
+
+@_guards("amax amin aminmax argmax argmin max min median nanmedian mode kthvalue topk linalg_vector_norm")
+def _enough_elements(g: Guarder) -> Replaced:
+    name, args, shape = _name(g), g.at.args, g.operand("self").dims
+    order = args.get("ord", 2)
+    has_identity = name == "linalg_vector_norm" and isinstance(order, int | float) and order >= 0
+    if has_identity or "other" in args or (name.endswith("median") and "dim" not in args) or not shape:
+        return {}
+    axes = args.get("dim", -1 if name in ("mode", "kthvalue", "topk") else None)
+    listed = (axes,) if isinstance(axes, int) else axes or range(len(shape))
+    least = as_bound(args.get("k", 1))
+    for length in (_length(g.operand("self"), axis) for axis in listed):  # type: ignore[union-attr]
+        if g.depends_on_data(length) or g.depends_on_data(least):
+            found = "no elements" if least == 1 else "too few elements"
+            g.require_size(f"({length}) >= ({least})", f"{name.removeprefix('linalg_')} was given {found}")
+    return {}
+
+
+def _held_range(dtype: str) -> tuple[int, int]:
+    """torch lets a negative number wrap around in an unsigned dtype."""
+    info = torch.iinfo(getattr(torch, dtype))
+    return info.min or -info.max, info.max
+
+
+@_guards("full masked_fill index_fill scatter constant_pad_nd clamp clamp_min clamp_max add sub rsub pow")
+def _scalars_fit(g: Guarder) -> Replaced:
+    dtype = g.at.result.dtype
+    replaced: dict[str, Argument] = {}
+    if dtype not in INTEGERS:
+        return {}
+    low, high = _held_range(dtype)
+    for name in ("fill_value", "value", "min", "max", "alpha", "exponent"):
+        scalar = g.at.args.get(name)
+        problem = f"A number is too large for {dtype}"
+        if isinstance(scalar, Ref) and name == "value" and g.operand(name).dtype != dtype:
+            wide = g.cast(g.operand(name), "float64")
+            replaced[name] = g.or_else(g.operand(name), g.between(wide, float(low), float(high)), 0, problem)
+        elif isinstance(scalar, Size):
+            if name == "exponent":
+                g.require_size(f"({scalar.expression}) >= 0", "An integer is raised to a negative power")
+            if dtype != "int64" and g.depends_on_data(scalar.expression):
+                g.require_size(f"({scalar.expression}) >= {low}", problem)
+                g.require_size(f"({scalar.expression}) <= {high}", problem)
+    return replaced
+
+
+def _conditions(g: Guarder, tree: ast.AST) -> Iterator[tuple[str, str]]:
+    """What Python needs to evaluate an expression, innermost first, each with what it means if it fails."""
+    if isinstance(tree, ast.IfExp):  # a side may never be evaluated
+        return
+    for child in ast.iter_child_nodes(tree):
+        yield from _conditions(g, child)
+    match tree:
+        case ast.BinOp(_, ast.Div() | ast.FloorDiv() | ast.Mod(), divisor):
+            yield f"({ast.unparse(divisor)}) != 0", "A number is divided by zero"
+        case ast.Call(ast.Name("sqrt"), [operand]):
+            yield f"({ast.unparse(operand)}) >= 0", "A square root is taken of a negative number"
+        case ast.Call(ast.Name("log2"), [operand]):
+            yield f"({ast.unparse(operand)}) > 0", "A logarithm is taken of a number that is not positive"
+        case ast.Call(ast.Name("int" | "floor" | "ceil" | "round"), [operand]):
+            text = ast.unparse(operand)
+            if any(name in g.values and g.values[name].dtype == "float64" for name in sizes.names(text)):
+                for bound in ("< 1e308", "> -1e308"):
+                    yield f"({text}) {bound}", "NaN or an infinity is converted to an integer"
+
+
+def guarded_arguments(g: Guarder) -> Replaced:
+    """Checks the node in hand, and gives the arguments to use in place of its own."""
+    for atom in g.at.atoms():
+        if isinstance(atom, Size) and g.at.phase == "forward" and g.depends_on_data(atom.expression):
+            for condition, problem in _conditions(g, sizes.tree(atom.expression)):
+                if g.depends_on_data(condition):
+                    g.require_size(condition, problem)
+    rules = _RULES.get(_name(g), []) if g.at.op.startswith("aten.") else []
+    return {name: argument for rule in rules for name, argument in rule(g).items()}

@@ -1,0 +1,169 @@
+"""The user's scheduler as a function of the update count: by its formula where that is known, or else by a table."""
+
+import copy
+import math
+import warnings
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim import lr_scheduler
+
+from trainexport._torch import tracing
+from trainexport._torch.running import epoch_of
+from trainexport.errors import BuildError, first_line
+from trainexport.recipe.optimizers import momentum_of
+from trainexport.recipe.schedule_rules import RULES, Rates, one_cycle
+
+DEFAULT_TABLE_STEPS = 100_000
+_STEPS_COMPARED = 200
+
+# (group, updates since the build as float64, lr, momentum) -> the rates for the next update
+Advance = Callable[[int, Tensor, Tensor, Tensor], Rates]
+
+
+@dataclass
+class Schedule:
+    scheduler: Any
+    advance: Advance
+    description: str
+    warning: str = ""
+
+
+def detached(scheduler: Any) -> Any:
+    """A copy that moves the rates of a copy of the optimizer's groups."""
+    shell = copy.copy(scheduler.optimizer)
+    shell.param_groups = [
+        {name: value.clone() if isinstance(value, Tensor) else value for name, value in group.items()}
+        for group in shell.param_groups
+    ]
+    return copy.deepcopy(scheduler, {id(scheduler.optimizer): shell})
+
+
+def _rates(scheduler: Any) -> list[tuple[float, float]]:
+    return [(float(group["lr"]), momentum_of(group) or 0.0) for group in scheduler.optimizer.param_groups]
+
+
+def _simulate(scheduler: Any, steps: int) -> Iterator[list[tuple[float, float]]]:
+    """Each group's rates after each step, until the schedule itself runs out."""
+    scheduler = detached(scheduler)
+    for taken in range(steps):
+        try:
+            scheduler.step()
+            yield _rates(scheduler)
+        except (ArithmeticError, LookupError, TypeError, ValueError) as error:
+            if not taken:
+                raise BuildError(f"{type(scheduler).__name__}.step() failed: {first_line(error)}") from error
+            return
+
+
+def _single(scheduler: Any, first_epoch: int) -> Advance:
+    def advance(group: int, updates: Tensor, lr: Tensor, momentum: Tensor) -> Rates:
+        epoch = updates + first_epoch
+        if getattr(scheduler, "cycle_momentum", False):
+            momentum = one_cycle(scheduler, group, epoch, "momentum")
+        return RULES[type(scheduler)](scheduler, group, epoch, lr), momentum
+
+    return advance
+
+
+def _chained(parts: list[Any]) -> Advance:
+    def advance(group: int, updates: Tensor, lr: Tensor, momentum: Tensor) -> Rates:
+        for part in parts:
+            lr, momentum = _single(part, part.last_epoch)(group, updates, lr, momentum)
+        return lr, momentum
+
+    return advance
+
+
+def _sequential(scheduler: Any, parts: list[Any]) -> Advance:
+    starts = [0, *tracing.scheduler_field(scheduler, "milestones")]
+    current = max(number for number, start in enumerate(starts) if start <= scheduler.last_epoch)
+    later = []
+    for part, start in list(zip(parts, starts, strict=True))[current + 1 :]:
+        restarted = detached(part)
+        tracing.restart_scheduler(restarted)
+        later.append((start - scheduler.last_epoch, _single(part, scheduler.last_epoch - start), _rates(restarted)))
+
+    def advance(group: int, updates: Tensor, lr: Tensor, momentum: Tensor) -> Rates:
+        next_lr, next_momentum = _single(parts[current], parts[current].last_epoch)(group, updates, lr, momentum)
+        for start, part, first in later:
+            own_lr, own_momentum = part(group, updates, lr, momentum)
+            next_lr = torch.where(updates >= start, own_lr.masked_fill(updates == start, first[group][0]), next_lr)
+            if own_momentum is not next_momentum:
+                next_momentum = torch.where(updates >= start, own_momentum, next_momentum)
+        return next_lr, next_momentum
+
+    return advance
+
+
+def _parts(scheduler: Any) -> list[Any]:
+    combined = type(scheduler) in (lr_scheduler.SequentialLR, lr_scheduler.ChainedScheduler)
+    return list(tracing.scheduler_field(scheduler, "schedulers")) if combined else [scheduler]
+
+
+def _formula(scheduler: Any) -> Advance | None:
+    """None unless the scheduler is made of known ones, and the formula follows it over its first steps."""
+    parts = _parts(scheduler)
+    if not all(type(part) in RULES for part in parts):
+        return None
+    advance = _sequential(scheduler, parts) if type(scheduler) is lr_scheduler.SequentialLR else _chained(parts)
+    rates = [tuple(torch.tensor(pair, dtype=torch.float64)) for pair in _rates(scheduler)]
+    for updates, expected in enumerate(_simulate(scheduler, _STEPS_COMPARED), 1):
+        rates = [advance(group, torch.tensor(updates, dtype=torch.float64), *pair) for group, pair in enumerate(rates)]
+        pairs = zip(
+            (float(rate) for pair in rates for rate in pair), (rate for pair in expected for rate in pair), strict=True
+        )
+        if not all(math.isclose(found, wanted, rel_tol=1e-6, abs_tol=1e-14) for found, wanted in pairs):
+            return None
+    return advance
+
+
+def _declared_length(scheduler: Any) -> int:
+    """Hugging Face's schedules carry their length in a partial function's keywords."""
+    functions = [function for part in _parts(scheduler) for function in getattr(part, "lr_lambdas", ())]
+    return max((getattr(f, "keywords", {}).get("num_training_steps") or 0 for f in functions), default=0)
+
+
+def _table(scheduler: Any, total_steps: int | None) -> tuple[Advance, int, bool]:
+    """The lookup, the updates that it covers, and whether the schedule was still changing at its end."""
+    horizon = total_steps or max(DEFAULT_TABLE_STEPS, _declared_length(scheduler) + 1)
+    steps = horizon if total_steps is None else max(1, horizon - epoch_of(scheduler))
+    rows = torch.tensor([_rates(scheduler), *_simulate(scheduler, steps)], dtype=torch.float64)
+    changes = (rows[1:] != rows[:-1]).flatten(1).any(1).nonzero()
+    length = int(changes[-1]) + 2 if len(changes) else 1
+    columns = [[rows[:length, group, n].clone() for n in range(2)] for group in range(rows.shape[1])]
+    cycles = [bool((momenta != momenta[0]).any()) for _, momenta in columns]
+
+    def advance(group: int, updates: Tensor, lr: Tensor, momentum: Tensor) -> Rates:
+        row = updates.clamp(0, length - 1).to(torch.int64).reshape(1)
+        lr, looked_up = (column.index_select(0, row).reshape(()) for column in columns[group])
+        return lr, looked_up if cycles[group] else momentum
+
+    return advance, len(rows) - 1, length > steps // 2 and not 0 < _declared_length(scheduler) + 2 >= length
+
+
+def read_schedule(scheduler: Any, total_steps: int | None) -> Schedule:
+    name = type(scheduler).__name__
+    if isinstance(scheduler, lr_scheduler.ReduceLROnPlateau):
+        raise BuildError(f"{name} needs a validation metric, which the step never sees. Set trainer.lr from your loop.")
+    if not isinstance(scheduler, lr_scheduler.LRScheduler):
+        raise BuildError(
+            f"Expected the scheduler to be a torch.optim.lr_scheduler object or a name, and found a {name}."
+        )
+    parts = [type(part).__name__ for part in _parts(scheduler)]
+    name = name if parts == [name] else f"{name}({', '.join(parts)})"
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # the copies step without their optimizer
+        if formula := _formula(scheduler):
+            return Schedule(scheduler, formula, name)
+        advance, steps, unfinished = _table(scheduler, total_steps)
+    warning = (
+        f"{name} is stored as a table of its next {steps} updates, and the rate stays at its last value after that. "
+        "Pass total_steps to set the table's length."
+    )
+    return Schedule(
+        scheduler, advance, f"{name}, tabulated for {steps} updates", warning * (unfinished and total_steps is None)
+    )
