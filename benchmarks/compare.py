@@ -43,7 +43,7 @@ def stolen_seconds():
 class Worker:
     """It is stopped between its turns, so that its spinning threads take nothing from the next contender."""
 
-    def __init__(self, mode, name, job, **environment):
+    def __init__(self, mode, name, job, root=ROOT, **environment):
         own = name in CONTENDERS and CONTENDERS[name].own_environment
         python = ROOT / f".venv-{name}/bin/python" if own else Path(sys.executable)
         if not python.exists() or (own and job.device != "cpu"):
@@ -67,7 +67,7 @@ class Worker:
         ]
         with self.log.open("w") as log:
             pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": log}
-            self.process = subprocess.Popen(command, cwd=ROOT, env=os.environ | environment, text=True, **pipes)
+            self.process = subprocess.Popen(command, cwd=root, env=os.environ | environment, text=True, **pipes)
 
     def answer(self):
         if not (line := self.process.stdout.readline()):

@@ -122,13 +122,6 @@ def test_the_readmes_snippets_run(cli, tmp_path):
         assert code == 0, text
 
 
-def test_links_in_the_docs_lead_somewhere():
-    pages = [ROOT / "README.md", *(ROOT / "docs").glob("*.md")]
-    prose = {page: re.sub(r"(?s)```.*?```", "", page.read_text()) for page in pages}
-    links = [(page, link) for page in pages for link in re.findall(r"\]\((?!http)([^)#]+)", prose[page])]
-    assert links and not [(page.name, link) for page, link in links if not (page.parent / link).exists()]
-
-
 @pytest.mark.slow
 @pytest.mark.parametrize("source", ["wheel", "git"])
 def test_it_installs_outside_the_checkout_and_runs_the_main_job(source, tmp_path):

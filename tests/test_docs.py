@@ -1,0 +1,46 @@
+"""The manual is true: its examples run, its links lead somewhere, and its generated pages are current."""
+
+import re
+import runpy
+from pathlib import Path
+
+from helpers import python
+
+import trainexport
+
+ROOT = Path(__file__).parent.parent
+
+
+def blocks(page, language):
+    return re.findall(rf"```{language}\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
+
+
+def prose(page):
+    return re.sub(r"(?s)```.*?```", "", page.read_text())
+
+
+def anchors(page):
+    titles = re.findall(r"(?m)^#+ (.*)", prose(page))
+    return {re.sub(r"[^\w -]", "", title.lower()).replace(" ", "-") for title in titles}
+
+
+def test_the_tutorial_trains_the_digits(tmp_path):
+    printed = python("\n".join(blocks("docs/tutorial.md", "python")), cwd=tmp_path)
+    assert "'target' holds values from" in printed
+    assert float(re.search(r"accuracy ([\d.]+)%", printed)[1]) > 90
+
+
+def test_the_api_reference_is_current_and_complete():
+    script = runpy.run_path(ROOT / "scripts/api_reference.py")
+    assert script["PAGE"].read_text() == script["page"](), "run: python scripts/api_reference.py"
+    assert set(trainexport.__all__) <= {name for names in script["SECTIONS"].values() for name in names}
+
+
+def test_links_lead_somewhere():
+    broken = []
+    for page in [ROOT / "README.md", *(ROOT / "docs").rglob("*.md")]:
+        for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", prose(page)):
+            target = page.parent / path if path else page
+            if not target.exists() or (anchor and anchor not in anchors(target)):
+                broken.append((page.name, path, anchor))
+    assert not broken
