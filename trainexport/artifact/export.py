@@ -8,11 +8,10 @@ from safetensors.numpy import save_file
 
 from trainexport.artifact import checkpoint
 from trainexport.artifact.reader import Artifact
+from trainexport.artifact.state import training_keys
 from trainexport.artifact.tensors import TensorFile
 from trainexport.errors import ArtifactError, InputError, some
 from trainexport.ir.graph import shape_text
-
-_TRAINING_STATE = ("optimizer/", "accumulation/", "random/")
 
 
 @dataclass(frozen=True)
@@ -33,7 +32,9 @@ def _is_checkpoint(path: Path) -> bool:
 def _differences(file: TensorFile, artifact: Artifact) -> list[str]:
     """How the model's tensors in a checkpoint of another build differ from the artifact's."""
     state = artifact.manifest.state
-    saved = [key for key in file.keys if not key.startswith(_TRAINING_STATE)]
+    # Its recipe is not known. It holds each parameter that it trained, and a rate for each group.
+    of_training = training_keys(file.keys, groups=len(file.keys))
+    saved = [key for key in file.keys if key not in of_training]
     found = []
     if unknown := [key for key in saved if key not in state]:
         found.append(f"the artifact has no {some(unknown)}")

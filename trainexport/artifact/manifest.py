@@ -15,6 +15,7 @@ WEIGHTS = "weights.safetensors"
 
 SEED = "random/seed"
 COUNTER = "random/counter"
+RANDOM = (SEED, COUNTER)
 UPDATES = "optimizer/updates"
 ACCUMULATED = "accumulation/count"
 
@@ -172,5 +173,11 @@ def slot_state(parameter: str, slot: str) -> str:
     return f"optimizer/{slot}/{parameter}"
 
 
+def constant_state(number: int) -> str:
+    """The key of a tensor that a graph uses and that the model does not hold, such as one in a closure."""
+    return f"constant/{number}"
+
+
 def accumulator_state(parameter: str) -> str:
+    """The key of the sum of a parameter's gradients since the last update."""
     return f"accumulation/gradient/{parameter}"

@@ -9,6 +9,7 @@ import msgspec
 
 from trainexport.artifact import limits, verifier
 from trainexport.artifact.manifest import FORMAT_VERSION, MANIFEST, WEIGHTS, File, Manifest, graph_path
+from trainexport.artifact.state import typed_state
 from trainexport.artifact.tensors import TensorFile
 from trainexport.errors import ArtifactError, first_line
 from trainexport.ir.graph import Graph
@@ -66,6 +67,7 @@ class Artifact:
         if not os.path.isfile(self._locate(MANIFEST)):
             raise ArtifactError(f"{self.path} is not an artifact: it has no {MANIFEST}. {remedy}")
         self.manifest = self._read_manifest()
+        self.state = typed_state(self.manifest)
 
     def _locate(self, name: str) -> Path:
         if self._zipped:

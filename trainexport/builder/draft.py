@@ -18,11 +18,13 @@ from trainexport.artifact.manifest import (
     Manifest,
     Recipe,
     State,
+    StateRole,
     Verification,
     graph_path,
 )  # fmt: skip
 from trainexport.artifact.reader import Artifact
 from trainexport.artifact.signature import Signature
+from trainexport.artifact.state import training_keys
 from trainexport.backends.fx.exporter import fx_code
 from trainexport.backends.fx.runner import checked_graph
 from trainexport.capture.encode import Constants
@@ -31,8 +33,6 @@ from trainexport.errors import ArtifactError, BuildError
 from trainexport.execution.operators import dtype_name
 from trainexport.ir.graph import Graph
 from trainexport.version import __version__
-
-_ROLES = {"optimizer": "optimizer", "accumulation": "accumulator", "random": "random", "constant": "constant"}
 
 
 @dataclass
@@ -71,12 +71,17 @@ class ArtifactDraft:
         read = {port.key for graph in graphs for port in graph.inputs if port.role == "state"}
         written = {port.key for graph in graphs for port in graph.outputs if port.role == "state"}
         trained = {key for group in recipe.groups for key in group.parameters}
+        purposes = training_keys(trained, len(recipe.groups))
         found = {}
         for key, tensor in (self.initial | self.constants.tensors).items():
             held = self.model.held.get(key)
-            role: Any = held.kind if held else _ROLES[key.partition("/")[0]]
-            if role == "attribute":
+            role: StateRole
+            if held is None:
+                role = "constant" if key in self.constants.tensors else purposes[key].role
+            elif held.kind == "attribute":
                 role = "buffer" if key in written else "constant"
+            else:
+                role = held.kind
             if key in read or keys.get(key) or role not in ("buffer", "constant"):
                 stored = role in ("parameter", "buffer", "constant") or _has_values(tensor)
                 found[key] = State(
