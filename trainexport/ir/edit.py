@@ -13,6 +13,9 @@ from trainexport.ir.graph import Argument, Atom, Graph, Node, Output, Ref, Size,
 # Generated code uses these names for its own purposes.
 RESERVED = frozenset({*sizes.FUNCTIONS, "torch", "aten", "state", "device", "self", "complex", "math", "inf", "nan"})
 
+# Gives the nodes that define the same results in a node's place, or None to keep it.
+Rule = Callable[[Node], list[Node] | None]
+
 
 class Namer:
     """Hands out distinct identifiers that resemble the text asked for."""
@@ -144,6 +147,12 @@ def rewrite(graph: Graph, rule: Callable[[Node], list[Node] | str | None]) -> Gr
         else:
             nodes += [node] if found is None else found
     return prune(Graph(graph.inputs, tuple(nodes), redirect_outputs(graph.outputs, same)))
+
+
+def splice(graph: Graph, changes: Iterable[tuple[Node, list[Node]]]) -> Graph:
+    """The graph with each of these nodes of its own replaced by a list of nodes, pruned if there are any."""
+    by_identity = {id(old): new for old, new in changes}
+    return rewrite(graph, lambda node: by_identity.get(id(node))) if by_identity else graph
 
 
 def compose(first: Graph, second: Graph, consumed: Collection[str] = ("gradient", "pending")) -> Graph:

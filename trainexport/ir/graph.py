@@ -40,6 +40,10 @@ class Value(Record, frozen=True):
     def dims(self) -> tuple[int | str, ...]:
         return self.shape or ()
 
+    @property
+    def type(self) -> tuple[DType, Shape | None]:
+        return self.dtype, self.shape
+
     def size(self, dims: Mapping[str, int]) -> int:
         """The number of elements, at the given dimensions."""
         return math.prod(int(sizes.evaluate(size, dims)) for size in self.dims)
@@ -67,6 +71,7 @@ class Special(Record, frozen=True, tag_field="is", tag="special"):
     text: str
 
 
+Constant = None | bool | Int64 | float | str | Special
 Atom = None | bool | Int64 | float | str | Ref | Size | Special
 Argument = Atom | tuple[Atom, ...]
 

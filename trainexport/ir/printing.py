@@ -1,12 +1,10 @@
 """A stored graph as lines of Python, annotated with shapes and layers. Imports no torch."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 
 from trainexport.ir import sizes
-from trainexport.ir.graph import Argument, Graph, Node, Ref, Size, Special, Value, bare_dims, shape_text
-
-# Gives a node's printed arguments, by name, as positional and keyword ones.
-Split = Callable[[Node, dict[str, str]], tuple[list[str], dict[str, str]]]
+from trainexport.ir.graph import Argument, Constant, Graph, Node, Ref, Size, Special, Value, shape_text
+from trainexport.ir.walker import Walker
 
 
 def plain(text: str) -> str:
@@ -18,54 +16,67 @@ def type_text(value: Value) -> str:
     return value.dtype + ("" if value.shape is None else plain(shape_text(value.shape)))
 
 
-def _argument(argument: Argument) -> str:
-    if isinstance(argument, tuple):
-        return f"[{', '.join(map(_argument, argument))}]"
-    if isinstance(argument, Ref):
-        return argument.name
-    if isinstance(argument, Size):
-        return sizes.rename(argument.expression, str)
-    if isinstance(argument, Special):
-        return f"torch.{argument.text}" if argument.kind == "dtype" else f"{argument.kind}({argument.text!r})"
-    return repr(argument)
+class Printer(Walker[str]):
+    """A writer of one graph as a function. State is read from a mapping called ``state``."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._lines: list[str] = []
+        self._place: tuple[str, str] | None = None
+
+    def dimension(self, name: str, tensor: str, axis: int) -> str:
+        self._lines.append(f"{name} = {tensor}.shape[{axis}]")
+        return name
+
+    def argument(self, argument: Argument) -> str:
+        """A value goes by its name even if it is undefined, so that a faulty graph can be read too."""
+        return argument.name if isinstance(argument, Ref) else super().argument(argument)
+
+    def size(self, size: Size) -> str:
+        return sizes.rename(size.expression, str)
+
+    def constant(self, constant: Constant) -> str:
+        if not isinstance(constant, Special):
+            return repr(constant)
+        return f"torch.{constant.text}" if constant.kind == "dtype" else f"{constant.kind}({constant.text!r})"
+
+    def sequence(self, items: list[str]) -> str:
+        return f"[{', '.join(items)}]"
+
+    def split(self, node: Node, arguments: dict[str, str]) -> tuple[list[str], dict[str, str]]:
+        """The arguments to print by position, and those to print by name."""
+        return list(arguments.values())[:1], dict(list(arguments.items())[1:])
+
+    def returns_sequence(self, node: Node) -> bool:
+        return len(node.results) > 1
+
+    def call(self, node: Node, arguments: dict[str, str]) -> list[str]:
+        if self._place != (node.phase, node.layer):
+            self._place = (node.phase, node.layer)
+            self._lines += ["", f"# {node.phase}: {plain(node.layer)}" if node.layer else f"# {node.phase}"]
+        args, kwargs = self.split(node, arguments)
+        line = f"{plain(node.op)}({', '.join([*args, *(f'{plain(k)}={v}' for k, v in kwargs.items())])})"
+        names = [value.name if value else "_" for value in node.results]
+        if names:
+            targets = f"({names[0]},)" if len(names) == 1 and self.returns_sequence(node) else ", ".join(names)
+            line = f"{targets} = {line}  # {', '.join(map(type_text, node.values()))}"
+        self._lines.append(line)
+        return names
+
+    def function(self, name: str, graph: Graph, *more_parameters: str) -> str:
+        for port in graph.inputs:
+            if port.role == "state":
+                self._lines.append(f"{port.value.name} = state[{port.key!r}]  # {type_text(port.value)}")
+            self.bind(port.value, port.value.name)
+        for node in graph.nodes:
+            self.visit(node)
+        parameters = [f"{p.value.name},  # {plain(p.key)}: {type_text(p.value)}" for p in graph.arguments()]
+        head = [f"    {line}" for line in ("state,", *parameters, *more_parameters)]
+        body = [f"    {line}".rstrip() for line in (*self._lines, "", *_returned(graph))]
+        return "\n".join([f"def {name}(", *head, "):", *body, ""])
 
 
-def _first_by_position(node: Node, args: dict[str, str]) -> tuple[list[str], dict[str, str]]:
-    return list(args.values())[:1], dict(list(args.items())[1:])
-
-
-def _bindings(value: Value, known: set[str]) -> Iterator[str]:
-    known.add(value.name)
-    for axis, name in bare_dims(value):
-        if name not in known:
-            known.add(name)
-            yield f"{name} = {value.name}.shape[{axis}]"
-
-
-def body(
-    graph: Graph, split: Split = _first_by_position, is_sequence: Callable[[Node], bool] = lambda node: False
-) -> Iterator[str]:
-    """The statements between a graph's arguments and its return. State is read from a mapping called ``state``."""
-    known: set[str] = set()
-    for port in graph.inputs:
-        if port.role == "state":
-            yield f"{port.value.name} = state[{port.key!r}]  # {type_text(port.value)}"
-        yield from _bindings(port.value, known)
-    place = None
-    for node in graph.nodes:
-        if place != (place := (node.phase, node.layer)):
-            yield ""
-            yield f"# {node.phase}{': ' + plain(node.layer) if node.layer else ''}"
-        args, kwargs = split(node, {name: _argument(argument) for name, argument in node.args.items()})
-        call = f"{plain(node.op)}({', '.join([*args, *(f'{plain(k)}={v}' for k, v in kwargs.items())])})"
-        targets = ", ".join(value.name if value else "_" for value in node.results)
-        targets = f"({targets},)" if len(node.results) == 1 and is_sequence(node) else targets
-        yield f"{targets} = {call}  # {', '.join(map(type_text, node.values()))}"
-        for value in node.values():
-            yield from _bindings(value, known)
-
-
-def returned(graph: Graph) -> Iterator[str]:
+def _returned(graph: Graph) -> Iterator[str]:
     """A return statement: the outputs by role and key, and the state that changed by key."""
     by_role: dict[str, list[str]] = {}
     for port in graph.outputs:
@@ -77,13 +88,6 @@ def returned(graph: Graph) -> Iterator[str]:
     yield from ("}, {", *(f"    {item}" for item in changed), "}")
 
 
-def function(name: str, graph: Graph, statements: Iterator[str], last_parameter: str = "") -> str:
-    parameters = [f"{port.value.name},  # {plain(port.key)}: {type_text(port.value)}" for port in graph.arguments()]
-    head = ["state,", *parameters, *[last_parameter] * bool(last_parameter)]
-    lines = [f"def {name}(", *(f"    {line}" for line in head), "):"]
-    return "\n".join([*lines, *(f"    {line}".rstrip() for line in (*statements, "", *returned(graph)))]) + "\n"
-
-
 def listing(name: str, graph: Graph) -> str:
     """The graph as a function, for reading."""
-    return function(name, graph, body(graph))
+    return Printer().function(name, graph)

@@ -1,9 +1,11 @@
 """Checks that a graph is well formed."""
 
+import itertools
 from collections.abc import Iterable
 
 from trainexport.ir import sizes
-from trainexport.ir.graph import ITEM_SIZE, Graph, Ref, Size, Special, Value, bare_dims
+from trainexport.ir.graph import ITEM_SIZE, Graph, Input, Ref, Size, Special, Value, bare_dims
+from trainexport.ir.printing import type_text
 
 
 def require(condition: object, problem: str) -> None:
@@ -17,8 +19,11 @@ def require_known(expressions: Iterable[int | str], dims: Iterable[str]) -> None
             raise ValueError(f"{expression!r} uses the undefined dimension {min(unknown)!r}")
 
 
-def check_graph(graph: Graph) -> None:
-    """Raise ValueError unless every name is defined once, and before it is used."""
+def check_graph(graph: Graph, effects: bool = False) -> None:
+    """Raise ValueError unless every name is defined once, and before it is used.
+
+    With ``effects`` a node may have no result, as a backend's kernel that only raises or writes has none.
+    """
     tensors: set[str] = set()
     dims: set[str] = set()
 
@@ -35,7 +40,7 @@ def check_graph(graph: Graph) -> None:
     require(all(port.value.shape is not None for port in graph.inputs), "an input is not a tensor")
     define([port.value for port in graph.inputs])
     for node in graph.nodes:
-        require(node.values(), f"{node.op!r} has no result")
+        require(effects or node.values(), f"{node.op!r} has no result")
         for atom in node.atoms():
             if isinstance(atom, Ref):
                 require(atom.name in tensors, f"{node.op!r} reads the undefined value {atom.name!r}")
@@ -48,6 +53,29 @@ def check_graph(graph: Graph) -> None:
         require(port.value in tensors, f"the output {port.key!r} is undefined")
     for ports in (graph.inputs, graph.outputs):
         require(len({(port.role, port.key) for port in ports}) == len(ports), "an input or output is listed twice")
+
+
+def check_rewrite(before: Graph, after: Graph) -> None:
+    """Raise ValueError unless ``after`` is well formed and can be called in the place of ``before``."""
+    check_graph(after, effects=True)
+    kept = {port.key for port in after.inputs if port.role == "state"}
+    expected = [port for port in before.inputs if port.role != "state" or port.key in kept]
+    _require_same("input", _input_types(expected), _input_types(after.inputs))
+    _require_same("output", _output_types(before), _output_types(after))
+
+
+def _input_types(ports: Iterable[Input]) -> list[str]:
+    return [f"{port.role} {port.key!r}: {type_text(port.value)}" for port in ports]
+
+
+def _output_types(graph: Graph) -> list[str]:
+    values = graph.values()
+    return [f"{port.role} {port.key!r}: {type_text(values[port.value])}" for port in graph.outputs]
+
+
+def _require_same(kind: str, before: list[str], after: list[str]) -> None:
+    for old, new in itertools.zip_longest(before, after, fillvalue="none"):
+        require(old == new, f"an {kind} changed from {old} to {new}")
 
 
 def _check_special(atom: Special) -> None:

@@ -1,14 +1,18 @@
 """Rewrites that make a stored graph cheaper on every backend. The build's check runs after them."""
 
-from trainexport.ir.graph import Graph
+from trainexport.ir.pipeline import Pipeline
 from trainexport.passes.gelu import recognise_gelu
 from trainexport.passes.loss_gradient import fuse_loss_gradient
+from trainexport.passes.naming import name_values
 from trainexport.passes.pool_first import pool_before_relu
 
-PASSES = (recognise_gelu, pool_before_relu, fuse_loss_gradient)
-
-
-def optimise(graph: Graph) -> Graph:
-    for each in PASSES:
-        graph = each(graph)
-    return graph
+STORED = Pipeline(
+    "stored",
+    [
+        recognise_gelu,
+        pool_before_relu,
+        fuse_loss_gradient,
+        name_values,
+    ],
+)
+optimise = Pipeline("stored", STORED.passes[:-1]).run  # OLD: remove when builder/entries.py uses STORED.run

@@ -2,7 +2,6 @@
 
 import inspect
 from collections.abc import Callable
-from typing import Any
 
 from trainexport.artifact.manifest import WEIGHTS, Manifest
 from trainexport.execution import operators
@@ -38,7 +37,7 @@ _INITIAL_STATE = f"""def initial_state(device="cpu"):
 """
 
 
-def _with_helpers(function: Callable[..., Any], found: dict[str, str]) -> None:
+def _with_helpers(function: Callable[..., object], found: dict[str, str]) -> None:
     for name in function.__code__.co_names:
         if inspect.isfunction(helper := function.__globals__.get(name)) and name not in found:
             _with_helpers(helper, found)
@@ -54,11 +53,17 @@ def _definitions(graph: Graph) -> list[str]:
     return [*sources.values(), f"trainexport = SimpleNamespace({names})\n"]
 
 
-def _split(node: Node, args: dict[str, str]) -> tuple[list[str], dict[str, str]]:
-    operator = operators.resolve(node.op)
-    if node.op in DEFINITIONS:
-        return [], args
-    return operator.split(args | ({"device": "device"} if operator.is_factory else {}))
+class _CodePrinter(printing.Printer):
+    """A printer of calls that torch accepts as they stand."""
+
+    def split(self, node: Node, arguments: dict[str, str]) -> tuple[list[str], dict[str, str]]:
+        operator = operators.resolve(node.op)
+        if node.op in DEFINITIONS:
+            return [], arguments
+        return operator.split(arguments | ({"device": "device"} if operator.is_factory else {}))
+
+    def returns_sequence(self, node: Node) -> bool:
+        return operators.resolve(node.op).returns_sequence(node)
 
 
 def fx_code(entry: str, graph: Graph, manifest: Manifest) -> str:
@@ -66,7 +71,6 @@ def fx_code(entry: str, graph: Graph, manifest: Manifest) -> str:
     if "trainexport" in (names := edit.names_in(graph)):
         graph = edit.rename(graph, {"trainexport": edit.Namer(names)("trainexport")})
     zeros = [f"    {key!r}: (torch.{s.dtype}, {s.shape}),\n" for key, s in manifest.state.items() if not s.stored]
-    statements = printing.body(graph, _split, lambda node: operators.resolve(node.op).returns_sequence(node))
-    main = "@torch.no_grad()\n" + printing.function(entry, graph, statements, 'device="cpu",')
+    main = "@torch.no_grad()\n" + _CodePrinter().function(entry, graph, 'device="cpu",')
     parts = [_HEAD.format(entry=entry), main, _INITIAL_STATE, f"ZEROS = {{\n{''.join(zeros)}}}\n"]
     return "\n\n".join([*parts, *_definitions(graph)])
