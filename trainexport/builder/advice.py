@@ -6,14 +6,15 @@ from collections.abc import Mapping
 import torch
 
 from trainexport._torch import tracing
-from trainexport.capture import program_signs
+from trainexport.builder.request import BuildRequest
+from trainexport.capture import erased, program_signs
 from trainexport.capture.model import Model
 from trainexport.errors import some
 from trainexport.ir import edit
 from trainexport.ir.graph import Graph
 from trainexport.recipe.plan import UpdatePlan
 
-FROZEN = "frozen"
+_FROZEN = "frozen"
 _LEFT_OUT = "in no optimizer"
 
 
@@ -23,12 +24,13 @@ def untrained(model: Model, plan: UpdatePlan, graph: Graph, listed: Mapping[str,
     roots = [port.value for port in graph.outputs if port.role == ("output" if plan.is_stage else "loss")]
     live = edit.needed(graph, roots)[1]
     used = {port.key for port in graph.inputs if port.role == "state" and port.value.name in live}
-    wanted, found = set(plan.trained), {}
+    wanted = set(plan.trained)
+    found = {}
     for key, held in model.held.items():
         if held.kind != "parameter" or key in reached:
             continue
         if key not in wanted:
-            found[key] = _LEFT_OUT if held.tensor.requires_grad else FROZEN
+            found[key] = _LEFT_OUT if held.tensor.requires_grad else _FROZEN
         elif key in listed:
             found[key] = (
                 f"handed to {listed[key]} inside a list, where autograd does not look; pass the tensors as *args"
@@ -41,9 +43,10 @@ def untrained(model: Model, plan: UpdatePlan, graph: Graph, listed: Mapping[str,
 
 
 def about_gradients(untrained: Mapping[str, str]) -> list[str]:
+    """Warnings about the parameters that the user meant to train, and that get no gradient."""
     by_reason = defaultdict(list)
     for key, why in untrained.items():
-        if why not in (FROZEN, _LEFT_OUT):
+        if why not in (_FROZEN, _LEFT_OUT):
             by_reason[why].append(key)
     return [
         f"No gradient reaches {some(keys, 50)} ({why}). Training leaves that as it is."
@@ -51,8 +54,8 @@ def about_gradients(untrained: Mapping[str, str]) -> list[str]:
     ]
 
 
-def about_mode(module: torch.nn.Module, is_program: bool) -> list[str]:
-    """A frozen layer may be in eval mode on purpose; a whole model rarely is."""
+def about_mode(module: torch.nn.Module, *, is_program: bool) -> list[str]:
+    """A warning if the whole model is in eval mode. A frozen layer may be so on purpose."""
     if is_program:
         flags = [
             flag for node in program_signs.nodes(module) if (flag := program_signs.training_flag(node)) is not None
@@ -60,12 +63,20 @@ def about_mode(module: torch.nn.Module, is_program: bool) -> list[str]:
         left_in_eval = bool(flags) and not any(flags)
     else:
         kinds = (tracing.BatchNorm, tracing.Dropout)
-        flags = [layer.training for layer in module.modules() if isinstance(layer, kinds)]
-        left_in_eval = not module.training or (
-            bool(flags) and not any(layer.training for layer in list(module.modules())[1:])
-        )
+        has_modes = any(isinstance(layer, kinds) for layer in module.modules())
+        any_layer_trains = any(layer.training for layer in module.modules() if layer is not module)
+        left_in_eval = not module.training or (has_modes and not any_layer_trains)
     text = (
         "The model is in eval mode, so it will train without dropout and with fixed BatchNorm statistics. "
         f"Call model.train() before {'exporting' if is_program else 'building'} unless you mean that."
     )
-    return [text] * left_in_eval
+    return [text] if left_in_eval else []
+
+
+def about_erased(request: BuildRequest, plan: UpdatePlan) -> list[str]:
+    """What ``torch.export`` left out of a program, found on the live model if there is one."""
+    if request.source.program is None:
+        return []
+    if request.reference is None:
+        return program_signs.lost_behaviour(request.source.model.module)
+    return erased.judge(request.model_call, request.reference, plan.trained, request.differentiable)

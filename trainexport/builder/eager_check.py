@@ -9,8 +9,8 @@ import numpy as np
 
 from trainexport.artifact.signature import Signature, example_dims
 from trainexport.builder.draft import ArtifactDraft
-from trainexport.capture.model import Model
-from trainexport.capture.model_call import ModelCall
+from trainexport.builder.request import BuildRequest
+from trainexport.capture.other_form import matching_keys
 from trainexport.capture.probe import explained
 from trainexport.errors import BuildError, some
 from trainexport.ir.graph import Graph
@@ -25,46 +25,36 @@ from trainexport.verify.sides import Call, Refused, State, Subject, with_role
 from trainexport.verify.tensors import as_arrays
 
 
-def matching_keys(model: Model, other: Model, what: str) -> dict[str, str]:
-    """For each of a model's tensors that another form of it has too, the key there."""
-    found = {}
-    for key, held in model.held.items():
-        own = next((other.key_of[name] for name in held.names if name in other.key_of), None)
-        twin = other.held[own].tensor if own else None
-        if own and twin is not None and (twin.shape, twin.dtype) == (held.tensor.shape, held.tensor.dtype):
-            found[key] = own
-        elif held.kind == "parameter":
-            raise BuildError(f"The {what} is not the same model: it has no {key!r} of shape {list(held.tensor.shape)}.")
-    return found
-
-
 class EagerCheck:
-    """``graphs`` beside a call of the user's own form of the draft's model. Only training has a ``plan``."""
+    """A comparison of ``graphs`` with a call of the user's own form of the draft's model.
+
+    Only training has a ``plan``, and parameters whose gradients are ``wanted``, whether or not the trace gave them one.
+    """
 
     def __init__(
         self,
         draft: ArtifactDraft,
         graphs: Mapping[str, Graph],
         signature: Signature,
-        model_call: ModelCall,
+        request: BuildRequest,
         plan: UpdatePlan | None = None,
         wanted: Collection[str] = (),
-        differentiable: Collection[str] = (),
     ) -> None:
         changing, frozen = draft.split_state(graphs.values())
         subject = Subject(graphs, signature, as_arrays(changing))
         if plan is not None:
-            trained, accumulate = tuple(plan.trained), plan.settings.accumulate
-            subject = replace(subject, trained=trained, groups=len(plan.groups), accumulate=accumulate)
+            accumulate = plan.options["accumulate"]
+            subject = replace(subject, trained=tuple(plan.trained), groups=len(plan.groups), accumulate=accumulate)
         draws = any(node.op == "trainexport.random_key" for graph in graphs.values() for node in graph.nodes)
-        keys = matching_keys(draft.model, model_call.model, "reference")
+        keys = matching_keys(draft.model, request.checked_call.model, "reference")
         self._initial = {own: draft.initial[key] for key, own in keys.items() if key in changing}
         self._graphs = GraphSide(subject, frozen)
-        self._eager = EagerSide(model_call, keys, frozen, draws, plan, wanted, differentiable)
+        self._eager = EagerSide(request.checked_call, keys, frozen, draws, plan, wanted, request.differentiable)
+        self._has_reference = request.reference is not None
         self.comparison = Comparison(subject, self._graphs, self._eager)
 
     @contextlib.contextmanager
-    def refusing(self, opening: str, changed: Sequence[str], from_program: bool) -> Iterator[None]:
+    def refusing(self, opening: str, changed: Sequence[str]) -> Iterator[None]:
         """Turn a mismatch into a BuildError. ``changed`` is the Python-side state that was seen to change."""
         try:
             yield
@@ -76,7 +66,7 @@ class EagerCheck:
         except Mismatch as mismatch:
             witness = functools.partial(witnesses.beside_eager, self._graphs, self._eager)
             found = locate.explain(self.comparison, mismatch, witness)
-            raise BuildError(f"{opening}: {found} {self._cause(mismatch, changed, from_program)}") from None
+            raise BuildError(f"{opening}: {found} {self._cause(mismatch, changed)}") from None
         self._eager.model_call.model.load(self._initial)  # the last trial may have left NaN in its buffers
 
     def require_plain_switch(self, state: State, rows: Rows) -> None:
@@ -93,7 +83,7 @@ class EagerCheck:
                 "would keep what it computed at the build. Turn the merging off, or do that work in forward."
             )
 
-    def _cause(self, mismatch: Mismatch, changed: Sequence[str], from_program: bool) -> str:
+    def _cause(self, mismatch: Mismatch, changed: Sequence[str]) -> str:
         if mismatch.call.entry not in ("gradients", "evaluate"):
             if self._eager_overflows(mismatch):
                 return "It is eager's own update that is not finite, as Adam's is on float16 weights. Use float32 ones."
@@ -103,7 +93,7 @@ class EagerCheck:
                 "Eager gives other results when it is called again from the same state, so the model or the loss keeps "
                 "Python-side state, which a graph cannot. Keep that in a buffer."
             )
-        if from_program:
+        if self._has_reference:
             return "torch.export erases custom backward passes, hooks and .data: build from the live module."
         if changed:
             return f"Python-side state changes as the model runs ({some(changed)}). If it is read, make it a buffer."

@@ -3,22 +3,21 @@
 import contextlib
 from collections.abc import Iterator
 from dataclasses import replace
-from typing import Any
 
 import msgspec
 
 from trainexport.builder import entries
 from trainexport.builder.draft import ArtifactDraft
-from trainexport.builder.eager_check import EagerCheck, matching_keys
-from trainexport.builder.sources import open_source
-from trainexport.builder.training import BuildRequest, traced_with_fallback
+from trainexport.builder.eager_check import EagerCheck
+from trainexport.builder.request import BuildRequest
 from trainexport.capture import program_eval
 from trainexport.capture.failures import without_paths
 from trainexport.capture.model import Model
+from trainexport.capture.other_form import matching_keys, rekeyed
+from trainexport.capture.prediction import prediction
 from trainexport.capture.probe import probe
+from trainexport.capture.sources import open_source
 from trainexport.errors import BuildError
-from trainexport.ir import edit
-from trainexport.ir.graph import Graph, Input
 from trainexport.verify import trials
 from trainexport.verify.sides import State
 from trainexport.verify.small_sizes import SmallSizes
@@ -32,35 +31,22 @@ def _in_eval_mode(model: Model) -> Iterator[None]:
         yield
 
 
-def _rekeyed(graph: Graph, keys: dict[str, str], model: Model, draft: ArtifactDraft) -> Graph:
-    """A graph over another form of the model, reading the artifact's state. What only that form holds is a constant."""
-    inputs: dict[tuple[str, str], Input] = {}
-    same = {}
-    for port in graph.inputs:
-        if port.role == "state" and port.key in model.held:
-            port = msgspec.structs.replace(
-                port, key=keys.get(port.key) or draft.constants.key(model.held[port.key].tensor)
-            )
-        if (first := inputs.setdefault((port.role, port.key), port)) is not port:
-            same[port.value.name] = first.value.name
-    nodes = tuple(edit.redirect(node, same) for node in graph.nodes)
-    return Graph(tuple(inputs.values()), nodes, edit.redirect_outputs(graph.outputs, same))
-
-
-def _add(request: BuildRequest, draft: ArtifactDraft, trained_state: State, derived: bool) -> None:
-    """``request`` has the model in eval mode."""
-    model, seen = request.model_call.model, probe(request.checked_call, ())
-    traced, _ = traced_with_fallback(request, draft, None)
+def _add(request: BuildRequest, draft: ArtifactDraft, trained_state: State, *, derived: bool) -> None:
+    """Add both entry points. ``request`` has the model in eval mode, which is ``derived`` if we edited a program."""
+    model = request.model_call.model
+    seen = probe(request.checked_call, ())
+    traced, _ = request.traced(draft.constants, trained=None)
     if derived:
         changes = any(port.role == "pending" for port in traced.graph.outputs)
         program_eval.require_inert(changes, any(node.op == "trainexport.random_key" for node in traced.graph.nodes))
     matching_keys(draft.model, model, "eval_source")
-    traced.graph = _rekeyed(traced.graph, matching_keys(model, draft.model, "source"), model, draft)
+    traced.graph = rekeyed(traced.graph, model, matching_keys(model, draft.model, "source"), draft.constants)
     whole, signature = entries.finished(traced, ("loss", "output"))
-    check, rows = EagerCheck(draft, {"evaluate": whole}, signature, request.checked_call), as_arrays(traced.example)
-    with check.refusing("in eval mode the graph differs from the model", seen.changed, request.reference is not None):
+    check = EagerCheck(draft, {"evaluate": whole}, signature, request)
+    rows = as_arrays(traced.example)
+    with check.refusing("in eval mode the graph differs from the model", seen.changed):
         trials.check_inference(check.comparison, "evaluate", trained_state, rows)
-        if request.reference is not None or request.source.program is None:
+        if not request.is_bare_program:
             check.require_plain_switch(trained_state, rows)
         small = SmallSizes(check.comparison, "evaluate", trained_state, rows)
         settled = small.settled_signature(traced.floors, request.unverifiable(signature))
@@ -68,11 +54,10 @@ def _add(request: BuildRequest, draft: ArtifactDraft, trained_state: State, deri
     traced.signature = msgspec.structs.replace(
         traced.signature, dims=settled.dims, constraints=settled.constraints, static_note=note
     )
-    draft.graphs["evaluate"], draft.signatures["evaluate"] = entries.finished(
-        traced, ("loss", *["output"] * request.keep_outputs)
-    )
+    roles = ["loss", "output"] if request.options["outputs"] else ["loss"]
+    draft.graphs["evaluate"], draft.signatures["evaluate"] = entries.finished(traced, roles)
     try:
-        predicting = entries.prediction(traced, loss_is_output=request.model_call.loss is None)
+        predicting = prediction(traced, loss_is_output=request.model_call.loss is None)
     except BuildError as error:
         draft.unavailable["predict"] = str(error)
     else:
@@ -80,26 +65,27 @@ def _add(request: BuildRequest, draft: ArtifactDraft, trained_state: State, deri
 
 
 def _from_second_source(
-    request: BuildRequest, source: Any, draft: ArtifactDraft, state: State, derived: bool = False
+    request: BuildRequest, source: object, draft: ArtifactDraft, state: State, *, derived: bool = False
 ) -> bool:
     """Evaluate with a program or module other than the one that trains. Returns whether its source code was found."""
-    second = open_source(source, request.source.args, request.source.kwargs, draft.model)
+    second = open_source(source, request.source.args, request.source.kwargs, like=draft.model)
     complete = program_eval.switch_to_eval(second.model.module) if derived else True
     axes = second.axes(request.model_call.batch, None) if second.program is not None else request.axes
     request = replace(request, source=second, model_call=replace(request.model_call, model=second.model), axes=axes)
     with second.model.borrowed(), contextlib.ExitStack() as modes:
-        for model in (None if second.program is not None else second.model, request.reference):
-            if model is not None:
-                modes.enter_context(_in_eval_mode(model))
-        _add(request, draft, state, derived)
+        if second.program is None:
+            modes.enter_context(_in_eval_mode(second.model))
+        if request.reference is not None:
+            modes.enter_context(_in_eval_mode(request.reference))
+        _add(request, draft, state, derived=derived)
     return complete
 
 
-def add_evaluation(request: BuildRequest, draft: ArtifactDraft, eval_source: Any, state: State) -> str:
+def add_evaluation(request: BuildRequest, draft: ArtifactDraft, state: State) -> str:
     """Returns where eval mode came from, for the manifest. ``state`` has been trained, so its statistics have moved."""
-    if eval_source is not None:
+    if request.options["eval_source"] is not None:
         try:
-            _from_second_source(request, eval_source, draft, state)
+            _from_second_source(request, request.options["eval_source"], draft, state)
         except BuildError as error:
             raise BuildError(f"Cannot use eval_source: {error}") from error
         return "from eval_source"

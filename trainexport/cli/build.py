@@ -3,7 +3,7 @@
 import importlib.util
 import inspect
 import sys
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -15,8 +15,10 @@ from trainexport.artifact.reader import Artifact
 from trainexport.cli.recipe_file import option_value, read_recipe
 from trainexport.cli.terminal import pairs, say
 from trainexport.errors import BuildError, first_line, suggest
+from trainexport.recipe.options import BuildOptions, described
 
-_RECIPE = "Recipe"
+_RECIPE = "Recipe"  # a panel of the help
+_OPTIONS = described(BuildOptions)
 
 
 def _from_function(file: Path, name: str) -> dict[str, Any]:
@@ -55,7 +57,7 @@ def _from_function(file: Path, name: str) -> dict[str, Any]:
     return {key: value for key, value in found.items() if key != "out"}
 
 
-def _with_options(what: str, base: Any, name: str | None, options: Mapping[str, Any]) -> Any:
+def _with_options(what: str, base: object, name: str | None, options: Mapping[str, object]) -> object:
     """An optimizer or scheduler from a function or a recipe, as the command line changes it."""
     options = {key: value for key, value in options.items() if value is not None}
     base = {"name": base} if isinstance(base, str) else base
@@ -70,68 +72,56 @@ def _with_options(what: str, base: Any, name: str | None, options: Mapping[str, 
     return {**base, **options}
 
 
+def _in_recipe(help: str, metavar: str | None = None) -> object:
+    return Option(help=help, metavar=metavar, rich_help_panel=_RECIPE)
+
+
+def _with_option_flags(command: Callable[..., None]) -> Callable[..., None]:
+    """Show typer, in place of ``**flags``, each build option that has a flag and that the command does not name."""
+    signature = inspect.signature(command)
+    parameters = [each for each in signature.parameters.values() if each.kind is not each.VAR_KEYWORD]
+    for name, option in _OPTIONS.items():
+        if option.kind.flag and name not in signature.parameters:
+            panel = _RECIPE if option.recorded else None
+            flag = Option(None, f"--{name.replace('_', '-')}", help=option.help, rich_help_panel=panel)
+            hint = option.kind.flag | None
+            parameters.append(inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=flag, annotation=hint))
+    vars(command)["__signature__"] = signature.replace(parameters=parameters)
+    return command
+
+
+@_with_option_flags
 def build(
     source: Annotated[str, typer.Argument(help="model.pt2, or FILE.py:FUNCTION, which returns build()'s arguments.")],
     out: Annotated[Path, Option("--out", "-o", help="The artifact's folder.")],
-    recipe: Annotated[
-        Path | None, Option(help="A TOML recipe. Other options override it.", rich_help_panel=_RECIPE)
-    ] = None,
-    loss: Annotated[
-        str | None, Option(help="cross_entropy, mse, l1 or bce_with_logits.", rich_help_panel=_RECIPE)
-    ] = None,
-    optimizer: Annotated[
-        str | None, Option(help="sgd, adam, adamw, rmsprop, muon, ...", rich_help_panel=_RECIPE)
-    ] = None,
-    lr: Annotated[float | None, Option(help="The learning rate.", rich_help_panel=_RECIPE)] = None,
-    weight_decay: Annotated[float | None, Option(help="As in torch.optim.", rich_help_panel=_RECIPE)] = None,
-    momentum: Annotated[float | None, Option(help="As in torch.optim.", rich_help_panel=_RECIPE)] = None,
+    recipe: Annotated[Path | None, _in_recipe("A TOML recipe. Other options override it.")] = None,
+    loss: Annotated[str | None, _in_recipe(_OPTIONS["loss"].help)] = None,
+    optimizer: Annotated[str | None, _in_recipe(_OPTIONS["optimizer"].help)] = None,
+    lr: Annotated[float | None, _in_recipe("The learning rate.")] = None,
+    weight_decay: Annotated[float | None, _in_recipe("As in torch.optim.")] = None,
+    momentum: Annotated[float | None, _in_recipe("As in torch.optim.")] = None,
     nesterov: Annotated[bool, Option("--nesterov", help="As in torch.optim.", rich_help_panel=_RECIPE)] = False,
-    optimizer_option: Annotated[
-        list[str] | None, Option(metavar="NAME=VALUE", help="Such as betas=0.9,0.95.", rich_help_panel=_RECIPE)
-    ] = None,
-    scheduler: Annotated[
-        str | None, Option(help="step, cosine, one_cycle, warmup, ...", rich_help_panel=_RECIPE)
-    ] = None,
-    scheduler_option: Annotated[
-        list[str] | None, Option(metavar="NAME=VALUE", help="Such as warmup_steps=100.", rich_help_panel=_RECIPE)
-    ] = None,
-    total_steps: Annotated[
-        int | None, Option(help="The schedule's length, in updates.", rich_help_panel=_RECIPE)
-    ] = None,
-    clip_grad_norm: Annotated[float | None, Option(help="Clip by global norm.", rich_help_panel=_RECIPE)] = None,
-    clip_grad_value: Annotated[float | None, Option(help="Clip each value.", rich_help_panel=_RECIPE)] = None,
-    accumulate: Annotated[int | None, Option(help="Batches for each update.", rich_help_panel=_RECIPE)] = None,
-    autocast: Annotated[str | None, Option(help="bfloat16.", rich_help_panel=_RECIPE)] = None,
-    skip_nonfinite: Annotated[
-        bool, Option("--skip-nonfinite", help="Skip a batch whose gradients are not finite.", rich_help_panel=_RECIPE)
-    ] = False,
-    outputs: Annotated[bool, Option("--outputs", help="Keep the model's outputs in each step's result.")] = False,
-    memory_budget_mb: Annotated[
-        float | None, Option(help="Recompute activations until a step on the example batch fits.")
-    ] = None,
-    eval_source: Annotated[Path | None, Option(help="The same model, exported in eval mode.")] = None,
-    onnx: Annotated[bool, Option("--onnx", help="Also write the graphs in ONNX.")] = False,
-    native: Annotated[bool, Option("--native", help="Also compile the step for this machine.")] = False,
+    optimizer_option: Annotated[list[str] | None, _in_recipe("Such as betas=0.9,0.95.", "NAME=VALUE")] = None,
+    scheduler: Annotated[str | None, _in_recipe(_OPTIONS["scheduler"].help)] = None,
+    scheduler_option: Annotated[list[str] | None, _in_recipe("Such as warmup_steps=100.", "NAME=VALUE")] = None,
+    **flags: object,
 ) -> None:
     """Export a training step, check it against PyTorch, and write the artifact."""
     from_file = read_recipe(recipe) if recipe else {}
     file, _, function = source.rpartition(":")
     if source.endswith(".py"):
         raise BuildError(f"Name the function that returns build()'s arguments, as in {source}:make.")
-    arguments = (_from_function(Path(file), function) if file.endswith(".py") else {"source": source}) | from_file
-    given = {
-        "loss": loss, "total_steps": total_steps, "clip_grad_norm": clip_grad_norm, "clip_grad_value": clip_grad_value,
-        "accumulate": accumulate, "autocast": autocast, "skip_nonfinite": skip_nonfinite, "outputs": outputs,
-        "memory_budget_mb": memory_budget_mb, "eval_source": eval_source, "onnx": onnx, "native": native,
-    }  # fmt: skip
-    arguments |= {key: value for key, value in given.items() if value is not None and value is not False}
+    arguments = _from_function(Path(file), function) if file.endswith(".py") else {"source": source}
+    arguments |= from_file
+    arguments |= {name: value for name, value in {"loss": loss, **flags}.items() if value is not None}
     usual = {"lr": lr, "weight_decay": weight_decay, "momentum": momentum, "nesterov": nesterov or None}
-    for what, name, texts, options in (
+    for what, name, texts, named in (
         ("optimizer", optimizer, optimizer_option, usual),
         ("scheduler", scheduler, scheduler_option, {}),
     ):
-        options = options | {key: option_value(text) for key, text in pairs(texts, f"--{what}-option").items()}
+        options = named | {key: option_value(text) for key, text in pairs(texts, f"--{what}-option").items()}
         arguments[what] = _with_options(what, arguments.get(what), name, options)
     manifest = Artifact(trainexport.build(out=out, **arguments)).manifest
-    count, checked = sum(state.size for state in manifest.state.values() if state.trained), manifest.verification
+    count = sum(state.size for state in manifest.state.values() if state.trained)
+    checked = manifest.verification
     say(f"Built {out}: it trains {count:,} parameters, and matched the {checked.against} over {checked.steps} steps.")

@@ -1,9 +1,8 @@
-"""The whole recipe, read from ``build``'s arguments and checked before any tracing."""
+"""The whole recipe, read from ``build``'s options and checked before any tracing."""
 
-import math
-import operator
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -11,31 +10,32 @@ from torch import Tensor, optim
 
 from trainexport._torch.running import epoch_of
 from trainexport.artifact.manifest import Group, Recipe
-from trainexport.capture.model import Model
+from trainexport.capture.model import Model, ModelTensor
 from trainexport.errors import BuildError
 from trainexport.recipe import named
 from trainexport.recipe.optimizers import ParameterGroup, read_groups
+from trainexport.recipe.options import ByName, Options, recorded
 from trainexport.recipe.schedules import Schedule, read_schedule
 
-
-@dataclass(frozen=True)
-class Settings:
-    clip_grad_norm: float | None = None
-    clip_grad_value: float | None = None
-    accumulate: int = 1
-    autocast: Any = None
-    skip_nonfinite: bool = False
-    total_steps: int | None = None
+_PLAIN = (bool, int, float, str, tuple, type(None))  # the options of a group that the manifest can hold
+Settings = Recipe  # OLD: remove when recipe/update.py uses Options
 
 
 @dataclass(frozen=True)
 class UpdatePlan:
-    """A stage sums its gradients until it is told to update; a trainer takes their mean over ``accumulate`` batches."""
+    """How gradients become new weights: the optimizers' groups, their schedules and the build's options.
+
+    A stage sums its gradients until it is told to update; a trainer takes their mean over ``accumulate`` batches.
+    """
 
     groups: list[ParameterGroup]
     schedules: list[Schedule]
-    settings: Settings
+    options: Options
     is_stage: bool = False
+
+    @property
+    def settings(self) -> Recipe:  # OLD: remove when recipe/update.py and verify/eager_update.py use plan.options
+        return Recipe("", (), **recorded(self.options))
 
     @property
     def trained(self) -> list[str]:
@@ -43,7 +43,7 @@ class UpdatePlan:
 
     @property
     def accumulates(self) -> bool:
-        return self.is_stage or self.settings.accumulate > 1
+        return self.is_stage or self.options["accumulate"] > 1
 
     def schedule_of(self, group: ParameterGroup) -> Schedule | None:
         return next((each for each in self.schedules if each.scheduler.optimizer is group.optimizer), None)
@@ -54,54 +54,24 @@ class UpdatePlan:
         return replace(self, groups=groups)
 
     def recipe(self, loss: str) -> Recipe:
-        groups = tuple(
-            Group(
-                group.kind,
-                {
-                    name: value
-                    for name, value in group.options.items()
-                    if isinstance(value, bool | int | float | str | tuple | None)
-                },
-                {key: group.steps_taken(key) for key in group.parameters},
-                schedule.description if (schedule := self.schedule_of(group)) else "",
-                epoch_of(schedule.scheduler) if schedule else 0,
-            )
-            for group in self.groups
+        """The plan as the manifest records it."""
+        return Recipe(loss, tuple(map(self._record, self.groups)), **recorded(self.options))
+
+    def _record(self, group: ParameterGroup) -> Group:
+        schedule = self.schedule_of(group)
+        return Group(
+            optimizer=group.kind,
+            options={name: value for name, value in group.options.items() if isinstance(value, _PLAIN)},
+            parameters={key: group.steps_taken(key) for key in group.parameters},
+            schedule=schedule.description if schedule else "",
+            schedule_epoch=epoch_of(schedule.scheduler) if schedule else 0,
         )
-        return Recipe(loss, groups, **vars(self.settings))
 
 
-def _positive(name: str, value: Any, kind: Any) -> Any:
-    try:
-        number = None if isinstance(value, bool | str) else kind(value)
-    except (TypeError, ValueError):
-        number = None
-    if value is not None and (number is None or not 0 < number < (math.inf if kind is float else 2**31)):
-        raise BuildError(
-            f"Expected {name} to be a positive {'number' if kind is float else 'integer'}, and found {value!r}."
-        )
-    return number
-
-
-def _checked(settings: Settings) -> Settings:
-    if settings.autocast not in (None, False, True, "bfloat16", "bf16", torch.bfloat16):
-        raise BuildError(
-            f"Expected autocast to be 'bfloat16', and found {settings.autocast!r}. float16 would need loss scaling."
-        )
-    return Settings(
-        _positive("clip_grad_norm", settings.clip_grad_norm, float),
-        _positive("clip_grad_value", settings.clip_grad_value, float),
-        _positive("accumulate", settings.accumulate, operator.index) or 1,
-        "bfloat16" if settings.autocast else None,
-        bool(settings.skip_nonfinite),
-        _positive("total_steps", settings.total_steps, operator.index),
-    )
-
-
-class _Finder:
+class _ParameterFinder:
     """Finds an optimizer's tensors in the model. A program read from a file has only equal ones, or the reference's."""
 
-    def __init__(self, model: Model, reference: Model | None, by_value: bool) -> None:
+    def __init__(self, model: Model, reference: Model | None, *, by_value: bool) -> None:
         self._parameters = {key: held.tensor for key, held in model.held.items() if held.kind == "parameter"}
         self._by_id = {id(tensor): key for key, tensor in self._parameters.items()}
         for held in reference.held.values() if reference else ():
@@ -109,13 +79,14 @@ class _Finder:
                 self._by_id.setdefault(id(held.tensor), key)
         self._unclaimed = dict(self._parameters) if by_value else {}
 
-    def __call__(self, tensor: Tensor, alone: bool) -> str | None:
+    def key_of(self, tensor: Tensor, *, interchangeable: bool) -> str | None:
+        """If equal parameters are ``interchangeable``, the tensor is taken for the first of them."""
         if id(tensor) in self._by_id:
             return self._by_id[id(tensor)]
         equal = [
             k for k, t in self._unclaimed.items() if t.dtype == tensor.dtype and torch.equal(t.cpu(), tensor.cpu())
         ]
-        if len(equal) > 1 and not alone:
+        if len(equal) > 1 and not interchangeable:
             raise BuildError(
                 f"Cannot tell which of the program's equal parameters ({', '.join(equal[:3])}) the optimizer's groups "
                 "mean. Pass the optimizer's model as reference=."
@@ -125,66 +96,69 @@ class _Finder:
         return equal[0] if equal else None
 
 
-def _listed(value: Any) -> list[Any]:
-    return [] if value is None else list(value) if isinstance(value, list | tuple) else [value]
+def _listed(value: object) -> list[Any]:
+    if isinstance(value, list | tuple):
+        return list(value)
+    return [] if value is None else [value]
 
 
-def _optimizers(specs: Sequence[Any], model: Model, finder: _Finder) -> tuple[list[Any], list[ParameterGroup]]:
-    trainable = {
-        key: held for key, held in model.held.items() if held.kind == "parameter" and held.tensor.requires_grad
-    }
-    left, names = (
-        {key: held.tensor for key, held in trainable.items()},
-        {key: held.names for key, held in trainable.items()},
-    )
+def _optimizers(
+    specs: Sequence[optim.Optimizer | ByName], trainable: Mapping[str, ModelTensor]
+) -> list[optim.Optimizer]:
+    """The user's own objects, and new ones for those that are given by name."""
+    left = {key: held.tensor for key, held in trainable.items()}
+    names = {key: held.names for key, held in trainable.items()}
     optimizers = []
     for spec in specs:
         if isinstance(spec, type):
             raise BuildError(f"Expected an optimizer object or a name, and found the class {spec.__name__}.")
         optimizers.append(named.make_optimizer(spec, left, names) if isinstance(spec, str | Mapping) else spec)
-    # Equal parameters are interchangeable if one group without any history holds them all.
+    return optimizers
+
+
+def _one_fresh_group(optimizers: Sequence[optim.Optimizer], count: int) -> bool:
+    """Whether one group without any history holds all ``count`` parameters, so that equal ones are interchangeable."""
     first = optimizers[0]
-    alone = len(optimizers) == 1 and isinstance(first, optim.Optimizer) and len(first.param_groups) == 1
-    alone = alone and not first.state and len(first.param_groups[0]["params"]) >= len(trainable)
-    return optimizers, read_groups(optimizers, lambda tensor: finder(tensor, alone))
+    if len(optimizers) > 1 or not isinstance(first, optim.Optimizer) or first.state:
+        return False
+    return len(first.param_groups) == 1 and len(first.param_groups[0]["params"]) >= count
 
 
 def make_plan(
-    model: Model,
-    reference: Model | None,
-    is_program: bool,
-    optimizer: Any,
-    scheduler: Any,
-    settings: Settings,
-    is_stage: bool,
+    model: Model, reference: Model | None, options: Options, *, is_program: bool, is_stage: bool
 ) -> UpdatePlan:
-    settings = _checked(settings)
-    if not any(held.kind == "parameter" and held.tensor.requires_grad for held in model.held.values()):
+    """The plan for the trainable parameters that the options' optimizers hold."""
+    trainable = {
+        key: held for key, held in model.held.items() if held.kind == "parameter" and held.tensor.requires_grad
+    }
+    if not trainable:
         if is_stage:
-            return UpdatePlan([], [], settings, is_stage)
+            return UpdatePlan([], [], options, is_stage)
         raise BuildError("There is nothing to train: the model has no parameter with requires_grad=True.")
-    if not (specs := _listed(optimizer)):
+    if not (specs := _listed(options["optimizer"])):
         raise BuildError(
             "Expected an optimizer: a torch.optim object over the model's parameters, or a name such as 'adamw'."
         )
-    finder = _Finder(model, reference, is_program)
-    optimizers, groups = _optimizers(specs, model, finder)
+    finder = _ParameterFinder(model, reference, by_value=is_program)
+    optimizers = _optimizers(specs, trainable)
+    groups = read_groups(
+        optimizers, partial(finder.key_of, interchangeable=_one_fresh_group(optimizers, len(trainable)))
+    )
     schedulers = []
-    for spec in _listed(scheduler):
+    for spec in _listed(options["scheduler"]):
         if not isinstance(spec, str | Mapping):
             schedulers.append(spec)
         elif all(isinstance(each, str | Mapping) for each in specs):
-            schedulers += [named.make_scheduler(spec, each, settings.total_steps) for each in optimizers]
-            groups = read_groups(optimizers, lambda tensor: finder(tensor, True))  # it has set their first rates
+            schedulers += [named.make_scheduler(spec, each, options["total_steps"]) for each in optimizers]
+            groups = read_groups(optimizers, partial(finder.key_of, interchangeable=True))  # with their first rates
         else:  # making one would change the user's optimizer
             raise BuildError(
                 "A scheduler given by name needs the optimizer by name too. Pass both as objects, or both by name."
             )
-    schedules = [read_schedule(each, settings.total_steps) for each in schedulers]
+    schedules = [read_schedule(each, options["total_steps"]) for each in schedulers]
     driven = [id(schedule.scheduler.optimizer) for schedule in schedules]
     if not set(driven) <= set(map(id, optimizers)):
         raise BuildError("The scheduler belongs to another optimizer than the one given. Pass scheduler.optimizer.")
     if len(set(driven)) < len(driven):
         raise BuildError("Two schedulers drive one optimizer. Combine them with ChainedScheduler or SequentialLR.")
-    plan = UpdatePlan(groups, schedules, settings, is_stage)
-    return plan.only([key for key in plan.trained if model.held[key].tensor.requires_grad])
+    return UpdatePlan(groups, schedules, options, is_stage).only(trainable)

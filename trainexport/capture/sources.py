@@ -1,35 +1,36 @@
 """What ``build`` was given to export, as a module, an example batch and the axes that are dynamic."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import torch
 from torch import nn
 from torch.export import ExportedProgram
 
-from trainexport.capture import programs, shapes
+from trainexport._torch.building import uncompiled
+from trainexport.capture import losses, probe, programs, safeguards, shapes
 from trainexport.capture.batch import Batch
 from trainexport.capture.model import Model
+from trainexport.capture.model_call import ModelCall
 from trainexport.errors import BuildError
 
 
 @dataclass(frozen=True)
 class Source:
-    """``program`` is None for a live module."""
+    """A model and its example arguments. ``program`` is None for a live module."""
 
     model: Model
-    args: tuple[Any, ...]
-    kwargs: dict[str, Any]
+    args: tuple[object, ...]
+    kwargs: dict[str, object]
     program: ExportedProgram | None = None
 
-    def batch(self, target: Any = None) -> Batch:
+    def batch(self, target: object = None) -> Batch:
         return Batch(self.model.module.forward, self.args, self.kwargs, target, by_name=self.program is not None)
 
-    def axes(self, batch: Batch, dynamic_shapes: Any) -> shapes.Axes:
+    def axes(self, batch: Batch, dynamic_shapes: object) -> shapes.Axes:
         if self.program is not None:
             if dynamic_shapes is not None:
                 raise BuildError(
@@ -40,8 +41,22 @@ class Source:
             return shapes.batch_axes(batch.tensors)
         return shapes.with_target_axes(batch, shapes.declared_axes(batch, dynamic_shapes))
 
+    def reference(self, module: object) -> Model | None:
+        """The model that was given as ``reference=``, unless it is the source itself."""
+        if module is None or (self.program is None and _unwrapped(module) is self.model.module):
+            return None
+        return Model(_unwrapped(module))
 
-def _wrong_kind(source: Any) -> BuildError:
+    def made_up_target(self, loss: str) -> torch.Tensor:
+        """An example target for a named loss, which fits the model's output on the example."""
+        batch = self.batch()
+        model_call = ModelCall(self.model, batch)
+        with safeguards.untouched(model_call), probe.explained():
+            output = model_call.output({key: tensor.clone() for key, tensor in batch.tensors.items()})
+        return losses.example_target(loss, output)
+
+
+def _wrong_kind(source: object) -> BuildError:
     found = f"a {type(source).__name__}"
     if isinstance(source, Mapping):
         found = "a state dict, which holds weights and no computation"
@@ -52,7 +67,7 @@ def _wrong_kind(source: Any) -> BuildError:
     return BuildError(f"Expected an nn.Module, an ExportedProgram or the path of a .pt2 file, and found {found}.")
 
 
-def unwrapped(module: Any) -> nn.Module:
+def _unwrapped(module: object) -> nn.Module:
     """The model inside ``torch.compile``."""
     if not isinstance(module, nn.Module) or isinstance(module, torch.jit.ScriptModule):
         raise _wrong_kind(module)
@@ -60,10 +75,13 @@ def unwrapped(module: Any) -> nn.Module:
         raise BuildError(
             f"Pass the model inside {type(module).__name__} (its .module). A trainer does its own data parallelism."
         )
-    return getattr(module, "_orig_mod", module)
+    return uncompiled(module)
 
 
-def open_source(source: Any, args: Any, kwargs: Mapping[str, Any] | None, like: Model | None = None) -> Source:
+def open_source(
+    source: object, args: Sequence[object] | None, kwargs: Mapping[str, object] | None, like: Model | None = None
+) -> Source:
+    """A program takes its tied tensors from the model that it is ``like``, if that is given."""
     if isinstance(args, torch.Tensor | np.ndarray):
         args = (args,)
     if not isinstance(args, list | tuple | None) or not isinstance(kwargs, Mapping | None):
@@ -71,7 +89,7 @@ def open_source(source: Any, args: Any, kwargs: Mapping[str, Any] | None, like: 
     if isinstance(source, str | os.PathLike):
         source = programs.load_program(Path(source))
     if not isinstance(source, ExportedProgram):
-        module = unwrapped(source)
+        module = _unwrapped(source)
         if not args and not kwargs:
             raise BuildError("A module needs an example batch: pass args=(x, ...) or kwargs={...}.")
         return Source(Model(module), tuple(args or ()), dict(kwargs or {}))
@@ -80,4 +98,5 @@ def open_source(source: Any, args: Any, kwargs: Mapping[str, Any] | None, like: 
             raise BuildError("The program was saved without its example. Pass one as args=(x, ...).")
         args, kwargs = source.example_inputs
     programs.require_distinct_inputs(source)
-    return Source(Model(programs.as_module(source), True, like), tuple(args or ()), dict(kwargs or {}), source)
+    model = Model(programs.as_module(source), by_memory=True, like=like)
+    return Source(model, tuple(args or ()), dict(kwargs or {}), source)
