@@ -21,7 +21,7 @@ _RECIPE = "Recipe"  # a panel of the help
 _OPTIONS = described(BuildOptions)
 
 
-def _from_function(file: Path, name: str) -> dict[str, Any]:
+def _from_function(file: Path, name: str) -> dict[str, object]:
     """``build``'s arguments, from the user's own function. A tuple is (source, args), and then the optimizer."""
     from trainexport.capture.failures import source_line
 
@@ -111,7 +111,7 @@ def build(
     file, _, function = source.rpartition(":")
     if source.endswith(".py"):
         raise BuildError(f"Name the function that returns build()'s arguments, as in {source}:make.")
-    arguments = _from_function(Path(file), function) if file.endswith(".py") else {"source": source}
+    arguments: dict[str, Any] = _from_function(Path(file), function) if file.endswith(".py") else {"source": source}
     arguments |= from_file
     arguments |= {name: value for name, value in {"loss": loss, **flags}.items() if value is not None}
     usual = {"lr": lr, "weight_decay": weight_decay, "momentum": momentum, "nesterov": nesterov or None}
