@@ -15,7 +15,7 @@ from torch import nn
 from torch.utils.flop_counter import FlopCounterMode
 
 import trainexport
-from trainexport.backends.onnx.exporter import add_onnx
+from trainexport.builder.backend_check import add_backend
 
 HOSTILE = '[bold]<img src=x onerror=alert(1)>\x1b[2J"""\nraise SystemExit #\''
 
@@ -94,7 +94,7 @@ def test_flops_are_torchs_own_count_and_no_weights_are_read(workload, out):
 
 
 def test_verify_compares_backends_and_its_exit_codes_tell_the_cases_apart(out, cli):
-    add_onnx(build_small(out))
+    add_backend(build_small(out), "onnx")
     np.savez("batch.npz", **dict(zip("xy", labelled(), strict=True)))
     code, text = cli("verify", out, "--data", "batch.npz")
     assert code == 0 and "onnx on cpu: agrees" in text and "native on cpu: skipped" in text

@@ -17,11 +17,11 @@ from torch.overrides import TorchFunctionMode
 
 import trainexport
 from trainexport import InputError
-from trainexport.backends.native.exporter import add_native
+from trainexport.builder.backend_check import add_backend
 
 # The code that changes state, or stands between those changes.
 WATCHED = ("<trainexport graph>", "writes.py", "fused_update.py", "interrupts.py", "session.py", "trainer.py")
-WATCHED += ("stage.py", "parallel.py", "runtime/onnx.py", "runtime/fx.py")
+WATCHED += ("stage.py", "parallel.py", "onnx/runner.py", "fx/runner.py")
 
 
 def interrupt_at(instruction, action):
@@ -49,12 +49,12 @@ def interrupt_at(instruction, action):
 
 def state_of(session):
     """All that a checkpoint would hold, without the cost of a file."""
-    tensors = [np.asarray(session._backend.read(key)).tobytes() for key in session._manifest.state]
+    tensors = [np.asarray(session._runner.read(key)).tobytes() for key in session._manifest.state]
     return tensors, set(session._replaced)
 
 
 def resetter(session):
-    values, replaced = {key: session._backend.read(key) for key in session._manifest.state}, set(session._replaced)
+    values, replaced = {key: session._runner.read(key) for key in session._manifest.state}, set(session._replaced)
     return lambda: session._load(values, replaced)
 
 
@@ -105,7 +105,7 @@ def test_each_call_of_a_trainer_is_all_or_nothing(backend, artifact, tmp_path):
 
 def test_a_load_outlasts_an_impatient_user(artifact, tmp_path, monkeypatch):
     trainer = trainexport.load(artifact)
-    before, write, calls = snapshot(trainer, tmp_path), trainer._backend.write, itertools.count()
+    before, write, calls = snapshot(trainer, tmp_path), trainer._runner.write, itertools.count()
     trainer.step(*labelled())
 
     def interrupted_write(key, value):
@@ -113,7 +113,7 @@ def test_a_load_outlasts_an_impatient_user(artifact, tmp_path, monkeypatch):
             raise KeyboardInterrupt
         write(key, value)
 
-    monkeypatch.setattr(trainer._backend, "write", interrupted_write)
+    monkeypatch.setattr(trainer._runner, "write", interrupted_write)
     with pytest.raises(KeyboardInterrupt):
         trainer.load_checkpoint(tmp_path / "snapshot")
     assert snapshot(trainer, tmp_path) == before
@@ -186,7 +186,7 @@ def test_a_rank_that_was_stopped_while_exchanging_saves_but_does_not_go_on(artif
     monkeypatch.setattr(trainer, "_group", SecondOfTwo())
     trainer.load_checkpoint(tmp_path / "snapshot")
     with monkeypatch.context() as patch:
-        patch.setattr(trainer._backend, "save", interrupt)
+        patch.setattr(trainer._runner, "save", interrupt)
         before = state_of(trainer)
         with pytest.raises(KeyboardInterrupt):
             trainer.save_checkpoint(tmp_path / "other")
@@ -204,7 +204,7 @@ def test_a_rank_that_was_stopped_while_exchanging_saves_but_does_not_go_on(artif
 def test_real_signals_leave_a_whole_number_of_steps(backend, artifact, out):
     shutil.copytree(artifact, out)
     if backend == "native":
-        add_native(out)
+        add_backend(out, "native")
     trainer, batch, delays = trainexport.load(out, backend=backend), labelled(), random.Random(0)
     reset, whole = resetter(trainer), [state_of(trainer)]
     for _ in range(50):

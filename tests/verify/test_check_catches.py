@@ -16,10 +16,10 @@ from trainexport import BuildError
 from trainexport.artifact.manifest import SEED
 from trainexport.artifact.reader import Artifact
 from trainexport.backends.native import compiler
-from trainexport.backends.native.exporter import add_native
 from trainexport.backends.onnx import exporter
 from trainexport.backends.onnx.rules.registry import RULES
 from trainexport.builder import training
+from trainexport.builder.backend_check import add_backend
 from trainexport.verify import backends
 from trainexport.verify.comparison import Mismatch
 from trainexport.verify.tolerances import TOLERANCES
@@ -70,7 +70,7 @@ def faulty_backend(request, tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         home = exporter if backend == "onnx" else compiler
         patch.setattr(home, "checked_graph", lambda artifact, entry: faulty.get(entry) or artifact.graph(entry))
-        (exporter.add_onnx if backend == "onnx" else add_native)(out)
+        add_backend(out, backend)
     return Artifact(out), backend, rows
 
 
@@ -119,7 +119,7 @@ def test_verify_wants_every_batch_to_agree(out, cli, monkeypatch):
     np.savez("fine.npz", x=x, y=y)
     np.savez("large.npz", x=torch.cat([x[:12], x[12:] * 1000]), y=y)
     monkeypatch.setitem(RULES, "tanh", lambda e, x: e.Where(e.Greater(x, e.cast(50)), e.cast(0), e.Tanh(x)))
-    exporter.add_onnx(out)
+    add_backend(out, "onnx")
     assert cli("verify", out, "--data", "fine.npz")[0] == 0
     code, text = cli("verify", out, "--data", "large.npz")
     assert code == 3 and "DISAGREES: the loss is off" in text

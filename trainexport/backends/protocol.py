@@ -1,62 +1,108 @@
-"""What a backend gives the Trainer: a home for the state, and graphs that run on it."""
+"""The one protocol for building and running: a ``Backend`` describes itself, and opens a ``Runner``.
 
-import importlib.util
+docs/contributing/backend.md shows how to add one.
+"""
+
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Any, Literal, Protocol, TypeAlias
 
-from trainexport._torch.versions import explaining_missing_names
+from trainexport.artifact.manifest import Manifest
 from trainexport.artifact.reader import Artifact
-from trainexport.errors import ArtifactError, InputError, suggest
+
+if TYPE_CHECKING:
+    import torch
 
 Array = Any  # a torch.Tensor, or a NumPy array for a backend without torch
 Run = Callable[..., Sequence[Array]]
+DeviceLike: TypeAlias = "str | torch.device"
 
-BACKENDS = ("fx", "native", "onnx")
 
-
-class Backend(Protocol):
-    framework: str  # as safetensors names it
+class Runner(Protocol):
+    """An artifact's state on one device, and its entry points as functions that run on that state."""
 
     def prepare(self, name: str) -> None:
-        """Read and check whatever ``entry(name)`` will need from the artifact's files."""
-        ...
+        """Read and check whatever ``entry(name)`` will need from the artifact's files, which may go away later."""
 
     def entry(self, name: str) -> Run:
-        """The entry point as a function of its arguments. It updates the state and returns its other outputs."""
-        ...
+        """The entry point as a function of its arguments. It updates the state and returns its other outputs.
 
-    def accept(self, value: Any, dtype: str) -> Array:
-        """A caller's tensor or array as the backend's own. Raises TypeError, saying what it is, if not ``dtype``."""
-        ...
+        A call that fails or is interrupted must leave the state as it was before the call, or as it is after it.
+        """
 
-    def zeros(self, shape: Sequence[int], dtype: str) -> Array: ...
+    def accept(self, value: object, dtype: str) -> Array:
+        """A caller's tensor or array as the runner's own. Raises TypeError, saying what it is, if not ``dtype``."""
+
+    def zeros(self, shape: Sequence[int], dtype: str) -> Array:
+        """A new tensor of zeros that an entry point can take."""
 
     def read(self, key: str) -> Array:
         """A copy of one piece of state, contiguous and on the host."""
-        ...
 
-    def write(self, key: str, value: Array | float) -> None: ...
+    def write(self, key: str, value: Array | float) -> None:
+        """Replace the values of one piece of state. A number fills it."""
 
     def save(self, keys: Mapping[str, str], path: Path, metadata: dict[str, str]) -> None:
         """Write a safetensors file that has the state ``keys[name]`` under each name."""
-        ...
 
 
-@explaining_missing_names(ArtifactError)
-def open_backend(artifact: Artifact, name: str, device: Any) -> Backend:
-    if name in ("fx", "native") and importlib.util.find_spec("torch") is None:
-        raise ArtifactError(f"The {name} backend needs torch, which is not installed. The onnx backend does not.")
-    if name == "fx":
-        from trainexport.backends.fx.runner import FxBackend
+class Backend(ABC):
+    """One way to run an artifact, as its folder's ``__init__.py`` describes it.
 
-        return FxBackend(artifact, device)
-    if name == "native":
-        from trainexport.backends.native.runner import NativeBackend
+    Every command imports every description. So a description imports its runner only inside ``open``, its exporter
+    only inside ``export``, and nothing else that is slow or may be missing.
+    """
 
-        return NativeBackend(artifact, device)
-    if name == "onnx":
-        from trainexport.backends.onnx.runner import OnnxBackend
+    name: str
+    """What ``load(backend=)`` calls it. Its files in an artifact are those in the folder of this name."""
 
-        return OnnxBackend(artifact, device)
-    raise InputError(f"Expected the backend to be one of {BACKENDS}, and found {name!r}.{suggest(str(name), BACKENDS)}")
+    needs: str
+    """The package that must be installed for it to run."""
+
+    framework: Literal["pt", "numpy"]
+    """Whether its runner works on torch's tensors or on NumPy's arrays, as safetensors names the two."""
+
+    adds: str = ""
+    """What ``export`` adds, in the plural. With this, the command ``trainexport NAME ARTIFACT`` adds them."""
+
+    runs_artifact_code: bool = False
+    """Whether its files are code. Such a backend is never chosen unasked, and ``verify --no-native`` skips it."""
+
+    stage_refusal: str = "A stage runs on the fx backend, and takes no other."
+    """The error for an attempt to add it to a stage."""
+
+    @abstractmethod
+    def open(self, artifact: Artifact, device: DeviceLike) -> Runner:
+        """A runner that holds the artifact's initial state. Raises ArtifactError if it cannot run here."""
+
+    def is_in(self, manifest: Manifest) -> bool:
+        """Whether the artifact has what ``export`` adds."""
+        return not self.adds or any(file.startswith(f"{self.name}/") for file in manifest.files)
+
+    def why_not(self, manifest: Manifest, device: str) -> str:
+        """Why it cannot run this artifact here even with its package installed, or an empty text if it can."""
+        return "" if self.is_in(manifest) else f"it has no {self.adds}; add them with `trainexport {self.name}`"
+
+    def has_own_code(self, manifest: Manifest, device: str, entry: str, dims: Mapping[str, int]) -> bool:
+        """Whether it runs the entry point itself at these sizes. The check chooses only batches at which it does."""
+        return entry in manifest.entry_points
+
+    def require_tools(self) -> None:  # noqa: B027  (most exporters need nothing)
+        """Raise BuildError if ``export`` needs something that this machine lacks. It is asked before any work."""
+
+    def export_folder(self, device_type: str) -> str:
+        """The folder in an artifact that an export for "cpu" or "cuda" fills. It is removed first."""
+        return f"{self.name}/"
+
+    def export(self, artifact: Artifact, device: "torch.device", parallel: bool) -> Manifest:
+        """Write its files under ``artifact.folder``, and return the manifest with its record, if it keeps one there.
+
+        The caller lists the new files in the manifest, and checks the result against the stored graphs. ``parallel``
+        asks for the entry points ``gradients`` and ``update`` from a backend that would otherwise leave them out.
+        """
+        return artifact.manifest
+
+    def without_record(self, manifest: Manifest) -> Manifest:
+        """The manifest, less what ``export`` recorded in it."""
+        return manifest

@@ -1,35 +1,25 @@
 """One thread for a call whose tensors are all small: waking a second costs more than such an operator does."""
 
-import ctypes
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any
 
-from trainexport.backends.protocol import Run
+from trainexport._torch import process
+from trainexport.backends.protocol import Array, Run
 from trainexport.ir import sizes
 from trainexport.ir.graph import Graph, bare_dims
 
 _SMALL = 8192  # elements
 
 
-@functools.cache
-def _blas_threads(library: str) -> Callable[[int], int] | None:
-    """Sets MKL's count for the calling thread, and returns the old one. torch's own switch is slow, and is for all."""
-    try:
-        return ctypes.PyDLL(library).MKL_Set_Num_Threads_Local
-    except (OSError, AttributeError):
-        return None
-
-
 def with_serial_blas(run: Run, library: str, thread_count: Callable[[], int]) -> Run:
-    """``library`` is the file that links to MKL, if anything does.
+    """``run``, with MKL held to one thread. ``library`` is the file that links to MKL, if anything does.
 
     torch copies MKL's count on its first use in a thread, and keeps it. ``thread_count`` makes that happen first.
     """
-    if (set_threads := _blas_threads(library)) is None:
+    if (set_threads := process.blas_thread_setter(library)) is None:
         return run
 
-    def serial(*tensors: Any) -> Sequence[Any]:
+    def serial(*tensors: Array) -> Sequence[Array]:
         before = thread_count()  # stands in if an interrupt loses the next line's result
         try:
             before = set_threads(1)
@@ -43,7 +33,8 @@ def with_serial_blas(run: Run, library: str, thread_count: Callable[[], int]) ->
 def by_size(graph: Graph, on_cpu: bool, choose: Callable[[dict[str, int], bool], Run]) -> Run:
     """Calls ``choose(dims, is_small)`` once for each size of batch, and runs what it gave."""
     axes = {dim: (n, axis) for n, port in enumerate(graph.arguments()) for axis, dim in bare_dims(port.value)}
-    places, values = list(axes.values()), {value.shape: value for value in graph.values().values()}.values()
+    places = list(axes.values())
+    values = {value.shape: value for value in graph.values().values()}.values()  # one of each shape
     known = all(isinstance(size, int) or sizes.names(size) <= axes.keys() for value in values for size in value.dims)
 
     @functools.lru_cache(maxsize=1024)

@@ -1,9 +1,10 @@
-"""The check of a backend that has just been added to an artifact, and the refusal when it differs."""
+"""Adding any backend to an artifact: export its files, then check that it trains as the stored graphs do."""
 
-import contextlib
+import logging
 import os
+import shutil
 import tempfile
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 
 import numpy as np
@@ -11,8 +12,11 @@ import torch
 from msgspec.structs import replace
 
 from trainexport.artifact import writer
-from trainexport.artifact.manifest import graph_path
-from trainexport.artifact.reader import Artifact
+from trainexport.artifact.manifest import Manifest, graph_path
+from trainexport.artifact.reader import Artifact, StrPath
+from trainexport.backends import registry
+from trainexport.backends.devices import find_device
+from trainexport.backends.protocol import Backend, DeviceLike
 from trainexport.errors import ArtifactError, BuildError, Error
 from trainexport.ir.graph import Graph, Output
 from trainexport.verify import backends, locate, witnesses
@@ -22,10 +26,80 @@ from trainexport.verify.graph_side import GraphSide
 from trainexport.verify.sides import Call, Refused, with_role
 from trainexport.verify.tensors import as_arrays
 
-Add = Callable[[Path], None]  # writes a backend's files into an artifact's folder
+
+def require_tools(names: Iterable[str]) -> None:
+    """Raise BuildError unless this machine can export to each of these backends."""
+    for name in names:
+        registry.find(name).require_tools()
 
 
-def _inner_values(artifact: Artifact, backend: str, device: str, add: Add, call: Call) -> Mapping[str, np.ndarray]:
+def add_backend(path: StrPath, name: str, device: DeviceLike = "cpu", parallel: bool = False) -> None:
+    """Add a backend to an existing artifact, which is unchanged if that fails. This needs no model."""
+    device, artifact = find_device(device), Artifact(path)
+    require_tools([name])
+    with writer.amending(artifact) as folder:
+        export_and_check(folder, name, None, device, parallel)
+
+
+def export_and_check(
+    folder: Path,
+    name: str,
+    example: Mapping[str, torch.Tensor] | None,
+    device: DeviceLike = "cpu",
+    parallel: bool = False,
+) -> None:
+    """Add a backend to an artifact that is not in place yet. Raises BuildError unless it trains as the graphs do.
+
+    Without an ``example`` batch, the check makes one up.
+    """
+    backend, found = registry.find(name), find_device(device)
+
+    def exported(into: Path) -> BackendSide:
+        _export(into, backend, found, parallel)
+        return BackendSide(Artifact(into), backend, str(found))
+
+    def witness(graph: Graph, call: Call) -> Mapping[str, bool]:
+        assert isinstance(comparison.reference, GraphSide)
+        try:
+            return witnesses.beside_values(comparison.reference, _inner_values(artifact, exported, call), graph, call)
+        except (Error, OSError, Refused):  # the results alone then show roughly where
+            logging.getLogger(__name__).debug("Cannot see the values inside %s on %s", call.entry, name, exc_info=True)
+            return {}
+
+    _export(folder, backend, found, parallel)
+    artifact = Artifact(folder)
+    try:
+        comparison = backends.open_comparison(artifact, name, str(found))
+        backends.check_backend(artifact, comparison, [as_arrays(example)] if example else [])
+    except Mismatch as mismatch:
+        raise BuildError(
+            f"The {name} backend does not train as the model does: {locate.explain(comparison, mismatch, witness)} "
+            f"Use the {registry.DEFAULT} backend for this model."
+        ) from mismatch
+    except Refused as refusal:
+        raise BuildError(f"The {name} backend cannot be checked: {refusal}.") from refusal
+    except ArtifactError as error:
+        raise BuildError(
+            f"The {name} backend cannot run this model: {error.__cause__ or error}. "
+            f"Use the {registry.DEFAULT} backend for it."
+        ) from error
+
+
+def _unlisted(manifest: Manifest, prefix: str) -> Manifest:
+    """The manifest, less the files whose paths start so."""
+    return replace(manifest, files={name: file for name, file in manifest.files.items() if not name.startswith(prefix)})
+
+
+def _export(folder: Path, backend: Backend, device: torch.device, parallel: bool) -> None:
+    """Write the backend's files in place of any earlier ones, and list them in the manifest."""
+    artifact, own = Artifact(folder), backend.export_folder(device.type)
+    if artifact.manifest.kind == "stage":
+        raise BuildError(backend.stage_refusal)
+    shutil.rmtree(folder / own, ignore_errors=True)
+    writer.seal(folder, _unlisted(backend.export(artifact, device, parallel), own))
+
+
+def _inner_values(artifact: Artifact, exported: Callable[[Path], BackendSide], call: Call) -> Mapping[str, np.ndarray]:
     """A backend's values inside a graph, from a copy of the artifact in which that graph returns them all."""
     graph, name = artifact.graph(call.entry), graph_path(call.entry)
     returned = {port.value for port in graph.outputs}
@@ -35,42 +109,14 @@ def _inner_values(artifact: Artifact, backend: str, device: str, add: Add, call:
         for value in node.values()
         if value.shape is not None and "float" in value.dtype and value.name not in returned
     ]
-    plain = {file: each for file, each in artifact.manifest.files.items() if not file.startswith(("onnx/", "native/"))}
-    del plain[name]
+    plain = _unlisted(artifact.manifest, name)
+    for backend in registry.BACKENDS:
+        plain = _unlisted(backend.without_record(plain), f"{backend.name}/")
     with tempfile.TemporaryDirectory(dir=artifact.folder.parent) as scratch:
         folder = Path(scratch)
         writer.write_file(folder, name, writer.encode_graph(replace(graph, outputs=(*graph.outputs, *inner))))
-        for file in plain:
+        for file in plain.files:
             os.symlink(artifact.folder / file, folder / file)
-        writer.seal(folder, replace(artifact.manifest, files=plain, onnx=None, native={}))
-        add(folder)
-        results = BackendSide(Artifact(folder), backend, device).run(call)
+        writer.seal(folder, plain)
+        results = exported(folder).run(call)
     return with_role(results, "saved") | {port.value: results[port.role, port.key] for port in graph.outputs}
-
-
-def add_checked(folder: Path, backend: str, device: str, add: Add, example: Mapping[str, torch.Tensor] | None) -> None:
-    """Add a backend to an artifact that is not in place yet. Raises BuildError unless it trains as the graphs do."""
-    add(folder)
-    artifact = Artifact(folder)
-
-    def witness(graph: Graph, call: Call) -> Mapping[str, bool]:
-        assert isinstance(comparison.reference, GraphSide)
-        with contextlib.suppress(Error, OSError, Refused):  # the results alone then show roughly where
-            values = _inner_values(artifact, backend, device, add, call)
-            return witnesses.beside_values(comparison.reference, values, graph, call)
-        return {}
-
-    try:
-        comparison = backends.open_comparison(artifact, backend, device)
-        backends.check_backend(artifact, comparison, [as_arrays(example)] if example else [])
-    except Mismatch as mismatch:
-        raise BuildError(
-            f"The {backend} backend does not train as the model does: {locate.explain(comparison, mismatch, witness)} "
-            "Use the fx backend for this model."
-        ) from None
-    except Refused as refusal:
-        raise BuildError(f"The {backend} backend cannot be checked: {refusal}.") from None
-    except ArtifactError as error:
-        raise BuildError(
-            f"The {backend} backend cannot run this model: {error.__cause__ or error}. Use the fx backend for it."
-        ) from error

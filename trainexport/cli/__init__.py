@@ -8,13 +8,16 @@ import typer
 
 import trainexport
 from trainexport._torch.versions import explaining_missing_names
-from trainexport.cli import add_onnx, build, compile, inspect, train, verify, weights
+from trainexport.backends.registry import BACKENDS
+from trainexport.cli import add_backend, build, compile, inspect, train, verify, weights
 from trainexport.cli.terminal import say
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 for _command in (build.build, train.train, inspect.inspect, verify.verify, compile.compile, weights.weights):
     app.command()(_command)
-app.command("onnx")(add_onnx.add_onnx)
+for _backend in BACKENDS:
+    if _backend.adds:
+        app.command(_backend.name)(add_backend.command_for(_backend))
 
 
 @app.callback(invoke_without_command=True)

@@ -13,7 +13,7 @@ def compile(
     parallel: Annotated[bool, Option("--parallel", help="Also compile the two halves that several ranks run.")] = False,
 ) -> None:
     """Add the native library for this machine. This needs a C++ compiler, and not the model."""
-    from trainexport.backends.native.exporter import add_native
+    from trainexport.builder.backend_check import add_backend
 
-    add_native(artifact, device, parallel)
+    add_backend(artifact, "native", device, parallel)
     say(f"Compiled {artifact} for {device}. Train with --backend native.")

@@ -21,7 +21,7 @@ from trainexport.data.batches import Batches
 from trainexport.data.dataset import Columns, Dataset, open_dataset
 from trainexport.data.table import CsvOptions
 from trainexport.errors import Error, InputError, some
-from trainexport.runtime.trainer import load
+from trainexport.runtime.loading import load
 
 
 @dataclass(frozen=True)

@@ -41,7 +41,7 @@ def joined(device: str) -> Iterator[Ranks]:
     import torch
     import torch.distributed as dist
 
-    from trainexport.backends.fx.runner import find_device
+    from trainexport.backends.devices import find_device
 
     found = find_device(f"cuda:{os.environ.get('LOCAL_RANK', '0')}" if device == "cuda" else device)
     if found.type == "cuda":

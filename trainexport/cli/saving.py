@@ -22,7 +22,7 @@ def _nonfinite(trainer: Trainer) -> Iterator[tuple[str, np.ndarray]]:
     """Each changing tensor that is not all finite, and which of the three grades each of its elements has."""
     for key in checkpoint.changing_keys(trainer._manifest):
         if trainer._manifest.state[key].dtype.startswith(("float", "bfloat", "complex")):
-            values: Array = trainer._backend.read(key)
+            values: Array = trainer._runner.read(key)
             with np.errstate(all="ignore"):
                 finite = np.asarray(abs(values) < math.inf)
                 if not finite.all():

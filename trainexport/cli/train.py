@@ -6,6 +6,7 @@ from typing import Annotated
 import typer
 from typer import Option
 
+from trainexport.backends import registry
 from trainexport.cli.terminal import (
     ArtifactPath,
     Decimal,
@@ -46,7 +47,7 @@ def train(
     lr: Annotated[float | None, Option(help="Set the learning rate before the first step.")] = None,
     seed: Annotated[int | None, Option(help="For dropout and the order of the rows. 0 by default.")] = None,
     shuffle: Annotated[bool, Option(help="Take the rows in a new order in each epoch.")] = True,
-    backend: Annotated[str, Option(help="fx, native or onnx.")] = "fx",
+    backend: Annotated[str, Option(help=f"{registry.in_words(registry.BACKENDS)}.")] = registry.DEFAULT,
     device: Device = "cpu",
     map_: Mapped = None,
     decimal: Decimal = None,

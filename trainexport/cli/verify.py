@@ -1,5 +1,6 @@
 """``trainexport verify``"""
 
+import math
 from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -9,6 +10,7 @@ from typer import Option
 
 from trainexport.artifact.reader import Artifact
 from trainexport.artifact.signature import Signature
+from trainexport.backends import registry
 from trainexport.cli.terminal import (
     ArtifactPath,
     Decimal,
@@ -21,7 +23,7 @@ from trainexport.cli.terminal import (
     pairs,
     say,
 )
-from trainexport.errors import ArtifactError, InputError
+from trainexport.errors import InputError
 from trainexport.ir.printing import plain
 
 if TYPE_CHECKING:
@@ -68,19 +70,17 @@ def _disagreement(artifact: Artifact, backend: str, device: str, examples: list[
 
 
 def _verdicts(artifact: Artifact, batches: list[Any], device: str, native: bool) -> Iterator[tuple[str, bool, str]]:
-    from trainexport.backends import availability
-    from trainexport.runtime.trainer import load
+    from trainexport.runtime.loading import load
 
-    reasons = availability.why_not(artifact.manifest, device)
-    if reasons["fx"] and reasons["onnx"]:
-        raise ArtifactError(f"No backend can run {artifact.path} here: {reasons['fx']}, and {reasons['onnx']}.")
-    first = "onnx" if reasons["fx"] else "fx"
+    first = registry.first_usable(artifact).name
     loss = float(load(artifact.path, backend=first).step(**batches[0][1]).loss)
-    yield f"{first} on cpu", loss == loss and abs(loss) != float("inf"), f"the reference, with a loss of {loss:.6g}"
-    reasons |= {} if native else {"native": "left out by --no-native"}
-    for name, reason in reasons.items():
+    yield f"{first} on cpu", math.isfinite(loss), f"the reference, with a loss of {loss:.6g}"
+    for backend in registry.BACKENDS:
+        name, reason = backend.name, registry.why_not(backend, artifact.manifest, device)
         if (name, device) == (first, "cpu"):
             continue
+        if backend.runs_artifact_code and not native:
+            reason = "left out by --no-native"
         if reason:
             yield f"{name} on {device}", True, f"skipped: {reason}"
             continue
@@ -107,15 +107,14 @@ def verify(
 
     Exits with 0 if all is well, 1 for a damaged artifact or unusable data, 2 for a usage error, 3 for a disagreement.
     """
-    from trainexport.backends import availability
     from trainexport.data.dataset import open_dataset
     from trainexport.data.table import CsvOptions
 
     opened = Artifact(artifact)
-    has_torch = not availability.why_not(opened.manifest)["fx"]
+    has_torch = registry.is_installed("torch")
     _check_files(opened, has_torch)
     if has_torch:
-        from trainexport.backends.fx.runner import find_device
+        from trainexport.backends.devices import find_device
 
         find_device(device)
     print(f"files: all {len(opened.manifest.files)} match their checksums, and the graphs are valid")

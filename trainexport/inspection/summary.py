@@ -23,7 +23,7 @@ from trainexport.artifact.manifest import (
 )
 from trainexport.artifact.reader import Artifact, StrPath
 from trainexport.artifact.signature import Dim, TensorType
-from trainexport.backends import availability
+from trainexport.backends import registry
 from trainexport.errors import InputError, first_line
 from trainexport.inspection import views
 from trainexport.ir.graph import Graph, Node
@@ -31,7 +31,7 @@ from trainexport.ir.graph import Graph, Node
 _TIMELINE_POINTS = 400
 
 
-class Call(msgspec.Struct):
+class CallSummary(msgspec.Struct):
     """What an entry point takes and gives."""
 
     arguments: list[str]
@@ -69,7 +69,9 @@ class Memory(msgspec.Struct):
     timeline: list[tuple[str, int]]
 
 
-class Backend(msgspec.Struct):
+class Availability(msgspec.Struct):
+    """Whether a backend can run the artifact on this machine, and if not, why."""
+
     available: bool
     reason: str
 
@@ -99,14 +101,14 @@ class Summary(msgspec.Struct):
     kind: str
     format_version: int
     built_with: dict[str, str]
-    signatures: dict[str, Call]
+    signatures: dict[str, CallSummary]
     unavailable: dict[str, str]
     parameters: list[Weight]
     buffers: list[Weight]
     recipe: Recipe
     verification: Verification
     warnings: tuple[str, ...]
-    backends: dict[str, Backend]
+    backends: dict[str, Availability]
     dims: dict[str, int]
     phases: dict[str, Cost]
     layers: dict[str, Cost]
@@ -116,13 +118,13 @@ class Summary(msgspec.Struct):
     checkpoint: Progress | None
 
 
-def _call(artifact: Artifact, entry: str) -> Call:
+def _call(artifact: Artifact, entry: str) -> CallSummary:
     signature, graph = artifact.manifest.signatures[SIGNATURE_OF[entry]], artifact.graph(entry)
     values = graph.values()
     shown = (port for port in graph.outputs if port.role in ("loss", "output", "metric"))
     outputs = {port.key: TensorType(values[port.value].dtype, values[port.value].dims) for port in shown}
     arguments = [parameter.name for parameter in signature.parameters if not parameter.optional]
-    return Call(arguments, signature.tensors, outputs, signature.dims, signature.constraints)
+    return CallSummary(arguments, signature.tensors, outputs, signature.dims, signature.constraints)
 
 
 def _weights(artifact: Artifact, role: str) -> list[Weight]:
@@ -205,12 +207,13 @@ def summarize(
         raise artifact.damaged(graph_path(entry), f"its shapes make no sense ({first_line(error)})") from error
     resting = sum(state.bytes for state in manifest.state.values())
     calls = [name for name in (entry, "evaluate", "predict") if name in manifest.entry_points]
+    reasons = {backend.name: registry.why_not(backend, manifest) for backend in registry.BACKENDS}
     return Summary(
         manifest.id, manifest.kind, manifest.version, manifest.built_with,
         {name: _call(artifact, name) for name in calls}, {str(k): why for k, why in manifest.unavailable.items()},
         _weights(artifact, "parameter"), _weights(artifact, "buffer"),
         manifest.recipe, manifest.verification, manifest.warnings,
-        {name: Backend(not why, why) for name, why in availability.why_not(manifest).items()},
+        {name: Availability(not why, why) for name, why in reasons.items()},
         chosen, phases, layers, operators,
         Memory(resting, resting + max(levels, default=0), _thinned(lowered.nodes, levels)),
         {name: file.size for name, file in manifest.files.items()},

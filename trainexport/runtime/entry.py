@@ -7,18 +7,18 @@ from typing import Any
 from trainexport._torch.versions import explaining_missing_names
 from trainexport.artifact.manifest import SEED, SIGNATURE_OF
 from trainexport.artifact.reader import Artifact
-from trainexport.backends.protocol import Array, Backend, Run
+from trainexport.backends.protocol import Array, Run, Runner
 from trainexport.errors import ArtifactError, Fault, InputError, first_line
 from trainexport.runtime.inputs import InputChecker
 from trainexport.runtime.result import Layout
 
 
 class Entry:
-    def __init__(self, artifact: Artifact, backend: Backend, name: str) -> None:
+    def __init__(self, artifact: Artifact, runner: Runner, name: str) -> None:
         self.graph = artifact.graph(name)
-        self._backend, self._name = backend, name
+        self._runner, self._name = runner, name
         self.signature = artifact.manifest.signatures[SIGNATURE_OF.get(name, "train")]
-        self.check = InputChecker(self.signature, backend.accept)
+        self.check = InputChecker(self.signature, runner.accept)
         positions: dict[str, dict[str, int]] = {}
         for position, port in enumerate(self.graph.returned()):
             positions.setdefault(port.role, {})[port.key] = position
@@ -31,7 +31,7 @@ class Entry:
     def run(self) -> Run:
         """Made at the first call. Lowering runs a graph's constant parts, and loading must run nothing."""
         with explaining_missing_names(ArtifactError):
-            return self._backend.entry(self._name)
+            return self._runner.entry(self._name)
 
     def __call__(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Sequence[Array]:
         """Run the graph on a caller's batch."""

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping
 from typing import TypeVar
 
-from trainexport.backends.protocol import Array, Backend
+from trainexport.backends.protocol import Array, Runner
 
 T = TypeVar("T")
 _ATTEMPTS = 20  # an error that the action itself raises would come back for ever
@@ -19,30 +19,30 @@ def see_through(action: Callable[[], object], attempts: int = _ATTEMPTS) -> None
         raise
 
 
-def write_all(backend: Backend, values: Mapping[str, Array], then: Callable[[], object] = lambda: None) -> None:
+def write_all(runner: Runner, values: Mapping[str, Array], then: Callable[[], object] = lambda: None) -> None:
     """Write all of the values and call ``then``, which must be safe to repeat, or do none of it."""
     waiting = list(values.items())
 
     def write_the_rest() -> None:
         while waiting:
-            backend.write(*waiting[-1])
+            runner.write(*waiting[-1])
             waiting.pop()
         then()
 
     see_through(write_the_rest)
 
 
-def with_value(backend: Backend, key: str, value: int, action: Callable[[], T]) -> T:
+def with_value(runner: Runner, key: str, value: int, action: Callable[[], T]) -> T:
     """Run an action while a piece of state holds another value.
 
     This is no context manager, and has no ``finally``: an interrupt at the start of either would skip the restoring.
     """
-    original = backend.read(key)
+    original = runner.read(key)
     try:
-        backend.write(key, value)
+        runner.write(key, value)
         result = action()
-        backend.write(key, original)
+        runner.write(key, original)
     except BaseException:
-        see_through(lambda: backend.write(key, original))
+        see_through(lambda: runner.write(key, original))
         raise
     return result

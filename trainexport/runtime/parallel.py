@@ -11,7 +11,9 @@ import torch.distributed as dist
 from trainexport._torch import running
 from trainexport.artifact.manifest import SEED
 from trainexport.artifact.reader import Artifact, StrPath
-from trainexport.backends.fx.runner import find_device
+from trainexport.backends import registry
+from trainexport.backends.devices import find_device
+from trainexport.backends.protocol import Backend, DeviceLike
 from trainexport.errors import ArtifactError, Error, InputError, first_line
 from trainexport.ir.graph import Input
 from trainexport.runtime import interrupts
@@ -67,7 +69,7 @@ class _Buckets:
             )
         self.statuses = self.buckets[0][0][:ranks]
 
-    def average(self, gradients: Mapping[str, torch.Tensor] | None, status: int, group: Any) -> list[int]:
+    def average(self, gradients: Mapping[str, torch.Tensor] | None, status: int, group: dist.ProcessGroup) -> list[int]:
         """Each bucket travels while the next is filled. Returns every rank's status."""
         ranks, works = len(self.statuses), list[Any]()
         self.statuses.zero_()
@@ -96,11 +98,14 @@ class ParallelTrainer(Trainer):
 
     _STEP = "gradients"
 
-    def __init__(self, artifact: Artifact, device: Any, backend: str, seed: int, group: Any) -> None:
+    def __init__(
+        self, artifact: Artifact, device: DeviceLike, backend: Backend, seed: int, group: dist.ProcessGroup
+    ) -> None:
         if not isinstance(group, dist.ProcessGroup):
             raise InputError(f"Expected a torch.distributed process group, and found a {type(group).__name__}.")
-        if backend == "onnx":
-            raise InputError("Data parallelism runs on torch.distributed, so it needs the fx or native backend.")
+        if backend.framework != "pt":
+            on_torch = registry.in_words(each for each in registry.BACKENDS if each.framework == "pt")
+            raise InputError(f"Data parallelism runs on torch.distributed, so it needs the {on_torch} backend.")
         super().__init__(artifact, device, backend, seed)
         self._group, self._update, device = group, self._entry("update"), find_device(device)
         ports = self._update.graph.arguments()
@@ -113,7 +118,7 @@ class ParallelTrainer(Trainer):
         self._arguments = [held[port.role][port.key] for port in ports]
         self._layout = _step_layout(self._step.layout, self._update.layout)
         self._unfinished = False  # whether the other ranks may be at another point of a step than this one
-        self._backend.write(SEED, self._own_seed(seed_bits(seed)))
+        self._runner.write(SEED, self._own_seed(seed_bits(seed)))
         ids = torch.tensor([sign * int(artifact.manifest.id[:15], 16) for sign in (1, -1)], device=device)
         with talking():
             dist.all_reduce(ids, dist.ReduceOp.MAX, group)
@@ -172,6 +177,6 @@ class ParallelTrainer(Trainer):
 
     def save_checkpoint(self, path: StrPath, notes: Mapping[str, Any] | None = None) -> None:
         with self._lock:
-            first_seed = seed_bits(int(self._backend.read(SEED)) - self._group.rank() * _SEED_STRIDE)
+            first_seed = seed_bits(int(self._runner.read(SEED)) - self._group.rank() * _SEED_STRIDE)
             save = functools.partial(super().save_checkpoint, path, notes)
-            interrupts.with_value(self._backend, SEED, first_seed, save)
+            interrupts.with_value(self._runner, SEED, first_seed, save)

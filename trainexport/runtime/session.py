@@ -11,7 +11,8 @@ from typing import Any, NoReturn
 from trainexport.artifact import checkpoint
 from trainexport.artifact.manifest import SEED, UPDATES, group_state
 from trainexport.artifact.reader import Artifact, StrPath
-from trainexport.backends.protocol import Array, open_backend
+from trainexport.backends import registry
+from trainexport.backends.protocol import Array, Backend, DeviceLike
 from trainexport.errors import InputError, some, suggest
 from trainexport.runtime import interrupts
 from trainexport.runtime.entry import Entry
@@ -62,10 +63,10 @@ class NotCopyable(InputError, TypeError):
 class Session:
     """Calls from several threads take turns."""
 
-    def __init__(self, artifact: Artifact, device: Any, backend: str, seed: int) -> None:
+    def __init__(self, artifact: Artifact, device: DeviceLike, backend: Backend, seed: int) -> None:
         self._artifact, self._manifest = artifact, artifact.manifest
-        self._backend = open_backend(artifact, backend, device)
-        self._backend.write(SEED, seed_bits(seed))
+        self._runner, self._framework = registry.open_runner(backend, artifact, device), backend.framework
+        self._runner.write(SEED, seed_bits(seed))
         self._lock = threading.RLock()
         self._entries: dict[str, Entry] = {}
         self._changing = set(checkpoint.changing_keys(self._manifest))
@@ -74,7 +75,7 @@ class Session:
         self._checkpoints_loaded = 0
         self._state_of = {name: key for key, state in self._manifest.state.items() for name in state.keys}
         for name in self._manifest.entry_points:  # read now: the folder may be replaced while this trains
-            self._backend.prepare(name)
+            self._runner.prepare(name)
         artifact.check_files()
 
     def __reduce__(self) -> NoReturn:
@@ -86,13 +87,13 @@ class Session:
 
     def _entry(self, name: str) -> Entry:
         if name not in self._entries:
-            self._entries[name] = Entry(self._artifact, self._backend, name)
+            self._entries[name] = Entry(self._artifact, self._runner, name)
         return self._entries[name]
 
     def state_dict(self) -> dict[str, Array]:
         """A copy of the parameters and buffers under the model's own keys, on the CPU. Tied keys share a tensor."""
         with self._lock:
-            copies = {key: self._backend.read(key) for key in dict.fromkeys(self._state_of.values())}
+            copies = {key: self._runner.read(key) for key in dict.fromkeys(self._state_of.values())}
         return {name: copies[key] for name, key in self._state_of.items()}
 
     def load_state_dict(self, weights: Mapping[str, Any]) -> None:
@@ -106,7 +107,7 @@ class Session:
             key = self._state_of[name]
             state = self._manifest.state[key]
             try:
-                tensor = self._backend.accept(value, state.dtype)
+                tensor = self._runner.accept(value, state.dtype)
             except TypeError as found:
                 raise InputError(f"Expected {name!r} to be a tensor of {state.dtype}, and found {found}.") from None
             if tuple(tensor.shape) != state.shape:
@@ -124,20 +125,20 @@ class Session:
             self._load(accepted, replaced)
 
     def _holds(self, key: str, tensor: Array) -> bool:
-        return _same(self._backend.accept(self._backend.read(key), self._manifest.state[key].dtype), tensor)
+        return _same(self._runner.accept(self._runner.read(key), self._manifest.state[key].dtype), tensor)
 
     def _load(self, values: Mapping[str, Array], replaced: set[str]) -> None:
         def record() -> None:
             self._replaced = replaced
             self._loads += 1
 
-        interrupts.write_all(self._backend, values, record)
+        interrupts.write_all(self._runner, values, record)
 
     @property
     def updates(self) -> int:
         """The number of optimizer updates since the build."""
         with self._lock:
-            return int(self._backend.read(UPDATES))
+            return int(self._runner.read(UPDATES))
 
     @property
     def lr(self) -> Any:
@@ -146,7 +147,7 @@ class Session:
         Set it to one number for all groups, or to a list with one for each.
         """
         with self._lock:
-            rates = [float(self._backend.read(group_state(n, "lr"))) for n in range(len(self._manifest.recipe.groups))]
+            rates = [float(self._runner.read(group_state(n, "lr"))) for n in range(len(self._manifest.recipe.groups))]
         return rates[0] if len(rates) == 1 else Rates(rates, functools.partial(setattr, self, "lr"))
 
     @lr.setter
@@ -157,21 +158,21 @@ class Session:
         if len(rates) != groups:
             raise InputError(f"Expected one learning rate, or one for each of {groups} groups, and found {len(rates)}.")
         with self._lock:
-            interrupts.write_all(self._backend, {group_state(number, "lr"): rate for number, rate in enumerate(rates)})
+            interrupts.write_all(self._runner, {group_state(number, "lr"): rate for number, rate in enumerate(rates)})
 
     def save_checkpoint(self, path: StrPath, notes: Mapping[str, Any] | None = None) -> None:
         """Write all that resuming needs to one file, atomically. ``notes`` is JSON of your own, such as a position."""
         with self._lock:
             keys = {key: key for key in self._manifest.state if key in self._changing or key in self._replaced}
-            checkpoint.write(Path(path), self._manifest, notes or {}, functools.partial(self._backend.save, keys))
+            checkpoint.write(Path(path), self._manifest, notes or {}, functools.partial(self._runner.save, keys))
 
     def load_checkpoint(self, path: StrPath) -> dict[str, Any]:
         """Continue from a checkpoint of this artifact, and return its notes. If it is refused, nothing has changed."""
         with self._lock:
-            file, header = checkpoint.read(Path(path), self._manifest, self._backend.framework)
+            file, header = checkpoint.read(Path(path), self._manifest, self._framework)
             values = {key: file.read(key) for key in file.keys}
             if reverted := self._replaced - values.keys():
-                weights = self._artifact.weights(self._backend.framework)
+                weights = self._artifact.weights(self._framework)
                 values |= {key: weights.read(key) for key in reverted}
             values[SEED] = self._own_seed(int(values[SEED]))
             self._load(values, set(file.keys) - self._changing)
@@ -190,4 +191,4 @@ class Session:
         from trainexport.runtime import handback
 
         with self._lock:
-            handback.copy_to(self._manifest, self._backend.read, self.state_dict(), model, optimizer, scheduler)
+            handback.copy_to(self._manifest, self._runner.read, self.state_dict(), model, optimizer, scheduler)

@@ -7,7 +7,8 @@ from typing import Any
 from trainexport.artifact.manifest import ACCUMULATED
 from trainexport.artifact.reader import Artifact, StrPath
 from trainexport.artifact.signature import Fields, Fixed, Items, Leaf, Tree, fields_of, leaves
-from trainexport.backends.protocol import Array
+from trainexport.backends import registry
+from trainexport.backends.protocol import Array, DeviceLike
 from trainexport.errors import ArtifactError, InputError, some
 from trainexport.ir import sizes
 from trainexport.ir.graph import Value, bare_dims
@@ -57,8 +58,8 @@ def _spread(tree: Tree, gradients: Mapping[str, Array]) -> Any:
 class Stage(Session):
     """Made by ``trainexport.load_stage``. Several forward passes may wait for their backward passes."""
 
-    def __init__(self, artifact: Artifact, device: Any, seed: int) -> None:
-        super().__init__(artifact, device, "fx", seed)
+    def __init__(self, artifact: Artifact, device: DeviceLike, seed: int) -> None:
+        super().__init__(artifact, device, registry.find(registry.DEFAULT), seed)
         self._forward, self._backward = self._entry("forward"), self._entry("backward")
         self._tangents = {port.key: port.value for port in self._backward.graph.inputs if port.role == "tangent"}
         values = self._forward.graph.values()
@@ -101,12 +102,12 @@ class Stage(Session):
 
     def _use_up(self, saved: Saved, arguments: Sequence[Array]) -> Sequence[Array]:
         """Run the backward pass. After an interrupt, ``saved`` is still usable only if no gradient was added."""
-        origin, passes = saved._origin, int(self._backend.read(ACCUMULATED))
+        origin, passes = saved._origin, int(self._runner.read(ACCUMULATED))
         try:
             saved._origin = None
             results = self._backward.run(*arguments)
         except BaseException:
-            if int(self._backend.read(ACCUMULATED)) == passes:
+            if int(self._runner.read(ACCUMULATED)) == passes:
                 saved._origin = origin
             raise
         saved.tensors = {}
@@ -142,9 +143,9 @@ class Stage(Session):
         known = all(isinstance(size, int) or sizes.names(size) <= saved._dims.keys() for size in value.dims)
         shape = [sizes.evaluate(size, saved._dims) for size in value.dims] if known else None
         if given is None and shape is not None:
-            return self._backend.zeros(shape, value.dtype)
+            return self._runner.zeros(shape, value.dtype)
         try:
-            tensor = self._backend.accept(given, value.dtype)
+            tensor = self._runner.accept(given, value.dtype)
         except TypeError as found:
             raise InputError(f"Expected the gradient of {key!r} to be {value.dtype}, and found {found}.") from None
         if shape is not None and list(tensor.shape) != shape:
@@ -152,7 +153,7 @@ class Stage(Session):
         return tensor
 
 
-def load_stage(path: StrPath, device: Any = "cpu", seed: int = 0) -> Stage:
+def load_stage(path: StrPath, device: DeviceLike = "cpu", seed: int = 0) -> Stage:
     """Open an artifact that ``build_stage`` wrote. It runs on the fx backend."""
     artifact = Artifact(path)
     if artifact.manifest.kind != "stage":

@@ -4,9 +4,8 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from trainexport.artifact.manifest import COUNTER, SEED
-from trainexport.artifact.reader import Artifact, StrPath
-from trainexport.backends.protocol import Array
-from trainexport.errors import ArtifactError
+from trainexport.artifact.reader import Artifact
+from trainexport.backends.protocol import Array, Backend, DeviceLike
 from trainexport.runtime import interrupts
 from trainexport.runtime.entry import Entry
 from trainexport.runtime.result import Result
@@ -24,7 +23,7 @@ class Trainer(Session):
 
     _STEP = "step"
 
-    def __init__(self, artifact: Artifact, device: Any, backend: str, seed: int) -> None:
+    def __init__(self, artifact: Artifact, device: DeviceLike, backend: Backend, seed: int) -> None:
         super().__init__(artifact, device, backend, seed)
         self._step = self._entry(self._STEP)
         self._evaluated_at: tuple[int, int] | None = None
@@ -75,28 +74,17 @@ class Trainer(Session):
         """
         if not entry.draws:
             return entry(args, kwargs)
-        now = int(self._backend.read(COUNTER)), self._checkpoints_loaded
+        now = int(self._runner.read(COUNTER)), self._checkpoints_loaded
         if now != self._evaluated_at:
             self._evaluated_at, self._evaluations = now, 0
         self._evaluations += 1
-        seed = seed_bits(int(self._backend.read(SEED)) + self._evaluations * _EVALUATION_STRIDE)
-        return interrupts.with_value(self._backend, SEED, seed, lambda: entry(args, kwargs))
+        seed = seed_bits(int(self._runner.read(SEED)) + self._evaluations * _EVALUATION_STRIDE)
+        return interrupts.with_value(self._runner, SEED, seed, lambda: entry(args, kwargs))
 
 
-def load(
-    path: StrPath, device: Any = "cpu", backend: str = "fx", seed: int = 0, *, process_group: Any = None
-) -> Trainer:
-    """Open an artifact for training.
+def __getattr__(name: str) -> object:  # OLD: remove when trainexport/__init__.py takes load from runtime.loading
+    if name != "load":
+        raise AttributeError(name)
+    from trainexport.runtime.loading import load
 
-    ``backend`` is "fx", "native" or "onnx". Only "native" runs code from the artifact. ``seed`` starts the
-    trainer's own random stream, which dropout draws from. With a ``torch.distributed`` process group, such as
-    ``torch.distributed.group.WORLD``, each step averages the gradients of all its ranks.
-    """
-    artifact = Artifact(path)
-    if artifact.manifest.kind != "trainer":
-        raise ArtifactError(f"{artifact.path} is a stage, which has no loss. Open it with trainexport.load_stage.")
-    if process_group is not None:
-        from trainexport.runtime.parallel import ParallelTrainer
-
-        return ParallelTrainer(artifact, device, backend, seed, process_group)
-    return Trainer(artifact, device, backend, seed)
+    return load

@@ -5,9 +5,9 @@ import functools
 import numpy as np
 
 from trainexport.artifact.reader import Artifact
-from trainexport.backends.protocol import Array, Run, open_backend
+from trainexport.backends import registry
+from trainexport.backends.protocol import Array, Backend, Run
 from trainexport.errors import Fault, first_line
-from trainexport.ir import sizes
 from trainexport.verify.sides import Call, Dims, Refused, Values
 
 
@@ -20,34 +20,31 @@ def _as_array(value: Array) -> np.ndarray:
 
 
 class BackendSide:
-    def __init__(self, artifact: Artifact, backend: str, device: str) -> None:
-        self.name = f"{backend} on {device}"
-        self._artifact, self._backend = artifact, open_backend(artifact, backend, device)
-        self._native = None
-        if backend == "native":
-            self._native = artifact.manifest.native["cpu" if device == "cpu" else "cuda"]
+    """One backend's runner, on one device."""
+
+    def __init__(self, artifact: Artifact, backend: Backend, device: str) -> None:
+        self.name = f"{backend.name} on {device}"
+        self._artifact, self._runner = artifact, registry.open_runner(backend, artifact, device)
+        self._has_own_code = functools.partial(backend.has_own_code, artifact.manifest, device)
         self._entry = functools.cache(self._prepared)
 
     def _prepared(self, entry: str) -> Run:
-        self._backend.prepare(entry)
-        return self._backend.entry(entry)
+        self._runner.prepare(entry)
+        return self._runner.entry(entry)
 
     def runs(self, entry: str, dims: Dims) -> bool:
-        """What the native library does not cover would run as on fx, and prove nothing."""
-        if self._native is None:
-            return entry in self._artifact.manifest.entry_points
-        libraries = (library for library in self._native.libraries if library.entry == entry)
-        return any(all(sizes.evaluate(each, dims) for each in library.conditions) for library in libraries)
+        """What a backend has no code for would run as on fx, and prove nothing."""
+        return self._has_own_code(entry, dims)
 
     def in_float64(self) -> None:
         return None
 
     def run(self, call: Call) -> Values:
-        backend, graph = self._backend, self._artifact.graph(call.entry)
+        runner, graph = self._runner, self._artifact.graph(call.entry)
         for port in graph.inputs:
             if port.role == "state" and port.key in call.state:
-                backend.write(port.key, backend.accept(call.state[port.key], port.value.dtype))
-        arguments = [backend.accept(call.given[port.role, port.key], port.value.dtype) for port in graph.arguments()]
+                runner.write(port.key, runner.accept(call.state[port.key], port.value.dtype))
+        arguments = [runner.accept(call.given[port.role, port.key], port.value.dtype) for port in graph.arguments()]
         try:
             outputs = self._entry(call.entry)(*arguments)
         except Fault as fault:
@@ -57,4 +54,4 @@ class BackendSide:
         results: Values = {(p.role, p.key): _as_array(each) for p, each in zip(graph.returned(), outputs, strict=True)}
         if number := int(results.get(("fault", "fault"), 0)):
             raise Refused(f"its guard {number} fails")
-        return results | {("state", p.key): _as_array(backend.read(p.key)) for p in graph.outputs if p.role == "state"}
+        return results | {("state", p.key): _as_array(runner.read(p.key)) for p in graph.outputs if p.role == "state"}

@@ -1,6 +1,5 @@
 """Checking one backend of a finished artifact against its stored graphs. This needs no model."""
 
-import importlib.util
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -11,6 +10,7 @@ from trainexport.artifact.manifest import SIGNATURE_OF
 from trainexport.artifact.reader import Artifact
 from trainexport.artifact.signature import example_dims
 from trainexport.artifact.tensors import numpy_dtype
+from trainexport.backends import registry
 from trainexport.runtime.inputs import dimensions
 from trainexport.verify import batches, trials
 from trainexport.verify.backend_side import BackendSide
@@ -31,9 +31,9 @@ def _subject(artifact: Artifact) -> Subject:
 
 
 def _reference(artifact: Artifact, subject: Subject) -> Side:
-    """Without torch, another device can still be compared with ONNX Runtime on the CPU."""
-    if importlib.util.find_spec("torch") is None:
-        return BackendSide(artifact, "onnx", "cpu")
+    """The stored graphs. Without torch, another device can still be compared with a backend on the CPU."""
+    if not registry.is_installed("torch"):
+        return BackendSide(artifact, registry.first_usable(artifact), "cpu")
     from trainexport.backends.fx.runner import checked_graph
     from trainexport.verify.graph_side import GraphSide
 
@@ -44,8 +44,9 @@ def _reference(artifact: Artifact, subject: Subject) -> Side:
 
 
 def open_comparison(artifact: Artifact, backend: str, device: str) -> Comparison:
+    """A backend on a device, beside the stored graphs on the CPU."""
     subject = _subject(artifact)
-    return Comparison(subject, BackendSide(artifact, backend, device), _reference(artifact, subject))
+    return Comparison(subject, BackendSide(artifact, registry.find(backend), device), _reference(artifact, subject))
 
 
 def _as_batch(comparison: Comparison, rows: Rows) -> Batch:

@@ -19,8 +19,8 @@ from cases.hard_models import CASES
 from cases.oracle import assert_close, assert_trains_as_eager
 from cases.survey import documented, outcome
 from trainexport.artifact.reader import Artifact
-from trainexport.backends.onnx.exporter import add_onnx
 from trainexport.backends.onnx.passes.packed_updates import pack_updates
+from trainexport.builder.backend_check import add_backend
 from trainexport.ops.definitions import OPTIMIZERS
 
 ROOT = Path(__file__).parents[3]
@@ -28,14 +28,14 @@ ROOT = Path(__file__).parents[3]
 
 @pytest.fixture(scope="module")
 def portable(small, tmp_path_factory):
-    add_onnx(path := shutil.copytree(small, tmp_path_factory.mktemp("portable") / "artifact"))
+    add_backend(path := shutil.copytree(small, tmp_path_factory.mktemp("portable") / "artifact"), "onnx")
     return path
 
 
 @pytest.mark.parametrize("name", ["mlp", "cnn", pytest.param("gpt", marks=pytest.mark.slow)])
 def test_workloads_match_eager(workload, name, out):
     model, make_batch, path = workload(name)
-    add_onnx(shutil.copytree(path, out))
+    add_backend(shutil.copytree(path, out), "onnx")
     batches = [[tensor[: {7: 3, 8: 1}.get(step)] for tensor in make_batch()] for step in range(10)]
     assert_trains_as_eager(trainexport.load(out, backend="onnx"), *twin(model), batches, ties=5 if name == "cnn" else 0)
 

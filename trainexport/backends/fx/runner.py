@@ -2,44 +2,26 @@
 
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import torch
 from safetensors.torch import save_file
 
-from trainexport._torch import running
+from trainexport._torch import process, running
 from trainexport.artifact.manifest import graph_path
 from trainexport.artifact.reader import Artifact
 from trainexport.backends import threads
-from trainexport.backends.fx import heap, pipeline
+from trainexport.backends.devices import find_device
+from trainexport.backends.fx import pipeline
 from trainexport.backends.fx.passes import channels_last
-from trainexport.backends.protocol import Run
-from trainexport.errors import ArtifactError, InputError, first_line
+from trainexport.backends.protocol import DeviceLike, Run
+from trainexport.errors import first_line
 from trainexport.execution import operators
 from trainexport.ir.graph import Graph
 
 
-def find_device(name: Any) -> torch.device:
-    """The device, with its index, or an error that says why it cannot be used here."""
-    try:
-        device = torch.device(name)
-    except (RuntimeError, TypeError):
-        device = None
-    if device is None or device.type not in ("cpu", "cuda"):
-        raise InputError(f"Expected the device to be 'cpu', 'cuda' or 'cuda:N', and found {name!r}.")
-    if device.type == "cpu":
-        return torch.device("cpu")
-    if not torch.cuda.is_available():
-        why = "it sees no GPU" if torch.backends.cuda.is_built() else "it was built without CUDA"
-        raise ArtifactError(f"Cannot use the device {name!r} with torch {torch.__version__}: {why}. Use device='cpu'.")
-    index = torch.cuda.current_device() if device.index is None else device.index
-    if index >= torch.cuda.device_count():
-        raise ArtifactError(f"Cannot use the device {name!r}: this machine has {torch.cuda.device_count()} GPUs.")
-    return torch.device("cuda", index)
-
-
 def on_threads(run: Run, small: bool) -> Run:
+    """``run`` on one thread if its tensors are ``small``, and otherwise as it is."""
     return threads.with_serial_blas(run, running.EXTENSION_FILE, torch.get_num_threads) if small else run
 
 
@@ -55,14 +37,15 @@ def checked_graph(artifact: Artifact, entry: str) -> Graph:
 
 
 def preferred_channels_last(artifact: Artifact, device: torch.device) -> tuple[str, ...]:
+    """The keys of the state that is faster to keep in the channels-last layout on this device."""
     graph = checked_graph(artifact, "step" if artifact.manifest.kind == "trainer" else "forward")
     return channels_last.state_to_convert(graph, artifact.manifest) if device.type == "cpu" else ()
 
 
-class FxBackend:
-    framework = "pt"
+class FxRunner:
+    """The state as torch's tensors, updated in place. A runner that differs only in ``entry`` can inherit the rest."""
 
-    def __init__(self, artifact: Artifact, device: Any) -> None:
+    def __init__(self, artifact: Artifact, device: DeviceLike) -> None:
         self.artifact, self.device = artifact, find_device(device)
         self._on_cpu = self.device.type == "cpu"
         self.state: dict[str, torch.Tensor] = {}
@@ -72,9 +55,10 @@ class FxBackend:
                 tensor = weights.read(key).to(self.device) if state.stored else self.zeros(state.shape, state.dtype)
                 self.state[key] = tensor.clone(memory_format=torch.channels_last) if key in converted else tensor
 
-        heap.keep_freed_memory()
+        process.keep_freed_memory()
 
     def channels_last_state(self) -> Sequence[str]:
+        """The keys of the state that this runner keeps in the channels-last layout."""
         return preferred_channels_last(self.artifact, self.device)
 
     def prepare(self, name: str) -> None:
@@ -85,6 +69,7 @@ class FxBackend:
         return threads.by_size(self.artifact.graph(name), self._on_cpu, lambda dims, small: on_threads(run, small))
 
     def generated(self, name: str) -> Run:
+        """The entry point as generated Python that is bound to the state."""
         graph = self.artifact.graph(name)
         try:
             with running.kernels_only():
@@ -98,7 +83,7 @@ class FxBackend:
 
         return run
 
-    def accept(self, value: Any, dtype: str) -> torch.Tensor:
+    def accept(self, value: object, dtype: str) -> torch.Tensor:
         wanted = getattr(torch, dtype)
         if type(value) is torch.Tensor and value.dtype is wanted and value.layout is torch.strided:
             plain = not (value.requires_grad or value.is_neg() or value.is_conj() or value.is_nested)

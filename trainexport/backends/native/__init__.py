@@ -1,1 +1,65 @@
 """The native backend: a library compiled by AOTInductor."""
+
+from collections.abc import Mapping
+from typing import TYPE_CHECKING
+
+from msgspec.structs import replace
+
+from trainexport.artifact.manifest import Manifest, Native
+from trainexport.artifact.reader import Artifact
+from trainexport.backends.native import machine
+from trainexport.backends.protocol import Backend, DeviceLike, Runner
+from trainexport.errors import BuildError
+
+if TYPE_CHECKING:
+    import torch
+
+
+def _compiled_for(manifest: Manifest, device: str) -> Native | None:
+    return next((each for kind, each in manifest.native.items() if device.startswith(kind)), None)
+
+
+class NativeBackend(Backend):
+    """An artifact may hold libraries for the CPU and for CUDA. ``trainexport compile`` adds those of one device."""
+
+    name = "native"
+    needs = "torch"
+    framework = "pt"
+    runs_artifact_code = True
+    stage_refusal = "A stage has no single step to compile. It runs on the fx backend."
+
+    def open(self, artifact: Artifact, device: DeviceLike) -> Runner:
+        from trainexport.backends.native.runner import NativeRunner
+
+        return NativeRunner(artifact, device)
+
+    def why_not(self, manifest: Manifest, device: str) -> str:
+        native, version = _compiled_for(manifest, device), machine.torch_version()
+        if native is None:
+            return f"it has no library for {device}; add one with `trainexport compile`"
+        return machine.why_unusable(native, version, native.gpu_capability) if version else ""
+
+    def has_own_code(self, manifest: Manifest, device: str, entry: str, dims: Mapping[str, int]) -> bool:
+        native = _compiled_for(manifest, device)
+        return native is not None and machine.library_for(native, entry, dims) is not None
+
+    def require_tools(self) -> None:
+        if not machine.has_compiler():
+            raise BuildError(
+                "The native library needs a C++ compiler, and none was found. Install g++ or set CXX. "
+                "The fx backend needs none."
+            )
+
+    def export_folder(self, device_type: str) -> str:
+        return f"native/{device_type}/"
+
+    def export(self, artifact: Artifact, device: "torch.device", parallel: bool) -> Manifest:
+        from trainexport.backends.native.exporter import write_libraries
+
+        return write_libraries(artifact, device, parallel, self.export_folder(device.type))
+
+    def without_record(self, manifest: Manifest) -> Manifest:
+        return replace(manifest, native={})
+
+
+BACKEND = NativeBackend()

@@ -1,16 +1,36 @@
 """What a native library depends on, and whether this machine has it. Imports no torch."""
 
+import os
 import platform
 import re
+import shutil
+import sys
+from collections.abc import Mapping
+from importlib.util import find_spec
 from pathlib import Path
 
-from trainexport.artifact.manifest import Native
+from trainexport.artifact.manifest import Library, Native
+from trainexport.ir import sizes
 
 # The processor features that a compiler may use unasked, by their names in /proc/cpuinfo.
 _INSTRUCTION_SETS = re.compile(
     r"sse.*|ssse3|pni|avx.*|amx.*|fma4?|f16c|bmi\d|abm|popcnt|movbe|adx|gfni|apx.*"
     r"|asimd.*|sve.*|sme.*|fp|fphp|bf16|i8mm|atomics|lrcpc|ilrcpc|fcma|jscvt|flagm2?|frint|sha3"
 )
+
+
+def has_compiler() -> bool:
+    usual = {"darwin": "clang++", "win32": "cl"}.get(sys.platform, "g++")
+    return shutil.which(os.environ.get("CXX") or usual) is not None
+
+
+def torch_version() -> str | None:
+    """The version of the installed torch, read from its files, or None if there is none."""
+    spec = find_spec("torch")
+    if spec is None or spec.origin is None:
+        return None
+    found = re.search(r"__version__ = ['\"](.+?)['\"]", Path(spec.origin).with_name("version.py").read_text())
+    return found[1] if found else "of an unknown version"
 
 
 def platform_name() -> str:
@@ -28,8 +48,8 @@ def cpu_features() -> tuple[str, ...]:
     return tuple(sorted(flag for flag in listed[1].split() if _INSTRUCTION_SETS.fullmatch(flag)))
 
 
-def why_unusable(native: Native, torch_version: str, gpu_capability: str | None) -> str | None:
-    """Why the library must not be loaded here, or None if it may be."""
+def why_unusable(native: Native, torch_version: str, gpu_capability: str | None) -> str:
+    """Why the library must not be loaded here, or an empty text if it may be."""
     if native.torch != torch_version:
         return f"it was built for torch {native.torch}, and this is torch {torch_version}"
     if native.platform != platform_name():
@@ -38,4 +58,10 @@ def why_unusable(native: Native, torch_version: str, gpu_capability: str | None)
         return f"it was built for a processor with {', '.join(missing)}, which this one lacks"
     if native.gpu_capability != gpu_capability:
         return f"it was built for a GPU of compute capability {native.gpu_capability}, and this has {gpu_capability}"
-    return None
+    return ""
+
+
+def library_for(native: Native, entry: str, dims: Mapping[str, int]) -> Library | None:
+    """The library that runs an entry point at these sizes, if there is one."""
+    own = (library for library in native.libraries if library.entry == entry)
+    return next((library for library in own if all(sizes.evaluate(each, dims) for each in library.conditions)), None)

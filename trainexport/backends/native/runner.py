@@ -6,26 +6,23 @@ over the same state.
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import torch
 
 from trainexport._torch import running
 from trainexport.artifact.reader import Artifact
 from trainexport.backends import threads
-from trainexport.backends.fx.runner import FxBackend, find_device, on_threads
+from trainexport.backends.devices import find_device, gpu_capability
+from trainexport.backends.fx.runner import FxRunner, on_threads
 from trainexport.backends.native import machine
-from trainexport.backends.protocol import Run
+from trainexport.backends.protocol import DeviceLike, Run
 from trainexport.errors import ArtifactError, first_line
-from trainexport.ir import sizes
 
 
-def gpu_capability(device: torch.device) -> str | None:
-    return ".".join(map(str, torch.cuda.get_device_capability(device))) if device.type == "cuda" else None
+class NativeRunner(FxRunner):
+    """The fx backend's state, with a compiled library for each entry point and size that has one."""
 
-
-class NativeBackend(FxBackend):
-    def __init__(self, artifact: Artifact, device: Any) -> None:
+    def __init__(self, artifact: Artifact, device: DeviceLike) -> None:
         device = find_device(device)
         native = artifact.manifest.native.get(device.type)
         option = " --device cuda" if device.type == "cuda" else ""
@@ -34,18 +31,18 @@ class NativeBackend(FxBackend):
             raise ArtifactError(f"{artifact.path} has no native library for {device.type}. {remedy}")
         if why := machine.why_unusable(native, str(torch.__version__), gpu_capability(device)):
             raise ArtifactError(f"Cannot load the native library of {artifact.path}: {why}. {remedy}")
-        self._libraries, self._channels_last = native.libraries, native.channels_last
+        self._native = native
         self._loaded: dict[str, Callable[[list[torch.Tensor]], Sequence[torch.Tensor]]] = {}
         self._remedy = remedy
         super().__init__(artifact, device)
 
     def channels_last_state(self) -> Sequence[str]:
-        return self._channels_last
+        return self._native.channels_last
 
     def prepare(self, name: str) -> None:
         super().prepare(name)
         self.artifact.check_files()  # before any of its code is mapped
-        for library in (library for library in self._libraries if library.entry == name):
+        for library in (library for library in self._native.libraries if library.entry == name):
             path = self.artifact.checked_path(library.file)
             try:
                 index = self.device.index if self.device.type == "cuda" else -1
@@ -54,20 +51,18 @@ class NativeBackend(FxBackend):
                 raise ArtifactError(f"Cannot load {path}: {first_line(error)}. {self._remedy}") from error
 
     def entry(self, name: str) -> Run:
-        libraries = [library for library in self._libraries if library.entry == name]
-        if not libraries:
+        if not any(library.entry == name for library in self._native.libraries):
             return super().entry(name)
         graph = self.artifact.graph(name)
         state = [self.state[port.key] for port in graph.inputs if port.role == "state"]
-        generated, autocast_is_on = (
-            functools.cache(functools.partial(self.generated, name)),
-            running.autocast_is_on,
-        )
+        generated = functools.cache(functools.partial(self.generated, name))
+        autocast_is_on = running.autocast_is_on  # looked up once, as a tiny step feels it
 
         def choose(dims: dict[str, int], small: bool) -> Run:
-            fitting = (each for each in libraries if all(sizes.evaluate(c, dims) for c in each.conditions))
-            if (compiled := next((self._loaded[library.file] for library in fitting), None)) is None:
+            library = machine.library_for(self._native, name, dims)
+            if library is None:
                 return on_threads(generated(), small)
+            compiled = self._loaded[library.file]
 
             def run(*tensors: torch.Tensor) -> Sequence[torch.Tensor]:
                 if not autocast_is_on():  # no input needs a gradient, so autograd records nothing either

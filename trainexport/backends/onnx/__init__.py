@@ -1,1 +1,47 @@
 """The onnx backend: standard ONNX operators on stock ONNX Runtime."""
+
+from importlib.util import find_spec
+from typing import TYPE_CHECKING
+
+from msgspec.structs import replace
+
+from trainexport.artifact.manifest import Manifest
+from trainexport.artifact.reader import Artifact
+from trainexport.backends.protocol import Backend, DeviceLike, Runner
+from trainexport.errors import BuildError
+
+if TYPE_CHECKING:
+    import torch
+
+
+class OnnxBackend(Backend):
+    """Its graphs suit every device, and running them needs no torch."""
+
+    name = "onnx"
+    needs = "onnxruntime"
+    framework = "numpy"
+    adds = "ONNX graphs"
+    stage_refusal = "A stage runs on the fx backend, and cannot be written in ONNX."
+
+    def open(self, artifact: Artifact, device: DeviceLike) -> Runner:
+        from trainexport.backends.onnx.runner import OnnxRunner
+
+        return OnnxRunner(artifact, device)
+
+    def is_in(self, manifest: Manifest) -> bool:
+        return manifest.onnx is not None
+
+    def require_tools(self) -> None:
+        if missing := ", ".join(name for name in ("onnx", "onnxscript", "onnxruntime") if find_spec(name) is None):
+            raise BuildError(f"ONNX export needs {missing}. Install them with: pip install 'trainexport[onnx]'")
+
+    def export(self, artifact: Artifact, device: "torch.device", parallel: bool) -> Manifest:
+        from trainexport.backends.onnx.exporter import write_models
+
+        return write_models(artifact)
+
+    def without_record(self, manifest: Manifest) -> Manifest:
+        return replace(manifest, onnx=None)
+
+
+BACKEND = OnnxBackend()

@@ -14,23 +14,22 @@ from typing import Any
 import numpy as np
 from safetensors.numpy import save_file
 
-from trainexport.artifact.manifest import OnnxModel
 from trainexport.artifact.reader import Artifact
 from trainexport.backends import threads
-from trainexport.backends.protocol import Run
+from trainexport.backends.protocol import DeviceLike, Run
 from trainexport.errors import ArtifactError, InputError, first_line
 
 try:
     import onnxruntime as ort
-except ImportError:
-    raise ArtifactError("The onnx backend needs ONNX Runtime. Install it with: pip install onnxruntime") from None
+except ImportError as error:
+    raise ArtifactError("The onnx backend needs ONNX Runtime. Install it with: pip install onnxruntime") from error
 
 _ALIGNMENT = 64
 _SCALAR_TYPES = {"tensor(float)": "float32", "tensor(int64)": "int64", "tensor(bool)": "bool"}
 _FATAL_ONLY = 4  # the runtime's own log would repeat the errors that it raises
 
 
-def _find_device(name: Any) -> tuple[str, int]:
+def _find_device(name: DeviceLike) -> tuple[str, int]:
     if not (found := re.fullmatch(r"cpu|cuda(?::(\d+))?", str(name))):
         raise InputError(f"Expected the device to be 'cpu', 'cuda' or 'cuda:N', and found {name!r}.")
     if found[0] != "cpu" and "CUDAExecutionProvider" not in ort.get_available_providers():
@@ -39,10 +38,21 @@ def _find_device(name: Any) -> tuple[str, int]:
 
 
 def _aligned(shape: Sequence[int], dtype: str) -> np.ndarray:
+    """Zeros that start at an address that the runtime's kernels like."""
     size = int(np.prod(shape)) * np.dtype(dtype).itemsize
     memory = np.zeros(size + _ALIGNMENT, np.uint8)
     start = -memory.ctypes.data % _ALIGNMENT
     return memory[start : start + size].view(dtype).reshape(shape)
+
+
+def _from_tensor(value: Any) -> np.ndarray:
+    """A torch tensor's values, for a caller who has torch. Raises TypeError, saying what it is, for anything else."""
+    if not hasattr(value, "detach"):
+        raise TypeError("None" if value is None else f"a {type(value).__name__}")
+    try:
+        return value.numpy(force=True)
+    except (RuntimeError, TypeError) as error:
+        raise TypeError(f"a tensor of {value.dtype} that NumPy cannot hold") from error
 
 
 class _Buffer:
@@ -57,21 +67,21 @@ class _Buffer:
     def view(self) -> np.ndarray:
         return self.value.numpy() if self._array is None else self._array
 
-    def write(self, value: Any) -> None:
+    def write(self, value: np.ndarray | float) -> None:
         if self._array is None:
             self.value.update_inplace(np.array(np.broadcast_to(value, self._shape), self._dtype, order="C"))
         else:
             self._array[...] = value
 
 
-class OnnxBackend:
-    framework = "numpy"
+class OnnxRunner:
+    """The state in buffers that are bound to ONNX Runtime's sessions. ``_now`` is the side that holds it."""
 
-    def __init__(self, artifact: Artifact, device: Any) -> None:
+    def __init__(self, artifact: Artifact, device: DeviceLike) -> None:
         self.artifact, self._device = artifact, _find_device(device)
         if artifact.manifest.onnx is None:
             raise ArtifactError(f"{artifact.path} has no ONNX graphs. Run `trainexport onnx {artifact.path}`.")
-        self._models: Mapping[Any, OnnxModel] = artifact.manifest.onnx.models
+        self._models = {str(entry): model for entry, model in artifact.manifest.onnx.models.items()}
         self._files: dict[str, bytes] = {}
         self._sides: tuple[dict[str, _Buffer], dict[str, _Buffer]] = ({}, {})
         self._now = 0
@@ -83,7 +93,7 @@ class OnnxBackend:
             try:
                 first = self._sides[0][key] = _Buffer(state.shape, state.dtype, self._device)
             except (RuntimeError, TypeError) as error:
-                raise ArtifactError(f"ONNX Runtime cannot hold {key!r} ({first_line(error)}).") from None
+                raise ArtifactError(f"ONNX Runtime cannot hold {key!r} ({first_line(error)}).") from error
             self._sides[1][key] = _Buffer(state.shape, state.dtype, self._device) if key in self._doubled else first
             if state.stored:
                 first.write(weights.read(key))
@@ -92,11 +102,12 @@ class OnnxBackend:
         self.artifact.graph(name)
         self._files[name] = self.artifact.read(self._models[name].file)
 
-    def _session(self, name: str, small: bool) -> Any:
-        options, (kind, index) = ort.SessionOptions(), self._device
+    def _session(self, name: str, small: bool) -> ort.InferenceSession:
+        kind, index = self._device
+        options = ort.SessionOptions()
         options.log_severity_level = _FATAL_ONLY
-        options.intra_op_num_threads = int(small)  # 0 leaves it to the runtime
-        providers: list[Any] = [("CUDAExecutionProvider", {"device_id": index, "use_tf32": 0})] * (kind == "cuda")
+        options.intra_op_num_threads = 1 if small else 0  # 0 leaves it to the runtime
+        providers = [("CUDAExecutionProvider", {"device_id": index, "use_tf32": 0})] if kind == "cuda" else []
         try:
             session = ort.InferenceSession(
                 self._files[name], options, [*providers, "CPUExecutionProvider"], enable_fallback=False
@@ -117,6 +128,7 @@ class OnnxBackend:
         return threads.by_size(self.artifact.graph(name), self._device[0] == "cpu", lambda dims, small: bound(small))
 
     def _bound(self, name: str, small: bool) -> Run:
+        """The entry point on a session of its own, with one binding for each direction between the two sides."""
         model, session = self._models[name], self._session(name, small)
         arguments = [port for port, (role, _) in model.inputs.items() if role != "state"]
         returned = [port for port, (role, _) in model.outputs.items() if role != "state"]
@@ -162,16 +174,11 @@ class OnnxBackend:
 
         return run
 
-    def accept(self, value: Any, dtype: str) -> np.ndarray:
+    def accept(self, value: object, dtype: str) -> np.ndarray:
         if type(value) is np.ndarray and value.dtype == dtype and value.flags.c_contiguous and value.flags.aligned:
             return value
         if not isinstance(value, np.ndarray | np.generic):
-            if not hasattr(value, "detach"):  # a torch tensor, from a caller who has torch
-                raise TypeError("None" if value is None else f"a {type(value).__name__}")
-            try:
-                value = value.numpy(force=True)
-            except (RuntimeError, TypeError):
-                raise TypeError(f"a tensor of {value.dtype} that NumPy cannot hold") from None
+            value = _from_tensor(value)
         if value.dtype.name != dtype:
             raise TypeError(f"a NumPy array of {value.dtype.name}")
         return np.require(value, dtype, ["C", "A", "E"])

@@ -1,0 +1,36 @@
+"""What running an artifact asks of the process's C libraries: the allocator and MKL. It imports no torch."""
+
+import ctypes
+import functools
+import logging
+from collections.abc import Callable
+
+_BLOCK = 31 << 20  # glibc stops adapting at 32 MiB
+
+
+@functools.cache
+def keep_freed_memory() -> None:
+    """Keep a step's freed memory in the process, so that the next step need not fault its pages in again.
+
+    glibc keeps twice the largest mapped block that was ever freed. So free one, untouched, as any program may.
+    This changes no setting, and does nothing where the user has fixed glibc's thresholds or has another allocator.
+    """
+    try:
+        library = ctypes.CDLL(None)
+        library.malloc.restype = ctypes.c_void_p
+        library.free(ctypes.c_void_p(library.malloc(ctypes.c_size_t(_BLOCK))))
+    except (OSError, TypeError, AttributeError):
+        logging.getLogger(__name__).debug("This process has no C allocator to ask", exc_info=True)
+
+
+@functools.cache
+def blas_thread_setter(library: str) -> Callable[[int], int] | None:
+    """A function that sets MKL's thread count for the calling thread and returns the old one, if there is MKL.
+
+    torch's own switch is slow, and holds for all threads.
+    """
+    try:
+        return ctypes.PyDLL(library).MKL_Set_Num_Threads_Local
+    except (OSError, AttributeError):
+        logging.getLogger(__name__).debug("%s does not link to MKL", library, exc_info=True)
+        return None
