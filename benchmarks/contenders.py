@@ -102,9 +102,9 @@ def build_ours(backend, job):
     )
     build(model, job.folder / backend, batch, optimizer={"name": "adamw", "lr": LR}, **extras)
     if backend == "native" and job.device != "cpu":
-        from trainexport.backends.native.exporter import add_native
+        from trainexport.builder.backend_check import add_backend
 
-        add_native(job.folder / backend, job.device)
+        add_backend(job.folder / backend, backend, job.device)
     return time.perf_counter() - started
 
 

@@ -10,7 +10,7 @@ from helpers import twin
 import trainexport
 from cases import survey
 from cases.oracle import assert_trains_as_eager
-from trainexport.backends.native.exporter import add_native
+from trainexport.builder.backend_check import add_backend
 
 pytestmark = [pytest.mark.cuda, pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no GPU")]
 
@@ -27,7 +27,7 @@ def test_built_on_the_cpu_it_trains_on_cuda(workload, name, backend, out):
     model, make_batch, path = workload(name)
     shutil.copytree(path, out)
     if backend == "native":
-        add_native(out, "cuda")
+        add_backend(out, "native", "cuda")
     trainer = trainexport.load(out, "cuda", backend)
     assert_trains_as_eager(trainer, *twin(model), [make_batch() for _ in range(10)])
     x, y = (tensor.cuda() for tensor in make_batch())

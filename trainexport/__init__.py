@@ -11,9 +11,10 @@ if TYPE_CHECKING:
     from trainexport.builder.build import build, build_stage
     from trainexport.inspection.modules import graphs
     from trainexport.inspection.summary import inspect
+    from trainexport.runtime.loading import load
     from trainexport.runtime.result import Result
     from trainexport.runtime.stage import Stage, load_stage
-    from trainexport.runtime.trainer import Trainer, load
+    from trainexport.runtime.trainer import Trainer
 
 __all__ = [
     "ArtifactError",
@@ -40,7 +41,7 @@ _HOMES = {
     "Stage": "runtime.stage",
     "graphs": "inspection.modules",
     "inspect": "inspection.summary",
-    "load": "runtime.trainer",
+    "load": "runtime.loading",
     "Result": "runtime.result",
     "Trainer": "runtime.trainer",
 }

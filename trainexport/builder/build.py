@@ -14,9 +14,7 @@ from trainexport._torch.building import default_modes
 from trainexport._torch.versions import explaining_missing_names
 from trainexport.artifact import writer
 from trainexport.artifact.reader import StrPath
-from trainexport.backends.native.exporter import compile_into, require_compiler
-from trainexport.backends.onnx.exporter import export_into, require_packages
-from trainexport.builder import advice
+from trainexport.builder import advice, backend_check
 from trainexport.builder.draft import ArtifactDraft
 from trainexport.builder.evaluation import add_evaluation
 from trainexport.builder.request import BuildRequest
@@ -108,10 +106,8 @@ def _build(
         raise BuildError("A target needs a loss to go with it. If the model takes the target itself, put it in args.")
     if target is None and loss is not None and loss_name not in losses.NAMED:
         raise BuildError("A callable loss needs an example target: pass target=.")
-    if options["onnx"]:
-        require_packages()
-    if options["native"]:
-        require_compiler()
+    added_backends = [name for name in ("onnx", "native") if options.get(name)]
+    backend_check.require_tools(added_backends)
     if not isinstance(out, str | os.PathLike):
         raise BuildError(f"Expected out to be the path of a folder, and found a {type(out).__name__}.")
     with (
@@ -135,10 +131,8 @@ def _build(
                 verification = replace(verification, evaluation=add_evaluation(request, draft, state))
             del state  # it is as large as the model and its optimizer
         draft.write(folder, plan.recipe(loss_name), verification)
-        if options["onnx"]:
-            export_into(folder, shapes.widened(batch.tensors, axes))
-        if options["native"]:
-            compile_into(folder, "cpu", shapes.widened(batch.tensors, axes))
+        for name in added_backends:
+            backend_check.export_and_check(folder, name, shapes.widened(batch.tensors, axes))
         for text in draft.warnings:
             warnings.warn(text, BuildWarning, stacklevel=3)
     return Path(out)

@@ -80,11 +80,3 @@ class Trainer(Session):
         self._evaluations += 1
         seed = seed_bits(int(self._runner.read(SEED)) + self._evaluations * _EVALUATION_STRIDE)
         return interrupts.with_value(self._runner, SEED, seed, lambda: entry(args, kwargs))
-
-
-def __getattr__(name: str) -> object:  # OLD: remove when trainexport/__init__.py takes load from runtime.loading
-    if name != "load":
-        raise AttributeError(name)
-    from trainexport.runtime.loading import load
-
-    return load

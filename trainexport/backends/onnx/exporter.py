@@ -6,35 +6,15 @@ from trainexport.artifact import writer
 from trainexport.artifact.manifest import SIGNATURE_OF, Manifest, Onnx
 from trainexport.artifact.reader import Artifact
 from trainexport.backends.fx.runner import checked_graph
+from trainexport.backends.onnx.emitter import OPSET
+from trainexport.backends.onnx.model import translate
 
 
 def write_models(artifact: Artifact) -> Manifest:
     """Write one ONNX file for each entry point, and return the manifest with their record."""
-    from trainexport.backends.onnx.emitter import OPSET
-    from trainexport.backends.onnx.model import translate
-
     manifest, models = artifact.manifest, {}
     for entry in manifest.entry_points:
         signature = manifest.signatures[SIGNATURE_OF.get(entry, "train")]
         data, models[entry] = translate(entry, checked_graph(artifact, entry), signature)
         writer.write_file(artifact.folder, models[entry].file, data)
     return replace(manifest, onnx=Onnx(OPSET, models))
-
-
-# OLD: remove all below when builder/build.py and the tests use builder.backend_check
-def require_packages() -> None:
-    from trainexport.builder.backend_check import require_tools
-
-    require_tools(["onnx"])
-
-
-def export_into(folder, example=None):  # type: ignore[no-untyped-def]
-    from trainexport.builder.backend_check import export_and_check
-
-    export_and_check(folder, "onnx", example)
-
-
-def add_onnx(path):  # type: ignore[no-untyped-def]
-    from trainexport.builder.backend_check import add_backend
-
-    add_backend(path, "onnx")
