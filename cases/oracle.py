@@ -6,7 +6,7 @@ import math
 
 import torch
 
-from trainexport.capture.randomness import ExplicitRandomness
+from trainexport.capture.mends.randomness import ExplicitRandomness
 from trainexport.ops.definitions.randomness import random_key
 
 RELATIVE, NOISE, NUDGES = 1e-3, 2e-6, 40

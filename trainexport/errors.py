@@ -45,6 +45,11 @@ def some(names: Iterable[object], limit: int = 5) -> str:
     return ", ".join(listed[:limit]) + (f" and {len(listed) - limit} more" if len(listed) > limit else "")
 
 
+def layer_in_words(layer: str) -> str:
+    """What a message calls the layer of this name. The model itself has an empty name."""
+    return f"the layer {layer!r}" if layer else "the model's forward or its loss"
+
+
 def first_line(error: BaseException) -> str:
     """The part of a library's error that is fit to quote in one of ours."""
     return next((line.strip() for line in str(error).splitlines() if line.strip()), type(error).__name__)[:400]

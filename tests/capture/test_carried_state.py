@@ -20,7 +20,7 @@ from trainexport import BuildError, BuildWarning
 from trainexport.capture.batch import Batch
 from trainexport.capture.model import Model
 from trainexport.capture.model_call import ModelCall
-from trainexport.capture.probe import probe
+from trainexport.capture.probing.probe import probe
 
 X, Y = torch.randn(2, 6, 4, generator=torch.Generator().manual_seed(0))
 SGD = {"name": "sgd", "lr": 0.1}

@@ -12,7 +12,7 @@ import trainexport
 from cases.oracle import assert_trains_as_eager
 from trainexport._torch import tracing
 from trainexport.capture.expressions import print_size
-from trainexport.capture.size_arithmetic import as_in_python
+from trainexport.capture.mends.size_arithmetic import as_in_python
 from trainexport.ir import sizes
 
 EXAMPLE, LARGEST = 8, 70

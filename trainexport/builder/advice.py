@@ -5,10 +5,10 @@ from collections.abc import Mapping
 
 import torch
 
-from trainexport._torch import tracing
+from trainexport._torch import modules
 from trainexport.builder.request import BuildRequest
-from trainexport.capture import erased, program_signs
 from trainexport.capture.model import Model
+from trainexport.capture.programs import erased, signs
 from trainexport.errors import some
 from trainexport.ir import edit
 from trainexport.ir.graph import Graph
@@ -57,12 +57,9 @@ def about_gradients(untrained: Mapping[str, str]) -> list[str]:
 def about_mode(module: torch.nn.Module, *, is_program: bool) -> list[str]:
     """A warning if the whole model is in eval mode. A frozen layer may be so on purpose."""
     if is_program:
-        flags = [
-            flag for node in program_signs.nodes(module) if (flag := program_signs.training_flag(node)) is not None
-        ]
-        left_in_eval = bool(flags) and not any(flags)
+        left_in_eval = signs.is_in_eval_mode(module)
     else:
-        kinds = (tracing.BatchNorm, tracing.Dropout)
+        kinds = (modules.BatchNorm, modules.Dropout)
         has_modes = any(isinstance(layer, kinds) for layer in module.modules())
         any_layer_trains = any(layer.training for layer in module.modules() if layer is not module)
         left_in_eval = not module.training or (has_modes and not any_layer_trains)
@@ -78,5 +75,5 @@ def about_erased(request: BuildRequest, plan: UpdatePlan) -> list[str]:
     if request.source.program is None:
         return []
     if request.reference is None:
-        return program_signs.lost_behaviour(request.source.model.module)
+        return signs.lost_behaviour(request.source.model.module)
     return erased.judge(request.model_call, request.reference, plan.trained, request.differentiable)

@@ -19,9 +19,11 @@ from trainexport.builder.draft import ArtifactDraft
 from trainexport.builder.evaluation import add_evaluation
 from trainexport.builder.request import BuildRequest
 from trainexport.builder.training import add_training
-from trainexport.capture import losses, probe, python_state, shapes
+from trainexport.capture import losses, shapes
 from trainexport.capture.model import Model
 from trainexport.capture.model_call import ModelCall
+from trainexport.capture.probing import probe
+from trainexport.capture.python_state import snapshot
 from trainexport.capture.sources import Source, open_source
 from trainexport.errors import BuildError, BuildWarning
 from trainexport.recipe.options import BuildOptions, Options, StageOptions, checked, spelling_out
@@ -147,7 +149,7 @@ def _drafting(source: Source, reference: Model | None, plan: UpdatePlan, loss: o
     models = [source.model] if reference is None else [source.model, reference]
     with contextlib.ExitStack() as stack:
         held = [tensor for model in models for tensor in model.tensors()]
-        stack.enter_context(python_state.restoring([("the loss", loss)], held))
+        stack.enter_context(snapshot.restoring([("the loss", loss)], held))
         for model in models:
             stack.enter_context(model.borrowed())
         yield draft

@@ -11,7 +11,7 @@ from trainexport.artifact.signature import Signature, example_dims
 from trainexport.builder.draft import ArtifactDraft
 from trainexport.builder.request import BuildRequest
 from trainexport.capture.other_form import matching_keys
-from trainexport.capture.probe import explained
+from trainexport.capture.probing.probe import explained
 from trainexport.errors import BuildError, some
 from trainexport.ir.graph import Graph
 from trainexport.recipe.plan import UpdatePlan

@@ -10,12 +10,12 @@ from trainexport.builder import entries
 from trainexport.builder.draft import ArtifactDraft
 from trainexport.builder.eager_check import EagerCheck
 from trainexport.builder.request import BuildRequest
-from trainexport.capture import program_eval
 from trainexport.capture.failures import without_paths
 from trainexport.capture.model import Model
 from trainexport.capture.other_form import matching_keys, rekeyed
 from trainexport.capture.prediction import prediction
-from trainexport.capture.probe import probe
+from trainexport.capture.probing.probe import probe
+from trainexport.capture.programs import eval_mode
 from trainexport.capture.sources import open_source
 from trainexport.errors import BuildError
 from trainexport.verify import trials
@@ -38,7 +38,7 @@ def _add(request: BuildRequest, draft: ArtifactDraft, trained_state: State, *, d
     traced, _ = request.traced(draft.constants, trained=None)
     if derived:
         changes = any(port.role == "pending" for port in traced.graph.outputs)
-        program_eval.require_inert(changes, any(node.op == "trainexport.random_key" for node in traced.graph.nodes))
+        eval_mode.require_inert(changes, any(node.op == "trainexport.random_key" for node in traced.graph.nodes))
     matching_keys(draft.model, model, "eval_source")
     traced.graph = rekeyed(traced.graph, model, matching_keys(model, draft.model, "source"), draft.constants)
     whole, signature = entries.finished(traced, ("loss", "output"))
@@ -69,7 +69,7 @@ def _from_second_source(
 ) -> bool:
     """Evaluate with a program or module other than the one that trains. Returns whether its source code was found."""
     second = open_source(source, request.source.args, request.source.kwargs, like=draft.model)
-    complete = program_eval.switch_to_eval(second.model.module) if derived else True
+    complete = eval_mode.switch_to_eval(second.model.module) if derived else True
     axes = second.axes(request.model_call.batch, None) if second.program is not None else request.axes
     request = replace(request, source=second, model_call=replace(request.model_call, model=second.model), axes=axes)
     with second.model.borrowed(), contextlib.ExitStack() as modes:

@@ -4,10 +4,12 @@ from collections.abc import Collection
 from dataclasses import dataclass, replace
 
 from trainexport.artifact.signature import Signature
-from trainexport.capture import failures, program_signs, programs, shapes
+from trainexport.capture import failures, shapes
 from trainexport.capture.encode import Constants
 from trainexport.capture.model import Model
 from trainexport.capture.model_call import ModelCall
+from trainexport.capture.programs import signs
+from trainexport.capture.programs.modules import STATIC_NOTE
 from trainexport.capture.sources import Source
 from trainexport.capture.trace import Traced, trace
 from trainexport.errors import BuildError, first_line
@@ -42,7 +44,7 @@ class BuildRequest:
 
     def unverifiable(self, signature: Signature) -> dict[str, str]:
         """The dimensions at whose size 1 a bare program may be as wrong as its graph."""
-        if not (self.is_bare_program and program_signs.branches_on_batch_size(self.model_call.model.module)):
+        if not (self.is_bare_program and signs.branches_on_batch_size(self.model_call.model.module)):
             return {}
         note = (
             "The model branches on its batch size, and the program lacks that path. Build with reference= to check it."
@@ -72,7 +74,7 @@ class BuildRequest:
         if traced.signature.dims or not any(tensor.dim() for tensor in tensors.values()):
             return traced, ""
         if self.source.program is not None:
-            return traced, programs.STATIC_NOTE
+            return traced, STATIC_NOTE
         pinned = (
             "The model pins its batch size to the example's, as a Python loop over the rows, a fixed reshape or len(x) "
             "does. x.shape[0] does not."

@@ -11,7 +11,7 @@ from trainexport.builder.draft import ArtifactDraft
 from trainexport.builder.eager_check import EagerCheck
 from trainexport.builder.request import BuildRequest
 from trainexport.capture import shared_memory
-from trainexport.capture.probe import Probe, probe
+from trainexport.capture.probing.probe import Probe, probe
 from trainexport.capture.trace import Traced
 from trainexport.errors import BuildError, some
 from trainexport.ir import edit

@@ -6,22 +6,17 @@ from typing import Any
 
 from msgspec.structs import replace
 
+from trainexport._torch import traced_operators
 from trainexport.ir import edit
 from trainexport.ir.graph import Argument, Graph, Node, Ref, Special, Value, shape_argument
 
 _IDENTITIES = {
-    "clone",
-    "detach",
-    "alias",
-    "lift_fresh",
-    "lift_fresh_copy",
-    "_lazy_clone",
-    "resolve_conj",
-    "resolve_neg",
+    *"clone detach alias lift_fresh lift_fresh_copy resolve_conj resolve_neg".split(),
+    *traced_operators.COPIES,
 }
-_RESHAPES = {"view", "_unsafe_view", "_reshape_alias", "reshape", "squeeze"}
+_RESHAPES = {"view", "reshape", "squeeze", *traced_operators.RESHAPES}
 _FILLS = {
-    **dict.fromkeys(("zeros", "zeros_like", "new_zeros", "zero", "_efficientzerotensor"), 0),
+    **dict.fromkeys(("zeros", "zeros_like", "new_zeros", "zero", *traced_operators.ZEROS), 0),
     **dict.fromkeys(("empty", "empty_like", "new_empty", "empty_strided", "new_empty_strided", "empty_permuted"), 0),
     **dict.fromkeys(("ones", "ones_like", "new_ones"), 1),
     **{
@@ -33,14 +28,11 @@ _FILLS = {
     },
 }
 _RENAMED = {
-    "aten._conj.default": "aten._conj_physical.default",
-    "aten._neg_view.default": "aten.neg.default",
-    "aten._unsafe_index.Tensor": "aten.index.Tensor",
-    "aten._unsafe_index_put.default": "aten.index_put.default",
+    **traced_operators.STORED_AS,
     "aten.unsafe_split.Tensor": "aten.split.Tensor",
     "aten.unsafe_split_with_sizes.default": "aten.split_with_sizes.default",
 }
-_ATTENTION = "_scaled_dot_product_flash_attention_for_cpu"
+_ATTENTION = traced_operators.CPU_ATTENTION
 _OTHERS = {"copy", "_to_copy", "expand", "t", "slice", "arange", "_assert_async", _ATTENTION, f"{_ATTENTION}_backward"}
 
 

@@ -8,10 +8,11 @@ from typing import Any
 import torch
 from torch import fx
 
-from trainexport._torch import tracing
+from trainexport._torch import dispatch, fakes
+from trainexport._torch.running import schema_of
 from trainexport.capture.expressions import print_size
 from trainexport.capture.layers import TAG
-from trainexport.errors import BuildError
+from trainexport.errors import BuildError, layer_in_words
 from trainexport.execution.operators import dtype_name
 from trainexport.ir import edit
 from trainexport.ir.graph import Graph, Input, Node, Output, Phase, Ref, Role, Size, Special, Value
@@ -35,10 +36,6 @@ class Constants:
         key = next(same, f"constant/{len(self.tensors)}")
         self.tensors.setdefault(key, tensor.clone())
         return key
-
-
-def place(layer: str) -> str:
-    return f"the layer {layer!r}" if layer else "the model's forward or its loss"
 
 
 def number(value: Any) -> Any:
@@ -80,14 +77,14 @@ class Encoder:
         """A number, or the text of a size expression."""
         if not isinstance(size, _SYMBOLIC):
             return size
-        expression = tracing.expression_of(size)
+        expression = fakes.expression_of(size)
         if expression.free_symbols:
             return print_size(expression, self.symbols)
         return {torch.SymInt: int, torch.SymFloat: float, torch.SymBool: bool}[type(size)](expression)
 
     def _new_symbol(self, size: Any, stem: str) -> str | None:
         """Names a number that depends on the data, where it first appears."""
-        made = tracing.expression_of(size, as_made=True) if isinstance(size, _SYMBOLIC) else None
+        made = fakes.expression_of(size, as_made=True) if isinstance(size, _SYMBOLIC) else None
         if made is None or not made.is_Symbol or made in self.symbols or not str(made).startswith(("u", "zuf")):
             return None
         return self.symbols.setdefault(made, self._namer(stem))
@@ -99,7 +96,9 @@ class Encoder:
             fresh = self._new_symbol(tensor, "number")
             return Value(fresh, "float64" if isinstance(tensor, torch.SymFloat) else "int64") if fresh else None
         if tensor.layout is not torch.strided:
-            raise BuildError(f"A sparse tensor appears in {place(self._tag[1])}, and a graph holds dense ones only.")
+            raise BuildError(
+                f"A sparse tensor appears in {layer_in_words(self._tag[1])}, and a graph holds dense ones only."
+            )
         shape = tuple(self._new_symbol(size, "count") or self.size(size) for size in tensor.shape)
         return Value(self._namer(name), dtype_name(tensor.dtype), shape)
 
@@ -140,17 +139,16 @@ class Encoder:
             return
         if isinstance(found, (*_SYMBOLIC, int, float)) and op != "aten._local_scalar_dense.default":
             return  # arithmetic on sizes, which each user gets as an expression
-        if not tracing.is_overload(target):
+        if not dispatch.is_overload(target):
             raise BuildError(
-                f"Cannot capture {getattr(target, '__name__', op)} in {place(self._tag[1])}: a graph is straight-line "
-                "code. Compute both sides and choose with torch.where."
+                f"Cannot capture {getattr(target, '__name__', op)} in {layer_in_words(self._tag[1])}: a graph is "
+                "straight-line code. Compute both sides and choose with torch.where."
             )
         if found is None and op != ASSERT:
             return  # assertions on sizes come from the shape environment
-        declared = target._schema.arguments
-        given = dict(zip((argument.name for argument in declared), node.args, strict=False)) | dict(node.kwargs)
+        given = dispatch.by_name(target, node.args, node.kwargs)
         args = {}
-        for argument in declared:
+        for argument in schema_of(target).arguments:
             if argument.name in given and argument.name not in _PLACEMENT:
                 value = self._argument(given[argument.name])
                 if argument.N and not isinstance(value, tuple | None):

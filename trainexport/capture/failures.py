@@ -5,15 +5,12 @@ import re
 import traceback
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
-from unittest import mock
 
 import torch
 
 from trainexport import errors
-from trainexport._torch import tracing
-from trainexport.capture.encode import place
-from trainexport.errors import BuildError, first_line
+from trainexport._torch import fakes, tracing
+from trainexport.errors import BuildError, first_line, layer_in_words
 from trainexport.execution import operators
 from trainexport.ir.graph import Graph
 
@@ -22,7 +19,7 @@ _EXPERTS = "For a Hugging Face mixture of experts, make the model with experts_i
 # The files and functions in which torch branches on a value, and how a model can keep out of them.
 _OWN_VALUE_CHECKS = {
     "distributions/distribution.py": "Pass validate_args=False to the distribution.",
-    "_detect_is_causal_mask": "Say whether the mask is causal, with is_causal= or tgt_is_causal=.",
+    tracing.CAUSAL_MASK_CHECK: "Say whether the mask is causal, with is_causal= or tgt_is_causal=.",
     "gaussian_nll_loss": "Write the loss out: (var.log() + (input - target) ** 2 / var) / 2.",
 }
 
@@ -48,31 +45,19 @@ def without_paths(message: str) -> str:
 @contextlib.contextmanager
 def no_hidden_branch() -> Iterator[None]:
     """A branch on a tensor's value stops a trace, unless the model catches the error. This raises that one again."""
-    made: list[Exception] = []
-    initialise = tracing.DataDependent.__init__
-
-    def noted(error: Any, *args: Any, **kwargs: Any) -> None:
-        initialise(error, *args, **kwargs)
-        made.append(error)
-
-    with mock.patch.object(tracing.DataDependent, "__init__", noted):
+    with fakes.noting_branches() as made:
         yield
     for error in made:  # a traceback starts at the frame that caught it
         if error.__traceback__ and is_users(error.__traceback__.tb_frame.f_code.co_filename):
             raise error
 
 
-def is_from_control_flow(error: Exception) -> bool:
-    """Whether it came through ``torch.cond`` or its like. Those trace their own branches, even in an eager call."""
-    return any("_higher_order_ops" in frame.filename for frame in traceback.extract_tb(error.__traceback__))
-
-
 def explain_trace(error: Exception, layer: str) -> BuildError:
-    where = f"Cannot capture {place(layer)}{source_line(error)}"
+    where = f"Cannot capture {layer_in_words(layer)}{source_line(error)}"
     text = str(error)
     if isinstance(error, BuildError):
         return BuildError(f"{where}. {error}")
-    if isinstance(error, tracing.DataDependent) or "DataDependent" in type(error).__name__:
+    if isinstance(error, fakes.DataDependent) or "DataDependent" in type(error).__name__:
         frames = traceback.extract_tb(error.__traceback__)
         places = [place for frame in frames if not is_users(frame.filename) for place in (frame.filename, frame.name)]
         for ending, remedy in _OWN_VALUE_CHECKS.items():
@@ -83,7 +68,7 @@ def explain_trace(error: Exception, layer: str) -> BuildError:
             "same path for every batch. Write it with tensor operations, such as torch.where or a mask."
             + (f" {_EXPERTS}" if "expert" in layer else "")
         )
-    if is_from_control_flow(error):
+    if tracing.is_from_control_flow(error):
         return BuildError(f"{where}: a graph is straight-line code. Compute both sides and choose with torch.where.")
     if "non-functional tensor with a functional" in text or "an entirely functional graph" in text:
         return BuildError(
@@ -116,5 +101,5 @@ def require_storable(graph: Graph) -> None:
         )
     if any("grouped_mm" in op or "expert" in layer for op, layer in problems.items()):
         remedy = _EXPERTS
-    listed = "; ".join(f"{op} in {place(layer)}" for op, layer in problems.items())
+    listed = "; ".join(f"{op} in {layer_in_words(layer)}" for op, layer in problems.items())
     raise BuildError(f"An artifact cannot hold these operators: {listed}. {remedy}")

@@ -4,12 +4,11 @@ import bisect
 import contextlib
 import contextvars
 from collections.abc import Iterator
-from typing import Any
 
 import torch
 from torch import nn
 
-from trainexport._torch import tracing
+from trainexport._torch import autograd, dispatch, tracing
 
 TAG = "trainexport"
 _ACTIVE: contextvars.ContextVar["LayerTracker | None"] = contextvars.ContextVar("layers", default=None)
@@ -22,7 +21,7 @@ def at_layer(name: str) -> None:
         tracker.move([name])
 
 
-class LayerTracker(tracing.TorchDispatchMode):
+class LayerTracker(dispatch.OperatorMode):
     """A backward operator belongs to the layer that made its autograd node, found by sequence number."""
 
     def __init__(self) -> None:
@@ -34,12 +33,12 @@ class LayerTracker(tracing.TorchDispatchMode):
 
     def move(self, stack: list[str]) -> None:
         self.stack = stack
-        self._starts.append(tracing.next_sequence_number())
+        self._starts.append(autograd.next_sequence_number())
         self._layers.append(stack[-1] if stack else "")
 
     @property
     def layer(self) -> str:
-        running = tracing.running_sequence_number()
+        running = autograd.running_sequence_number()
         if running is None:
             return self.stack[-1] if self.stack else ""
         return self._layers[bisect.bisect_right(self._starts, running) - 1]
@@ -57,8 +56,8 @@ class LayerTracker(tracing.TorchDispatchMode):
                     stack.enter_context(layer.register_forward_hook(lambda *_: self.move(self.stack[:-1])))
             yield
 
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        found = func(*args, **(kwargs or {}))
+    def intercept(self, operator: dispatch.Overload, args: dispatch.Args, kwargs: dispatch.Kwargs) -> object:
+        found = operator(*args, **kwargs)
         if graph := tracing.graph_being_traced():
             for node in reversed(graph.nodes):
                 if TAG in node.meta:

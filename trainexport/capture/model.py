@@ -8,12 +8,14 @@ from typing import Any, Literal
 import torch
 from torch import nn
 
-from trainexport._torch import object_state, tracing
+from trainexport._torch import modules
 from trainexport.artifact.tensors import STORABLE
-from trainexport.capture import python_state
-from trainexport.capture.encode import place
-from trainexport.errors import BuildError
+from trainexport.capture.python_state.snapshot import Snapshot, restoring
+from trainexport.errors import BuildError, layer_in_words
 from trainexport.execution.operators import dtype_name
+
+Kind = Literal["parameter", "buffer", "attribute"]
+_TABLES: dict[Kind, str] = {"parameter": modules.PARAMETERS, "buffer": modules.BUFFERS, "attribute": "__dict__"}
 
 
 @dataclass
@@ -21,7 +23,7 @@ class ModelTensor:
     """One distinct tensor. ``places`` are the (table, name) pairs that hold it; a tied tensor has several."""
 
     tensor: torch.Tensor
-    kind: Literal["parameter", "buffer", "attribute"]
+    kind: Kind
     names: list[str] = field(default_factory=list)
     places: list[tuple[dict[str, Any], str]] = field(default_factory=list)
 
@@ -63,8 +65,7 @@ class Model:
         self._trains_in_train_mode = module.training
         found: dict[Any, ModelTensor] = {}
         layers = list(module.named_modules(remove_duplicate=False))
-        kinds: tuple[Any, ...] = ("parameter", "buffer", "attribute")
-        for kind, table_name in zip(kinds, (*tracing.SLOT_TABLES, "__dict__"), strict=True):
+        for kind, table_name in _TABLES.items():
             for prefix, layer in layers:
                 table = getattr(layer, table_name)
                 for name, tensor in table.items():
@@ -99,13 +100,15 @@ class Model:
     def roots(self) -> list[tuple[str, object]]:
         """Where its Python-side state starts: each layer, and the hooks that torch calls for all modules."""
         layers = self.module.named_modules()
-        found: list[tuple[str, object]] = [(place(name) if name else "the model", layer) for name, layer in layers]
-        tables = object_state.global_forward_hook_tables() + object_state.global_backward_hook_tables()
+        found: list[tuple[str, object]] = [
+            (layer_in_words(name) if name else "the model", layer) for name, layer in layers
+        ]
+        tables = modules.global_forward_hook_tables() + modules.global_backward_hook_tables()
         return found + [("a global module hook", table) for table in tables]
 
-    def restoring(self) -> contextlib.AbstractContextManager[python_state.Snapshot]:
+    def restoring(self) -> contextlib.AbstractContextManager[Snapshot]:
         """Undo the changes to all that the module can reach, other than the values of its ``held`` tensors."""
-        return python_state.restoring(self.roots(), self.tensors())
+        return restoring(self.roots(), self.tensors())
 
     @contextlib.contextmanager
     def borrowed(self) -> Iterator[None]:

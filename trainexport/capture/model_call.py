@@ -7,9 +7,10 @@ from typing import Any
 
 import torch
 
-from trainexport.capture import losses, python_state
+from trainexport.capture import losses
 from trainexport.capture.batch import Batch
 from trainexport.capture.model import Model
+from trainexport.capture.python_state.snapshot import Snapshot, restoring
 
 
 @dataclass(frozen=True)
@@ -35,15 +36,15 @@ class ModelCall:
         """Where the Python-side state of a call starts. A layer that the loss shares with the model is the model's."""
         return [*self.model.roots(), ("the loss", self.loss)]
 
-    def snapshot(self) -> python_state.Snapshot:
-        return python_state.Snapshot(self.roots(), self.model.tensors())
+    def snapshot(self) -> Snapshot:
+        return Snapshot(self.roots(), self.model.tensors())
 
-    def restoring(self) -> contextlib.AbstractContextManager[python_state.Snapshot]:
+    def restoring(self) -> contextlib.AbstractContextManager[Snapshot]:
         """Undo the changes that calls make to the Python side of the model and the loss.
 
         The values and gradients of the model's ``held`` tensors stay: ``Model.load`` sets those.
         """
-        return python_state.restoring(self.roots(), self.model.tensors())
+        return restoring(self.roots(), self.model.tensors())
 
     def output(self, tensors: Mapping[str, torch.Tensor]) -> Any:
         torch.clear_autocast_cache()

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from trainexport._torch import tracing
+from trainexport._torch import fakes
 from trainexport.artifact.signature import Dim, Fields, Items, Leaf, Tree, fields_of
 from trainexport.capture.batch import Batch, Tensors
 from trainexport.errors import BuildError, suggest
@@ -48,7 +48,7 @@ def _axis(key: str, axis: int, spec: Any) -> Axis | None:
     if kind is None and not isinstance(spec, torch.export.Dim):
         raise BuildError(f"Expected a torch.export.Dim or None for axis {axis} of {key!r}, and found {spec!r}.")
     root = getattr(spec, "root", spec)
-    low, high = max(root.min or 1, 1), int(root.max) if root.max is not None and root.max < 2**62 else None
+    low, high = max(root.min or 1, 1), fakes.upper_limit(root.max)
     if kind is not None:
         return Axis(f"{key}/{axis}", "", low, high, required=kind == "DYNAMIC")
     offset, one = (spec.fn(0), spec.fn(1)) if root is not spec else (0, 1)
@@ -114,7 +114,7 @@ def widened(tensors: Tensors, axes: Axes) -> Tensors:
     return found
 
 
-def fake_inputs(tensors: Tensors, axes: Axes, mode: tracing.FakeTensorMode) -> Tensors:
+def fake_inputs(tensors: Tensors, axes: Axes, mode: fakes.FakeTensorMode) -> Tensors:
     roots: dict[str, tuple[int, Any]] = {}
     found = {}
     for key, tensor in tensors.items():
@@ -130,7 +130,7 @@ def fake_inputs(tensors: Tensors, axes: Axes, mode: tracing.FakeTensorMode) -> T
                 if axis.root not in roots:
                     roots[axis.root] = (
                         example,
-                        tracing.new_size(mode, f"size{len(roots)}", example, axis.low, axis.high),
+                        fakes.new_size(mode, f"size{len(roots)}", example, axis.low, axis.high),
                     )
                 shape[position] = roots[axis.root][1] * axis.scale + axis.offset
         with mode:
@@ -139,11 +139,11 @@ def fake_inputs(tensors: Tensors, axes: Axes, mode: tracing.FakeTensorMode) -> T
 
 
 def traced_dims(
-    fakes: Tensors, tensors: Tensors, axes: Axes, mode: tracing.FakeTensorMode
+    traced: Tensors, tensors: Tensors, axes: Axes, mode: fakes.FakeTensorMode
 ) -> tuple[dict[Any, str], dict[str, Dim], dict[tuple[str, int], str], list[str]]:
     """Each surviving symbol as a size expression, each dimension's range, the axes that name one, and constraints."""
-    sizes: Mapping[tuple[str, int], Any] = {(key, n): fakes[key].shape[n] for key, n in axes}
-    expressions = {at: tracing.expression_of(size) for at, size in sizes.items() if not isinstance(size, int)}
+    sizes: Mapping[tuple[str, int], Any] = {(key, n): traced[key].shape[n] for key, n in axes}
+    expressions = {at: fakes.expression_of(size) for at, size in sizes.items() if not isinstance(size, int)}
     for (key, position), axis in axes.items():
         if axis.required and not getattr(expressions.get((key, position)), "free_symbols", None):
             raise BuildError(
@@ -156,7 +156,7 @@ def traced_dims(
         expression = expressions[at]
         if len(expression.free_symbols) != 1 or (symbol := min(expression.free_symbols)) in names:
             continue
-        stem = ("batch", "length")[at[1]] if at[1] == 0 or (at[1] == 1 and fakes[at[0]].dim() < 4) else "size"
+        stem = ("batch", "length")[at[1]] if at[1] == 0 or (at[1] == 1 and traced[at[0]].dim() < 4) else "size"
         naming[at] = name = namer(axes[at].name if axes[at].name and expression.is_Symbol else stem)
         offset, scale = int(expression.subs(symbol, 0)), int(expression.coeff(symbol))
         if expression != symbol * scale + offset or scale < 1:
@@ -164,7 +164,7 @@ def traced_dims(
         # No axis may show the symbol itself (they are all 2 * n, say). The dimension is then this axis's size.
         names[symbol] = name if expression.is_Symbol else f"(({name} - {offset}) // {scale})"
         constraints += [f"({name} - {offset}) % {scale} == 0"] if scale > 1 else []
-        low, high = tracing.size_range(mode, symbol)
+        low, high = fakes.size_range(mode, symbol)
         low = low if low > 2 else max(axes[other].low for other, each in expressions.items() if each == expression)
         low = low if expression.is_Symbol else max(low, 2)
         dims[name] = Dim(low * scale + offset, tensors[at[0]].shape[at[1]], high and high * scale + offset)

@@ -11,10 +11,13 @@ from torch import nn
 from torch.export import ExportedProgram
 
 from trainexport._torch.building import uncompiled
-from trainexport.capture import losses, probe, programs, safeguards, shapes
+from trainexport.capture import losses, shapes
 from trainexport.capture.batch import Batch
 from trainexport.capture.model import Model
 from trainexport.capture.model_call import ModelCall
+from trainexport.capture.probing import probe, safeguards
+from trainexport.capture.programs.files import load_program
+from trainexport.capture.programs.modules import as_module, program_axes, require_distinct_inputs
 from trainexport.errors import BuildError
 
 
@@ -36,7 +39,7 @@ class Source:
                 raise BuildError(
                     "A program's shapes are settled when it is exported. Pass dynamic_shapes to torch.export.export."
                 )
-            return shapes.with_target_axes(batch, programs.program_axes(self.program, self.model.module, batch))
+            return shapes.with_target_axes(batch, program_axes(self.program, self.model.module, batch))
         if dynamic_shapes is None:
             return shapes.batch_axes(batch.tensors)
         return shapes.with_target_axes(batch, shapes.declared_axes(batch, dynamic_shapes))
@@ -87,7 +90,7 @@ def open_source(
     if not isinstance(args, list | tuple | None) or not isinstance(kwargs, Mapping | None):
         raise BuildError("Expected args to be a tuple and kwargs a mapping. For a batch in a dict, pass kwargs=batch.")
     if isinstance(source, str | os.PathLike):
-        source = programs.load_program(Path(source))
+        source = load_program(Path(source))
     if not isinstance(source, ExportedProgram):
         module = _unwrapped(source)
         if not args and not kwargs:
@@ -97,6 +100,6 @@ def open_source(
         if source.example_inputs is None:
             raise BuildError("The program was saved without its example. Pass one as args=(x, ...).")
         args, kwargs = source.example_inputs
-    programs.require_distinct_inputs(source)
-    model = Model(programs.as_module(source), by_memory=True, like=like)
+    require_distinct_inputs(source)
+    model = Model(as_module(source), by_memory=True, like=like)
     return Source(model, tuple(args or ()), dict(kwargs or {}), source)

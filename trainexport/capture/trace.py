@@ -13,19 +13,20 @@ import torch
 from msgspec.structs import replace
 from torch import Tensor
 
-from trainexport._torch import tracing
+from trainexport._torch import autograd, fakes, tracing
 from trainexport.artifact.manifest import COUNTER, SEED
 from trainexport.artifact.signature import Signature, TensorType, Tree
-from trainexport.capture import decompositions, failures, shapes, size_arithmetic, upsampling
+from trainexport.capture import failures, shapes
 from trainexport.capture.batch import Tensors, describe
 from trainexport.capture.canonical import canonicalise
 from trainexport.capture.encode import Constants, Encoder, Port
 from trainexport.capture.expressions import print_size
 from trainexport.capture.layers import LayerTracker
-from trainexport.capture.mends import Mends, mend_layers
+from trainexport.capture.mends import decompositions, size_arithmetic, upsampling
+from trainexport.capture.mends.functions import Mends, mend_layers
+from trainexport.capture.mends.randomness import ExplicitRandomness
+from trainexport.capture.mends.squeezes import Squeezes
 from trainexport.capture.model_call import ModelCall
-from trainexport.capture.randomness import ExplicitRandomness
-from trainexport.capture.squeezes import Squeezes
 from trainexport.errors import BuildError
 from trainexport.execution.custom_ops import ops
 from trainexport.ir import edit
@@ -87,11 +88,11 @@ class _Call:
         if held.kind == "parameter":
             tracing.mark_as_parameter(tensor)
         if held.tensor.requires_grad and held.tensor.is_leaf:
-            before, after = tracing.tensor_hooks(held.tensor)
+            before, after = autograd.tensor_hook_tables(held.tensor)
             tensor.requires_grad_()
-            for hook in before:
+            for hook in before.values():
                 tensor.register_hook(hook)
-            for hook in after:
+            for hook in after.values():
                 tensor.register_post_accumulate_grad_hook(hook)
         return tensor
 
@@ -105,11 +106,11 @@ class _Call:
         if loss is not None and loss.requires_grad and self.trained is not None:
             roots.append((loss, torch.ones_like(loss)))
         if roots:
-            tracing.run_backward(*zip(*roots, strict=True))
+            autograd.run_backward(*zip(*roots, strict=True))
         return {("loss", "loss"): loss, **{("output", key): tensor for key, tensor in outputs.items()}}
 
 
-def _export(call: _Call, inputs: list[Tensor], mode: tracing.FakeTensorMode) -> torch.fx.GraphModule:
+def _export(call: _Call, inputs: list[Tensor], mode: fakes.FakeTensorMode) -> torch.fx.GraphModule:
     try:
         with tracing.quiet(), size_arithmetic.as_in_python(), upsampling.kept_whole():
             return tracing.export_functional(call, inputs, mode, decompositions.table())
@@ -129,32 +130,32 @@ def trace(
 
     ``tangents`` are the outputs whose gradients arrive from outside.
     """
-    mode, example = tracing.new_fake_mode(), shapes.widened(model_call.batch.tensors, axes)
+    mode, example = fakes.new_fake_mode(), shapes.widened(model_call.batch.tensors, axes)
     batch = shapes.fake_inputs(example, axes, mode)
     with mode:
-        fakes: dict[Port, Tensor] = {("state", key): torch.empty((), dtype=torch.int64) for key in (SEED, COUNTER)}
-        fakes |= {
+        inputs: dict[Port, Tensor] = {("state", key): torch.empty((), dtype=torch.int64) for key in (SEED, COUNTER)}
+        inputs |= {
             ("state", k): torch.empty(h.tensor.shape, dtype=h.tensor.dtype) for k, h in model_call.model.held.items()
         }
-    fakes |= {("batch", key): tensor for key, tensor in batch.items()}
+    inputs |= {("batch", key): tensor for key, tensor in batch.items()}
     if tangents:  # their shapes come from a trace of the forward pass
-        call = _Call(model_call, (), list(fakes), differentiable)
-        results = _export(call, list(fakes.values()), mode).graph.output_node().args[0]
+        call = _Call(model_call, (), list(inputs), differentiable)
+        results = _export(call, list(inputs.values()), mode).graph.output_node().args[0]
         found = {port: node.meta["val"] for port, node in zip(call.outputs, results, strict=True)}  # type: ignore[arg-type, union-attr]
         with mode:
-            fakes |= {
+            inputs |= {
                 ("tangent", k): torch.empty(found["output", k].shape, dtype=found["output", k].dtype) for k in tangents
             }
-    call = _Call(model_call, trained, list(fakes), differentiable)
-    module = _export(call, list(fakes.values()), mode)
+    call = _Call(model_call, trained, list(inputs), differentiable)
+    module = _export(call, list(inputs.values()), mode)
 
     symbols, dims, naming, constraints = shapes.traced_dims(batch, example, axes, mode)
     encoder = Encoder(symbols, constants)
     graph = _with_named_axes(encoder.encode(module, call.inputs, call.outputs), naming)
-    for condition in tracing.data_assumptions(mode):
+    for condition in fakes.data_assumptions(mode):
         if condition.free_symbols <= encoder.symbols.keys():
             graph = _asserting(graph, print_size(condition, encoder.symbols))
-    assumed = [c for c in tracing.size_assumptions(mode) if c.free_symbols <= symbols.keys()]
+    assumed = [c for c in fakes.size_assumptions(mode) if c.free_symbols <= symbols.keys()]
     constraints += [print_size(condition, symbols) for condition in assumed]
     graph = canonicalise(graph)
     written = [port.key for port in _writes(graph)]

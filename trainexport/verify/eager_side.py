@@ -10,8 +10,8 @@ from torch import Tensor
 
 from trainexport.artifact.manifest import COUNTER, SEED
 from trainexport.capture.batch import Tensors, describe
+from trainexport.capture.mends.randomness import ExplicitRandomness
 from trainexport.capture.model_call import ModelCall
-from trainexport.capture.randomness import ExplicitRandomness
 from trainexport.errors import first_line
 from trainexport.execution.custom_ops import ops
 from trainexport.recipe.plan import UpdatePlan

@@ -19,8 +19,7 @@ from trainexport.backends.onnx.passes.packed_updates import pack_updates
 from trainexport.backends.onnx.passes.statistics import widen_statistics
 from trainexport.backends.onnx.passes.tiled_pooling import without_indices
 from trainexport.backends.onnx.translator import Translator
-from trainexport.capture.encode import place
-from trainexport.errors import BuildError, first_line, some
+from trainexport.errors import BuildError, first_line, layer_in_words, some
 from trainexport.ir.graph import Graph, Node
 from trainexport.passes.loss_gradient import fuse_loss_gradient
 from trainexport.passes.tied_embedding import add_rows_directly
@@ -79,7 +78,7 @@ def translate(entry: str, graph: Graph, signature: Signature) -> tuple[bytes, On
     for block in guarded:
         _commit(e, translator, block, commits[str(block.when)])
     if translator.failed:
-        listed = "; ".join(f"{op} in {place(layer)}" for op, layer in translator.failed.items())
+        listed = "; ".join(f"{op} in {layer_in_words(layer)}" for op, layer in translator.failed.items())
         raise BuildError(f"These operators have no ONNX translation: {listed}. Rewrite them, or use the fx backend.")
     returned = [e.tensors[port.value] for port in graph.outputs]
     made = e.own_outputs(each.value for each in returned)

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import msgspec
 from msgspec.structs import replace
 
-from trainexport.capture.encode import place
+from trainexport.errors import layer_in_words
 from trainexport.ir import edit, sizes
 from trainexport.ir.graph import Argument, DType, Graph, Node, Ref, Size, Special, Value, bare_dims
 
@@ -81,7 +81,7 @@ class Guarder:
         """Raises a flag unless every element passed, and gives that flag."""
         if passed.shape != () or passed.dtype != "bool":
             passed = self.call("all.default", passed, Value("passed", "bool", ()))
-        self.flags.setdefault(passed.name, f"{problem} in {place(self.at.layer)}{detail}.")
+        self.flags.setdefault(passed.name, f"{problem} in {layer_in_words(self.at.layer)}{detail}.")
         return passed
 
     def scalar(self, size: Size, dtype: DType) -> Value:

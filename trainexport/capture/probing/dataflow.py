@@ -13,8 +13,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from trainexport._torch import object_state, tracing
-from trainexport.capture.reachable import is_plain
+from trainexport._torch import dispatch
+from trainexport.capture.python_state.data import is_plain
 
 _FROM_SHAPE_ALONE = ("new_zeros", "new_ones", "new_full", "new_empty", "new_empty_strided")
 _OVERWRITING = ("copy_", "fill_", "zero_")
@@ -51,7 +51,7 @@ def _by_value(tensor: Tensor) -> Origin:
     return Origin(hash((tensor.dtype, tuple(tensor.shape), checksum)))
 
 
-class Dataflow(tracing.TorchDispatchMode):
+class Dataflow(dispatch.OperatorMode):
     """Origins belong to memory, so views share them. Memory that has none holds a constant.
 
     ``decisions`` has the origins of the values that were read into Python, where they could steer a branch.
@@ -84,7 +84,7 @@ class Dataflow(tracing.TorchDispatchMode):
     def origin(self, tensor: Tensor) -> Origin:
         known = self._known(tensor)
         if known is None:
-            with tracing.outside_modes():
+            with dispatch.outside_modes():
                 return _by_value(tensor)
         return Origin(hash((known.digest, _geometry(tensor))), known.varies, known.carried)
 
@@ -100,7 +100,7 @@ class Dataflow(tracing.TorchDispatchMode):
 
     def _combined(self, operator: Any, arguments: list[Any]) -> Origin | None:
         """The origin of an operator's results, or None if they are constants."""
-        is_random = object_state.is_random(operator)
+        is_random = dispatch.is_random(operator)
         if not is_random and not any(isinstance(each, Tensor) and self.varies(each) for each in arguments):
             return None
         self._draws += is_random
@@ -109,19 +109,18 @@ class Dataflow(tracing.TorchDispatchMode):
         digest = hash((str(operator), *origins, *settings, self._draws if is_random else 0))
         return Origin(digest, True, frozenset().union(*(origin.carried for origin in origins)))
 
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
-        if not tracing.is_overload(func):
-            return func(*args, **kwargs)
-        name = object_state.operator_name(func)
-        arguments = object_state.leaves((args, kwargs))
+    def intercept(self, operator: dispatch.Overload, args: dispatch.Args, kwargs: dispatch.Kwargs) -> object:
+        if not dispatch.is_overload(operator):
+            return operator(*args, **kwargs)
+        name = operator.overloadpacket.__name__
+        arguments = dispatch.leaves((args, kwargs))
         given = {id(_memory(each)) for each in arguments if isinstance(each, Tensor)}
         if name in _FROM_SHAPE_ALONE or name.endswith("_like") or (name in _OVERWRITING and _fills_memory(args[0])):
             arguments[0] = _geometry(args[0])
-        origin = self._combined(func, arguments)
-        result = func(*args, **kwargs)
-        made = [tensor for tensor in object_state.tensors_in(result) if id(_memory(tensor)) not in given]
-        for position, tensor in enumerate((*object_state.written_by(func, args, kwargs), *made)):
+        origin = self._combined(operator, arguments)
+        result = operator(*args, **kwargs)
+        made = [tensor for tensor in dispatch.tensors_in(result) if id(_memory(tensor)) not in given]
+        for position, tensor in enumerate((*dispatch.written_by(operator, args, kwargs), *made)):
             if origin is None:
                 self._origins.pop(id(_memory(tensor)), None)
             else:

@@ -9,11 +9,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.fx.experimental.symbolic_shapes import has_free_unbacked_symbols, statically_known_true
 from torch.overrides import TorchFunctionMode
 
-from trainexport._torch import tracing
-from trainexport._torch.tracing import pytree
+from trainexport._torch import autograd, dispatch, fakes
 
 aten: Any = torch.ops.aten
 _PROBLEM = (
@@ -43,11 +41,7 @@ def _is_pointwise(name: str) -> bool:
 
 
 def _may_be_one(length: Any) -> bool:
-    return (
-        isinstance(length, torch.SymInt)
-        and has_free_unbacked_symbols(length)
-        and not statically_known_true(length != 1)
-    )
+    return isinstance(length, torch.SymInt) and fakes.depends_on_data(length) and not fakes.is_always_true(length != 1)
 
 
 def _rule_out_one(lengths: list[Any]) -> None:
@@ -66,7 +60,7 @@ class _Use:
             kwargs,
             loose,
         )
-        self.tensors = [leaf for leaf in pytree.tree_leaves((args, kwargs)) if isinstance(leaf, Tensor)]
+        self.tensors = dispatch.tensors_in((args, kwargs))
         self.has_options = len(args) + len(kwargs) > 1
 
     def is_loose(self, value: Any) -> bool:
@@ -77,7 +71,7 @@ class _Use:
         rank = self.tensors[0].dim() if self.name == "squeeze" else 0
         if not rank or not self.has_options:
             return list(range(rank))
-        return [leaf % rank for leaf in pytree.tree_leaves((self.args, self.kwargs)) if isinstance(leaf, int)]
+        return [leaf % rank for leaf in dispatch.leaves((self.args, self.kwargs)) if isinstance(leaf, int)]
 
     def ends_the_difference(self) -> bool:
         """Whether the call gives the very same result with and without the axis."""
@@ -146,7 +140,7 @@ class Squeezes(TorchFunctionMode):
         kwargs = kwargs or {}
         if not self._loose and _name_of(func) != "squeeze":
             return func(*args, **kwargs)
-        if tracing.is_overload(func) and tracing.running_sequence_number() is not None:
+        if dispatch.is_overload(func) and autograd.running_sequence_number() is not None:
             return func(*args, **kwargs)  # autograd's own call
         use = _Use(func, args, kwargs, self._loose)
         lengths = [tensor.shape[0] for tensor in use.tensors if use.is_loose(tensor)]
@@ -163,7 +157,7 @@ class Squeezes(TorchFunctionMode):
     def _squeeze(self, use: _Use, loose_lengths: list[Any]) -> Tensor:
         """It names just the axes that are sure to go, or else its backward would ask about the others."""
         tensor, axes = use.tensors[0], use.axes_to_squeeze()
-        sure = [axis for axis in axes if statically_known_true(tensor.shape[axis] == 1)]
+        sure = [axis for axis in axes if fakes.is_always_true(tensor.shape[axis] == 1)]
         doubtful = [axis for axis in axes if _may_be_one(tensor.shape[axis])]
         lengths = [tensor.shape[axis] for axis in doubtful]
         comes_first = len(doubtful) == 1 and all(axis in sure for axis in range(doubtful[0]))

@@ -5,25 +5,24 @@ Comparing numbers shows only what the example triggers, so this looks at what a 
 
 import contextlib
 import functools
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, replace
-from typing import Any
-from unittest import mock
 
 import torch
 from torch import Tensor
 from torch.autograd.graph import Node
 
-from trainexport._torch import object_state
-from trainexport._torch.object_state import HookTable
-from trainexport.capture import probe, safeguards
-from trainexport.capture.encode import place
-from trainexport.capture.holders import same_values
+from trainexport._torch import autograd, dispatch, modules
+from trainexport._torch.autograd import Hook
+from trainexport._torch.modules import HookTable
 from trainexport.capture.layers import LayerTracker
 from trainexport.capture.model import Model
 from trainexport.capture.model_call import ModelCall
-from trainexport.errors import BuildError, some
+from trainexport.capture.probing import probe, safeguards
+from trainexport.capture.python_state.data import same_values
+from trainexport.errors import BuildError, layer_in_words, some
 
+_Picker = Callable[..., object]  # picks, from a hook's arguments, the gradient that its result would replace
 _REMEDY = "Build from the live module, which keeps it."
 _LOUD = 1e4  # scales the gradients of a second backward pass, to wake a hook that clips them
 
@@ -38,15 +37,15 @@ class _Finding:
     changes_gradients: bool = False
 
 
-def _identity(hook: Callable[..., Any]) -> object:
+def _identity(hook: Hook) -> object:
     """A program from another instance of the model has hooks of its own, made from the same code."""
     if isinstance(hook, functools.partial):
         return _identity(hook.func)
     return getattr(hook, "__code__", type(hook))
 
 
-def _differ(before: list[Tensor], after: Any) -> bool:
-    found = object_state.tensors_in(after)
+def _differ(before: list[Tensor], after: object) -> bool:
+    found = dispatch.tensors_in(after)
     return len(found) != len(before) or not all(
         old.is_sparse or same_values(old, new) for old, new in zip(before, found, strict=True)
     )
@@ -60,14 +59,12 @@ class _Search:
         self.layers = LayerTracker()
         self._undo = undo
 
-    def _watched(self, hook: Callable[..., Any], finding: _Finding, gradient: Callable[..., Any]) -> Callable[..., Any]:
-        """``gradient`` picks, from the hook's arguments, what its result would replace."""
-
-        def watcher(*arguments: Any) -> Any:
+    def _watched(self, hook: Hook, finding: _Finding, gradient: _Picker) -> Hook:
+        def watcher(*arguments: object) -> object:
             finding.ran = True
             if finding.layer is None:
                 finding.layer = self.layers.layer
-            before = [tensor.clone() for tensor in object_state.tensors_in(gradient(*arguments))]
+            before = [tensor.clone() for tensor in dispatch.tensors_in(gradient(*arguments))]
             result = hook(*arguments)
             finding.changes_gradients |= _differ(before, gradient(*arguments) if result is None else result)
             return result
@@ -79,8 +76,8 @@ class _Search:
         self,
         table: HookTable,
         finding: _Finding,
-        gradient: Callable[..., Any],
-        is_kept: Callable[[Callable[..., Any]], bool] = lambda hook: False,
+        gradient: _Picker,
+        is_kept: Callable[[Hook], bool] = lambda hook: False,
     ) -> None:
         for key, hook in list(table.items()):
             if not is_kept(hook):
@@ -89,52 +86,40 @@ class _Search:
 
     def watch_layers(self, model: Model) -> None:
         for name, layer in model.module.named_modules():
-            for table in object_state.backward_hook_tables(layer):
+            for table in modules.backward_hook_tables(layer):
                 self._watch_table(table, _Finding("a module's backward hook", name), _second_argument)
-        for table in object_state.global_backward_hook_tables():
+        for table in modules.global_backward_hook_tables():
             self._watch_table(table, _Finding("a global backward hook"), _second_argument)
 
     def watch_parameter(self, key: str, tensor: Tensor, programs_own: Tensor) -> None:
         """Tracing applies the hooks of the program's own tensor, which may be this very one."""
-        kept = {
-            _identity(hook)
-            for table in object_state.tensor_hook_tables(programs_own)
-            for hook in (table or {}).values()
-        }
+        kept = {_identity(hook) for table in autograd.tensor_hook_tables(programs_own) for hook in table.values()}
         finding = _Finding(f"a hook on the parameter {key!r}", key.rpartition(".")[0])
-        tables = object_state.tensor_hook_tables(tensor)
+        tables = autograd.tensor_hook_tables(tensor)
         for table, gradient in zip(tables, (_first_argument, _accumulated), strict=True):
-            self._watch_table(table or {}, finding, gradient, lambda hook: _identity(hook) in kept)
+            self._watch_table(table, finding, gradient, lambda hook: _identity(hook) in kept)
 
-    @contextlib.contextmanager
-    def watching_new_hooks(self) -> Iterator[None]:
-        def patched(name: str, gradient: Callable[..., Any]) -> Any:
-            register = getattr(Tensor, name)
-
-            def registering(tensor: Tensor, hook: Callable[..., Any]) -> Any:
-                finding = _Finding("a hook on a tensor", self.layers.layer)
-                return register(tensor, self._watched(hook, finding, gradient))
-
-            return mock.patch.object(Tensor, name, registering)
-
-        with patched("register_hook", _first_argument), patched("register_post_accumulate_grad_hook", _accumulated):
-            yield
+    def watching_new_hooks(self, method: str, gradient: _Picker) -> contextlib.AbstractContextManager[object]:
+        """A context that watches each hook that is registered with this method of ``Tensor``."""
+        return autograd.wrapping_new_hooks(
+            method, lambda hook: self._watched(hook, _Finding("a hook on a tensor", self.layers.layer), gradient)
+        )
 
     def watch_node(self, node: Node) -> None:
-        if object_state.serves_module_hooks(node):
+        if autograd.serves_module_hooks(node):
             return
-        for table in object_state.node_hook_tables(node):
-            self._watch_table(table, _Finding("a hook on a grad_fn"), _first_argument, object_state.is_module_hook)
-        if function := object_state.custom_function(node):
+        for table in autograd.node_hook_tables(node):
+            self._watch_table(table, _Finding("a hook on a grad_fn"), _first_argument, modules.is_module_hook)
+        if function := autograd.custom_function(node):
             finding = _Finding(f"the backward of the custom autograd.Function {function.__name__}")
             self._undo.enter_context(node.register_prehook(self._watched(lambda _: None, finding, lambda _: ())))
 
 
-def _first_argument(*arguments: Any) -> Any:
+def _first_argument(*arguments: object) -> object:
     return arguments[0]
 
 
-def _second_argument(*arguments: Any) -> Any:
+def _second_argument(*arguments: object) -> object:
     return arguments[1]
 
 
@@ -158,7 +143,11 @@ def _search(
                 search.watch_parameter(own, reference.held[own].tensor, held.tensor)
                 wanted.append(reference.held[own].tensor)
         batch = {key: tensor.clone() for key, tensor in leaves.items()}
-        with search.layers.watching(reference.module), search.watching_new_hooks():
+        with (
+            search.layers.watching(reference.module),
+            search.watching_new_hooks("register_hook", _first_argument),
+            search.watching_new_hooks("register_post_accumulate_grad_hook", _accumulated),
+        ):
             output = live.output(batch)
         nodes = list(probe.nodes_behind(probe.results_of(None, output)))
         for node in nodes:
@@ -168,7 +157,7 @@ def _search(
         if not roots or not wanted:
             return []
         # Naming the inputs skips the paths that train nothing, but reentrant checkpointing does not allow it.
-        inputs = None if any(map(object_state.custom_function, nodes)) else wanted
+        inputs = None if any(map(autograd.custom_function, nodes)) else wanted
         tangents = [torch.randn_like(root) if model_call.is_stage else torch.ones_like(root) for root in roots]
         torch.autograd.backward(roots, tangents, retain_graph=True, inputs=inputs)
         with contextlib.suppress(Exception):  # a hook may insist on gradients of a sane size
@@ -190,7 +179,7 @@ def judge(
     for finding in findings:
         if finding.changes_gradients:
             raise BuildError(
-                f"The reference has {finding.what}, in {place(finding.layer or '')}, which changes gradients. "
+                f"The reference has {finding.what}, in {layer_in_words(finding.layer or '')}, which changes gradients. "
                 f"torch.export erased it, so the program would not train as the model does. {_REMEDY}"
             )
         layers.setdefault(finding.what, {})[finding.layer or ""] = None
@@ -202,4 +191,4 @@ def judge(
 
 
 def _places(layers: list[str]) -> str:
-    return place(layers[0]) if len(layers) == 1 else f"the layers {some(layers)}"
+    return layer_in_words(layers[0]) if len(layers) == 1 else f"the layers {some(layers)}"

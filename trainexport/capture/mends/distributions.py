@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
-from trainexport._torch import tracing
+from trainexport._torch import dispatch
 from trainexport.execution.custom_ops import ops
 
 Size = Sequence[int]
@@ -22,7 +22,7 @@ def require(passed: Tensor, problem: str) -> None:
 
 def neighbours(number: float, dtype: torch.dtype) -> tuple[float, float, float]:
     """The dtype's nearest value to the number, between the next one below it and the next one above it."""
-    with tracing.outside_modes():
+    with dispatch.outside_modes():
         nearest = torch.tensor(number, dtype=dtype, device="cpu")
         below, above = (nearest.nextafter(nearest.new_tensor(end)) for end in (-math.inf, math.inf))
         return below.item(), nearest.item(), above.item()

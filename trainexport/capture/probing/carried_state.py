@@ -11,12 +11,13 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor
 
-from trainexport.capture import python_state, safeguards
 from trainexport.capture.batch import Tensors
-from trainexport.capture.dataflow import Dataflow, Origin
 from trainexport.capture.model_call import ModelCall
-from trainexport.capture.python_state import Change, Snapshot
-from trainexport.capture.reachable import Place, Walk
+from trainexport.capture.probing import safeguards
+from trainexport.capture.probing.dataflow import Dataflow, Origin
+from trainexport.capture.python_state.changes import Change, changes_between
+from trainexport.capture.python_state.reachable import Place, Walk
+from trainexport.capture.python_state.snapshot import Snapshot
 from trainexport.errors import BuildError, some
 
 # One forward and backward pass on a batch, always with the same random draws. It returns the loss and the outputs.
@@ -91,7 +92,7 @@ class Inquiry:
 
     def judge(self) -> None:
         once = self._task.snapshot()
-        first = python_state.changes(self._start, once, self._captured)
+        first = changes_between(self._start, once, self._captured)
         written = [key for key, each in self._start.tensors.items() if each.has_changed()]
         first += [Change(self._start.walk.places[key], "tensor") for key in written]
         if not first:
@@ -121,7 +122,7 @@ class Inquiry:
         self._varying = {key for key, tensor in self._current().items() if not flow.is_marked(tensor, unwritten)}
         if not self._task.model.is_evaluating:
             self._varying |= {key for key, held in self._held.items() if held.tensor.requires_grad}
-        found = python_state.changes(once, self._task.snapshot(), self._captured)
+        found = changes_between(once, self._task.snapshot(), self._captured)
         for key, each in once.tensors.items():
             if not flow.is_marked(each.tensor, unwritten) and id(each.tensor) in self._start.tensors:
                 found.append(Change(once.walk.places[key], "tensor"))

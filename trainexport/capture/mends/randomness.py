@@ -7,15 +7,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from trainexport._torch import tracing
-from trainexport.capture.distributions import Sampler, Size, neighbours, require
+from trainexport._torch import dispatch, patches, tracing
+from trainexport.capture.mends.distributions import Sampler, Size, neighbours, require
 from trainexport.errors import BuildError
 
 Named = dict[str, Any]
 _SEED = 0x7E57ED
 
 
-class ExplicitRandomness(tracing.TorchDispatchMode):
+class ExplicitRandomness(dispatch.OperatorMode):
     """Numbers each draw by its place in the call.
 
     The place is recognised by a token from the global generator. Activation checkpointing rewinds that
@@ -28,14 +28,14 @@ class ExplicitRandomness(tracing.TorchDispatchMode):
         super().__init__()
         self._key, self._sampler = key, Sampler(key, self._site)
         self._sites: dict[int, int] = {}
-        torch.default_generator.manual_seed(_SEED)
+        patches.seed_cpu_generator(_SEED)
 
     def _site(self) -> int:
         if torch.initial_seed() != _SEED:
             raise BuildError(
                 "The model seeds torch's generator as it runs. Remove that: load(seed=...) sets the stream."
             )
-        with tracing.outside_modes():
+        with dispatch.outside_modes():
             token = int(torch.empty((), dtype=torch.int64).random_())
         return self._sites.setdefault(token, len(self._sites))
 
@@ -43,12 +43,11 @@ class ExplicitRandomness(tracing.TorchDispatchMode):
         """Whether, in a trace, this is a tensor that takes no writes: a constant, or one made from constants alone."""
         return isinstance(value, Tensor) and tracing.is_traced(self._key) and type(value) is not type(self._key)
 
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
-        if torch.Tag.nondeterministic_seeded in func.tags:
-            return self._draw(func, args, kwargs)
-        result = func(*args, **kwargs)
-        if any(each.alias_info is not None for each in func._schema.returns):
+    def intercept(self, operator: dispatch.Overload, args: dispatch.Args, kwargs: dispatch.Kwargs) -> object:
+        if dispatch.is_random(operator):
+            return self._draw(operator, args, kwargs)
+        result = operator(*args, **kwargs)
+        if dispatch.returns_alias(operator):
             return result
         return tuple(map(self._writable, result)) if type(result) is tuple else self._writable(result)
 
@@ -60,18 +59,16 @@ class ExplicitRandomness(tracing.TorchDispatchMode):
             result
         )
 
-    def _draw(self, func: Any, args: Any, kwargs: Named) -> Any:
-        name = func.overloadpacket.__name__
-        declared = func._schema.arguments
-        named = {a.name: a.default_value for a in declared} | dict(zip((a.name for a in declared), args, strict=False))
-        named |= kwargs
+    def _draw(self, operator: dispatch.Overload, args: dispatch.Args, kwargs: dispatch.Kwargs) -> object:
+        name = operator.overloadpacket.__name__
+        named: Named = dispatch.defaults(operator) | dispatch.by_name(operator, args, kwargs)
         if named.get("generator") is not None:
             raise BuildError(f"The model calls {name} with a generator of its own. Leave out `generator=`.")
         family = name.removesuffix("_").removesuffix("_like").removesuffix("_functional")
         if family not in _WHOLE and family not in _BY_ELEMENT:
             with self:
-                found = func.decompose(*args, **kwargs)
-            return func(*args, **kwargs) if found is NotImplemented else found
+                found = operator.decompose(*args, **kwargs)
+            return operator(*args, **kwargs) if found is NotImplemented else found
         target = named["self"] if name.endswith("_") else named.get("out")
         if self._is_outside_trace(target):
             raise BuildError(

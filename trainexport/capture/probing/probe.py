@@ -3,22 +3,22 @@
 import contextlib
 import functools
 import random
-import sys
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field
 from typing import Any
-from unittest import mock
 
 import numpy as np
 import torch
 from torch import Tensor
 from torch.autograd.graph import Node
 
-from trainexport.capture import carried_state, failures, losses, safeguards
+from trainexport._torch import autograd, patches, tracing
+from trainexport.capture import failures, losses
 from trainexport.capture.batch import Tensors, describe
-from trainexport.capture.holders import GeneratorState
 from trainexport.capture.model_call import ModelCall
-from trainexport.capture.python_state import Snapshot
+from trainexport.capture.probing import carried_state, safeguards
+from trainexport.capture.python_state.data import GeneratorState
+from trainexport.capture.python_state.snapshot import Snapshot
 from trainexport.errors import BuildError, first_line, some
 
 
@@ -54,18 +54,16 @@ def _leaves(tensors: list[Tensor]) -> Iterator[Tensor]:
     yield from (node.variable for node in nodes_behind(tensors) if hasattr(node, "variable"))
 
 
-def _watching_functions(model_call: ModelCall, listed: dict[str, str]) -> Any:
+def _watching_functions(model_call: ModelCall, listed: dict[str, str]) -> contextlib.AbstractContextManager[object]:
     key_of = {id(held.tensor): key for key, held in model_call.model.held.items()}
-    apply = vars(torch.autograd.Function)["apply"]  # a class method, written in C from torch 2.14 on
 
-    def watched(function: type, *args: Any, **kwargs: Any) -> Any:
+    def watch(function: type, arguments: list[object]) -> None:
         hidden: Tensors = {}
-        describe([each for each in (*args, *kwargs.values()) if not isinstance(each, Tensor)], "", hidden, strict=False)
+        describe([each for each in arguments if not isinstance(each, Tensor)], "", hidden, strict=False)
         behind = _leaves([tensor for tensor in hidden.values() if tensor.requires_grad])
         listed.update((key_of[id(leaf)], function.__name__) for leaf in behind if id(leaf) in key_of)
-        return apply.__get__(None, function)(*args, **kwargs)
 
-    return mock.patch.object(torch.autograd.Function, "apply", classmethod(watched))
+    return autograd.watching_functions(watch)
 
 
 @contextlib.contextmanager
@@ -76,7 +74,7 @@ def explained() -> Iterator[None]:
     except BuildError:
         raise
     except Exception as error:
-        if failures.is_from_control_flow(error):
+        if tracing.is_from_control_flow(error):
             raise failures.explain_trace(error, "") from error
         raise BuildError(
             f"The model fails on the example in eager PyTorch{failures.source_line(error)}: "
@@ -125,24 +123,10 @@ def _python_generators(snapshot: Snapshot) -> list[GeneratorState]:
 def _drawing_line(model_call: ModelCall, snapshot: Snapshot) -> str:
     """Where the model first draws from one of Python's generators, found by running it again line by line."""
     snapshot.restore()
-    generators, lines = _python_generators(snapshot), []
-
-    def follow(frame: Any, event: str, argument: Any) -> Any:
-        if any(generator.has_changed() for generator in generators):
-            sys.settrace(None)
-            return None
-        if failures.is_users(frame.f_code.co_filename):
-            lines.append(f" at {frame.f_code.co_filename}:{frame.f_lineno}")
-            return follow
-        return None
-
-    previous = sys.gettrace()
-    sys.settrace(follow)
-    try:
+    generators = _python_generators(snapshot)
+    with patches.following_lines(failures.is_users, lambda: any(each.has_changed() for each in generators)) as lines:
         _step(model_call, (), model_call.batch.tensors)
-    finally:
-        sys.settrace(previous)
-    return lines[-1] if lines else ""
+    return f" at {lines[-1]}" if lines else ""
 
 
 def _about_outsiders(snapshot: Snapshot) -> list[str]:
@@ -205,7 +189,7 @@ def generators_restored() -> Iterator[None]:
     python, numpy = random.getstate(), np.random.get_state()
     try:
         with torch.random.fork_rng(devices=[]):
-            torch.default_generator.manual_seed(0)
+            patches.seed_cpu_generator(0)
             yield
     finally:
         random.setstate(python)

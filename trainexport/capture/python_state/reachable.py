@@ -4,7 +4,6 @@ import collections
 import dis
 import functools
 import inspect
-import random
 import sys
 import types
 from collections.abc import Callable, Hashable, Iterable, Iterator
@@ -14,9 +13,9 @@ from typing import Any
 import numpy as np
 from torch import Tensor, nn
 
-from trainexport._torch import tracing
-from trainexport.capture import holders
-from trainexport.capture.holders import Holder
+from trainexport._torch import modules
+from trainexport.capture.python_state import holders
+from trainexport.capture.python_state.holders import Holder
 
 _MAX_ITEMS = 10_000  # a longer container is watched, but the objects in it are not
 _ATOMS = frozenset({type(None), bool, int, float, complex, str, bytes})
@@ -24,6 +23,7 @@ _CONTAINERS = frozenset({dict, collections.OrderedDict, list, set})
 _LIBRARIES = (sys.stdlib_module_names - {"__main__"}) | {"torch", "numpy", "trainexport"}
 # The parts of those libraries whose objects hold what their user put there. Loggers, files and locks are left alone.
 _OPEN_PARTS = ("argparse", "collections", "types", "_thread", "torch.nn", "torch.optim", "torch.distributions")
+_UNNAMED_STEPS = (modules.PARAMETERS, modules.BUFFERS, modules.CHILDREN, "__self__", "__func__")
 _CELL_CONTENTS = vars(types.CellType)["cell_contents"]
 _MEMO = type(functools.cache(len))
 
@@ -50,7 +50,7 @@ class Place:
         if self.parent is None:
             return ""
         start = self.parent.name if self.title is None else self.title
-        if self.key in tracing.SLOT_TABLES or self.key in ("_modules", "__self__", "__func__"):
+        if self.key in _UNNAMED_STEPS:
             return start
         end = str(self.key) if isinstance(self.key, str | int) else f"<{type(self.key).__name__}>"
         return f"{start}.{end}" if start else end
@@ -85,14 +85,6 @@ def _names_in(code: types.CodeType) -> tuple[tuple[str, ...], tuple[str, ...]]:
 def _slots(kind: type) -> dict[str, Any]:
     tables = [vars(base) for base in kind.__mro__ if "__slots__" in vars(base)]
     return {name: each for table in tables for name, each in table.items() if type(each) is types.MemberDescriptorType}
-
-
-def is_plain(tensor: Tensor) -> bool:
-    """Whether a tensor has values of its own, in one block of memory."""
-    if type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__ or nn.parameter.is_lazy(tensor):
-        return False
-    special = tensor.is_meta or tensor.is_quantized or tensor.is_nested or tracing.is_traced(tensor)
-    return not special and str(tensor.layout) == "torch.strided"
 
 
 class Walk:
@@ -228,8 +220,3 @@ def _of_builtin(value: Any) -> Iterator[Holder]:
         yield holders.Fixed({"__func__": inspect.getattr_static(value, "__wrapped__", None)})
     elif kind is np.ndarray and value.dtype == object and value.size <= _MAX_ITEMS:
         yield holders.Fixed(dict(enumerate(value.flat)), is_container=True)
-
-
-def is_generator(value: Any) -> bool:
-    """Whether it is a random generator that has a state."""
-    return issubclass(type(value), holders.RANDOM_GENERATORS) and not issubclass(type(value), random.SystemRandom)

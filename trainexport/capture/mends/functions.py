@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from trainexport._torch import tracing
+from trainexport._torch import autograd, dispatch, modules, tracing
 from trainexport.errors import BuildError
 
 aten: Any = torch.ops.aten
@@ -17,7 +17,7 @@ aten: Any = torch.ops.aten
 
 def assign_data(tensor: Tensor, value: Tensor) -> None:
     """``tensor.data = value``, which a trace would drop."""
-    with torch.no_grad(), tracing.keeping_version(tensor):
+    with torch.no_grad(), autograd.keeping_version(tensor):
         tensor.set_(value.detach())  # type: ignore[call-overload]
 
 
@@ -120,7 +120,7 @@ def cumulative_batch_norm(layer: Any, tensor: Tensor) -> Tensor:
 def mend_layers(module: nn.Module) -> None:
     """The caller restores the layers' attributes afterwards."""
     for layer in module.modules():
-        stock = type(layer).forward is tracing.BatchNorm.forward
+        stock = type(layer).forward is modules.BatchNorm.forward
         if stock and layer.training and layer.track_running_stats and layer.momentum is None:
             layer.forward = functools.partial(cumulative_batch_norm, layer)
 
@@ -177,7 +177,7 @@ class Mends(TorchFunctionMode):
             return value
         if id(value) in self._traced:
             return self._traced[id(value)]
-        with tracing.outside_modes():  # not the model's, so a constant: backward must not reach it
+        with dispatch.outside_modes():  # not the model's, so a constant: backward must not reach it
             return value.detach().cpu() if value.requires_grad or not value.is_cpu else value
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:

@@ -2,17 +2,15 @@
 
 import ast
 import re
-from typing import Any, TypeGuard
+from typing import TypeGuard
 
 import torch
 from torch import fx
 
-from trainexport._torch.running import schema_of
-from trainexport._torch.tracing import is_overload
-from trainexport.capture import program_signs
-from trainexport.capture.encode import place
-from trainexport.capture.programs import graph_modules, layer_of
-from trainexport.errors import BuildError
+from trainexport._torch import dispatch
+from trainexport.capture.programs import source_code
+from trainexport.capture.programs.modules import graph_modules, layer_of
+from trainexport.errors import BuildError, layer_in_words
 
 _FLAGS = ("train", "training", "use_input_stats")
 _REMEDY = "Build again with eval_source= (the same model exported in eval mode; --eval-source) or with reference=."
@@ -36,33 +34,32 @@ def _branches_on_mode(scope: ast.AST) -> bool:
 
 def _follows_mode(node: fx.Node) -> bool:
     """Whether an operator's flag came from ``self.training``, and was not simply set."""
-    stack = program_signs.frames(node)
+    stack = source_code.frames(node)
     if layer_of(node)[1].startswith("torch.nn.") and (not stack or stack[-1].is_torch):
         return True
-    around = program_signs.scopes(stack[-1]) if stack else None
+    around = source_code.scopes(stack[-1]) if stack else None
     if not around:
         return bool(stack) and ".training" in stack[-1].text
     calls = [part for part in ast.walk(around[-1]) if _takes_mode(part) and part.lineno == stack[-1].line]
     return bool(calls) and all(".training" in ast.unparse(call) for call in calls)
 
 
-def _switch(node: Any) -> None:
-    """Put one operator into eval mode."""
-    declared = [argument.name for argument in schema_of(node.target).arguments]
-    given = dict(zip(declared, node.args, strict=False)) | dict(node.kwargs)
+def _switch(node: fx.Node, operator: dispatch.Overload) -> None:
+    """Put one call of an operator into eval mode."""
+    declared, given = list(dispatch.defaults(operator)), dispatch.by_name(operator, node.args, node.kwargs)
     name = next((name for name in (*_FLAGS, "dropout_p") if given.get(name)), None)
     if name is None or ("running_mean" in declared and given.get("running_mean") is None) or given.get("dropout") == 0:
         return
     if not _follows_mode(node):
-        called = node.target.overloadpacket.__name__
-        raise _refuse(f"{place(layer_of(node)[0])} calls {called} in a way that may not follow the mode")
+        called = operator.overloadpacket.__name__
+        raise _refuse(f"{layer_in_words(layer_of(node)[0])} calls {called} in a way that may not follow the mode")
     off = 0.0 if name == "dropout_p" else False
     node.update_kwarg(name, off) if name in node.kwargs else node.update_arg(declared.index(name), off)
 
 
 def switch_to_eval(module: torch.nn.Module) -> bool:
     """Turn off the dropout and the batch statistics of a program's module. Returns whether its source could be read."""
-    code, complete = program_signs.user_code(module)
+    code, complete = source_code.user_code(module)
     for scope in code:
         if _branches_on_mode(scope):
             raise _refuse(f"the code of {getattr(scope, 'name', 'a lambda')} depends on self.training")
@@ -73,8 +70,8 @@ def switch_to_eval(module: torch.nn.Module) -> bool:
             ).endswith("num_batches_tracked")
             if counts_batches and not node.users:
                 part.graph.erase_node(node)
-            elif is_overload(node.target):
-                _switch(node)
+            elif dispatch.is_overload(node.target):
+                _switch(node, node.target)
         part.recompile()
     return complete
 

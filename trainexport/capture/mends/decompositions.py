@@ -1,18 +1,18 @@
 """How operators that a stored graph may not hold are written in those that it may."""
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from trainexport._torch import tracing
+from trainexport._torch import dispatch, traced_operators, tracing
 from trainexport.capture import canonical
 from trainexport.errors import BuildError
 from trainexport.ops import allowlist
 
-aten: Any = torch.ops.aten
+aten = torch.ops.aten
 
 
 def _memory_order(tensor: Tensor) -> list[int]:
@@ -48,19 +48,19 @@ def _linalg_check_errors(info: Tensor, name: str, *, is_matrix: bool) -> None:
     aten._assert_async.msg((info == 0).all(), f"{name} failed: a matrix is singular or not positive definite")
 
 
-_OWN: dict[Any, Callable[..., Any]] = {
+_OWN: tracing.Decompositions = {
     aten.as_strided.default: _as_strided,
     aten.as_strided_scatter.default: _as_strided_scatter,
-    aten._linalg_check_errors.default: _linalg_check_errors,
+    traced_operators.check_linalg_errors: _linalg_check_errors,
 }
 
 
 @functools.cache
-def table() -> dict[Any, Callable[..., Any]]:
-    def is_foreign(overload: Any) -> bool:
+def table() -> tracing.Decompositions:
+    def is_foreign(overload: dispatch.Overload) -> bool:
         name = str(overload)
-        kept = allowlist.is_listed(name) or canonical.handles(name) or overload._schema.is_mutable
-        return name.startswith("aten.") and not kept and torch.Tag.nondeterministic_seeded not in overload.tags
+        kept = allowlist.is_listed(name) or canonical.handles(name) or dispatch.is_mutable(overload)
+        return name.startswith("aten.") and not kept and not dispatch.is_random(overload)
 
     stock = tracing.all_decompositions()
-    return {op: function for op, function in stock.items() if tracing.is_overload(op) and is_foreign(op)} | _OWN
+    return {op: function for op, function in stock.items() if is_foreign(op)} | _OWN

@@ -6,15 +6,15 @@ import types
 from collections.abc import Iterator
 from typing import Any, NoReturn
 
-from trainexport._torch import object_state, tracing
-from trainexport.capture.holders import TensorData
+from trainexport._torch import dispatch
 from trainexport.capture.model_call import ModelCall
-from trainexport.capture.python_state import Snapshot
-from trainexport.capture.reachable import Place, is_plain
+from trainexport.capture.python_state.data import TensorData, is_plain
+from trainexport.capture.python_state.reachable import Place
+from trainexport.capture.python_state.snapshot import Snapshot
 from trainexport.errors import BuildError
 
 
-class _CopyBeforeWriting(tracing.TorchDispatchMode):
+class _CopyBeforeWriting(dispatch.OperatorMode):
     """Copies a parameter or a large tensor only if an operator is about to change it."""
 
     supports_higher_order_operators = True
@@ -25,12 +25,12 @@ class _CopyBeforeWriting(tracing.TorchDispatchMode):
         for each in uncopied:
             self._by_memory[id(each.data.untyped_storage())].append(each)
 
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if tracing.is_overload(func):
-            for tensor in filter(is_plain, object_state.written_by(func, args, kwargs or {})):
+    def intercept(self, operator: dispatch.Overload, args: dispatch.Args, kwargs: dispatch.Kwargs) -> object:
+        if dispatch.is_overload(operator):
+            for tensor in filter(is_plain, dispatch.written_by(operator, args, kwargs)):
                 for each in self._by_memory.get(id(tensor.untyped_storage()), ()):
                     each.copy_values()
-        return func(*args, **(kwargs or {}))
+        return operator(*args, **kwargs)
 
 
 class _Tripwire:

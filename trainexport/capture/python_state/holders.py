@@ -1,24 +1,17 @@
 """The kinds of Python object that a call can change. Each is saved when it is met, and can be put back."""
 
-import array
 import collections
 import contextlib
 import gc
 import operator
-import random
 import types
 from collections.abc import Hashable, Mapping
 from typing import Any
 
-import numpy as np
-import torch
-from torch import Tensor
-
-from trainexport._torch import object_state, tracing
+from trainexport._torch import autograd, dispatch, tracing
+from trainexport._torch.modules import HookTable
 
 Contents = dict[Hashable, Any]
-RANDOM_GENERATORS = (random.Random, np.random.RandomState, np.random.Generator, np.random.BitGenerator, torch.Generator)
-ARRAYS = (np.ndarray, bytearray, array.array)
 
 
 class Holder:
@@ -199,8 +192,8 @@ class TensorTraits(Holder):
 
     _TABLES = ("hooks", "post_accumulate_hooks")
 
-    def _tables(self) -> dict[str, object_state.HookTable]:
-        tables = zip(self._TABLES, object_state.tensor_hook_tables(self.target), strict=True)
+    def _tables(self) -> dict[str, HookTable]:
+        tables = zip(self._TABLES, autograd.tensor_hook_tables(self.target), strict=True)
         return {name: table for name, table in tables if table}
 
     def read(self) -> Contents:
@@ -223,110 +216,5 @@ class Memo(Holder):
         return {}
 
     def restore(self) -> None:
-        if any(map(tracing.is_traced, object_state.tensors_in(gc.get_referents(self.target)))):
+        if any(map(tracing.is_traced, dispatch.tensors_in(gc.get_referents(self.target)))):
             self.target.cache_clear()
-
-
-def same_values(first: Tensor, second: Tensor) -> bool:
-    if (first.shape, first.dtype, first.device) != (second.shape, second.dtype, second.device):
-        return False
-    return torch.equal(first, second) or bool(((first == second) | (first.isnan() & second.isnan())).all())
-
-
-class TensorData:
-    """A tensor's memory and gradient, and once ``copy_values`` has been called, its values."""
-
-    def __init__(self, tensor: Tensor) -> None:
-        self.tensor, self.data = tensor, tensor.data
-        self.grad = tensor.grad if tensor.is_leaf else None
-        self.nbytes = tensor.nbytes
-        self.values: Tensor | None = None
-
-    def copy_values(self) -> None:
-        if self.values is None:
-            self.values = self.data.clone()
-
-    def _was_moved(self) -> bool:
-        now, old = self.tensor, self.data
-        if now.untyped_storage() is not old.untyped_storage():
-            return True
-        return (now.shape, now.stride(), now.storage_offset()) != (old.shape, old.stride(), old.storage_offset())
-
-    def _was_written(self) -> bool:
-        return self.values is not None and not same_values(self.values, self.data)
-
-    def has_changed(self) -> bool:
-        return self._was_moved() or self._was_written()
-
-    def equals(self, other: "TensorData") -> bool:
-        if self.tensor is other.tensor and (self.values is None or other.values is None):
-            return self.data.untyped_storage() is other.data.untyped_storage()
-        first, second = (each.data if each.values is None else each.values for each in (self, other))
-        return same_values(first, second)
-
-    def restore(self) -> None:
-        if self.values is not None and self._was_written():
-            self.data.copy_(self.values)
-        if self._was_moved():
-            self.tensor.data = self.data
-        if self.tensor.is_leaf and self.tensor.grad is not self.grad:
-            self.tensor.grad = self.grad
-
-
-class ArrayData:
-    """The bytes of a NumPy array, a ``bytearray`` or an ``array.array``, once ``copy_values`` has been called."""
-
-    def __init__(self, target: Any) -> None:
-        self.target = target
-        self.nbytes = target.nbytes if isinstance(target, np.ndarray) else memoryview(target).nbytes
-        self.values: Any = None
-
-    def copy_values(self) -> None:
-        self.values = self.target.copy() if isinstance(self.target, np.ndarray) else self.target[:]
-
-    def has_changed(self) -> bool:
-        return self.values is not None and _bytes_of(self.values) != _bytes_of(self.target)
-
-    def equals(self, other: "ArrayData") -> bool:
-        if self.values is None or other.values is None:
-            return self.target is other.target
-        return _bytes_of(self.values) == _bytes_of(other.values)
-
-    def restore(self) -> None:
-        if self.has_changed():
-            self.target[... if isinstance(self.target, np.ndarray) else slice(None)] = self.values
-
-
-def _bytes_of(values: Any) -> bytes:
-    return values.tobytes() if isinstance(values, np.ndarray) else bytes(values)
-
-
-class GeneratorState:
-    """Where a random generator of Python's, NumPy's or torch's stands."""
-
-    def __init__(self, generator: Any) -> None:
-        self.generator = generator.bit_generator if isinstance(generator, np.random.Generator) else generator
-        self._saved = self._read()
-
-    def _read(self) -> Any:
-        if isinstance(self.generator, np.random.BitGenerator):
-            return self.generator.state
-        if isinstance(self.generator, torch.Generator):
-            return self.generator.get_state()
-        if self.generator is np.random or isinstance(self.generator, np.random.RandomState):
-            return self.generator.get_state(legacy=False)
-        return self.generator.getstate()
-
-    def has_changed(self) -> bool:
-        now = self._read()
-        if isinstance(now, tuple):
-            return bool(now != self._saved)
-        return not all(map(np.array_equal, object_state.leaves(now), object_state.leaves(self._saved)))
-
-    def restore(self) -> None:
-        if isinstance(self.generator, np.random.BitGenerator):
-            self.generator.state = self._saved
-        elif isinstance(self._saved, tuple):
-            self.generator.setstate(self._saved)
-        else:
-            self.generator.set_state(self._saved)

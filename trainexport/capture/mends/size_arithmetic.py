@@ -6,14 +6,12 @@ Each is right at every size, or else reads the size as a plain number, which pin
 import contextlib
 import math
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
-from unittest import mock
 
 from torch import SymFloat, SymInt
-from torch.fx.experimental.symbolic_shapes import guard_or_false, statically_known_true
 
-from trainexport._torch import tracing
+from trainexport._torch import fakes
 from trainexport.capture.expressions import LARGEST_PRODUCT
 from trainexport.capture.failures import is_users
 
@@ -40,7 +38,7 @@ def _sealed(number: Any) -> Any:
     """SymPy does not look inside a division."""
     if not isinstance(number, SymFloat):
         return number
-    expression = tracing.expression_of(number)
+    expression = fakes.expression_of(number)
     return number / 1.0 if expression.is_Add or expression.is_Mul or expression.is_Pow else number
 
 
@@ -51,7 +49,7 @@ def _in_order(name: str, usual: Method) -> Method:
 
 def _truncation(name: str, usual: Method) -> Method:
     """torch simplifies ``int(a / b)`` to ``a // b``, which differs below zero."""
-    return lambda number: usual(number if statically_known_true(number >= 0) else number / 1.0)
+    return lambda number: usual(number if fakes.is_always_true(number >= 0) else number / 1.0)
 
 
 def _has_few_digits(number: Any) -> bool:
@@ -71,7 +69,7 @@ def _floor_division(name: str, usual: Method) -> Method:
             return NotImplemented
         dividend, divisor = (other, size) if name == "__rfloordiv__" else (size, other)
         if isinstance(size, SymInt) and isinstance(other, int | SymInt):
-            if not guard_or_false(divisor < 0):
+            if not fakes.is_true_for_example(divisor < 0):
                 return usual(size, other)
             return -dividend // -int(divisor)  # type: ignore[operator]
         is_power_of_two = isinstance(divisor, int | float) and math.frexp(divisor)[0] == 0.5
@@ -155,12 +153,10 @@ _STAND_INS: dict[tuple[type, str], Callable[[str, Method], Method]] = {
 }
 
 
-@contextlib.contextmanager
-def as_in_python() -> Iterator[None]:
-    with contextlib.ExitStack() as stack:
-        for (kind, name), mended in _STAND_INS.items():
-            stack.enter_context(mock.patch.object(kind, name, mended(name, getattr(kind, name))))
-        for kind in (SymInt, SymFloat):
-            stack.enter_context(mock.patch.object(kind, "__divmod__", lambda a, b: (a // b, a % b), create=True))
-            stack.enter_context(mock.patch.object(kind, "__rdivmod__", lambda b, a: (a // b, a % b), create=True))
-        yield
+def as_in_python() -> contextlib.AbstractContextManager[None]:
+    """A context in which symbolic sizes have the stand-ins."""
+    methods = {(kind, name): mend(name, getattr(kind, name)) for (kind, name), mend in _STAND_INS.items()}
+    for kind in (SymInt, SymFloat):
+        methods[kind, "__divmod__"] = lambda a, b: (a // b, a % b)
+        methods[kind, "__rdivmod__"] = lambda b, a: (a // b, a % b)
+    return fakes.replacing_arithmetic(methods)

@@ -1,0 +1,19 @@
+"""The private ATen operators that a trace may hold and a stored graph may not, by what they mean."""
+
+import torch
+
+# Each name stands for all of an operator's overloads.
+COPIES = ("_lazy_clone",)
+RESHAPES = ("_unsafe_view", "_reshape_alias")
+ZEROS = ("_efficientzerotensor",)
+CPU_ATTENTION = "_scaled_dot_product_flash_attention_for_cpu"
+
+# Each takes the same arguments, and gives the same values, as an operator that can be stored.
+STORED_AS = {
+    "aten._conj.default": "aten._conj_physical.default",
+    "aten._neg_view.default": "aten.neg.default",
+    "aten._unsafe_index.Tensor": "aten.index.Tensor",
+    "aten._unsafe_index_put.default": "aten.index_put.default",
+}
+
+check_linalg_errors = torch.ops.aten._linalg_check_errors.default

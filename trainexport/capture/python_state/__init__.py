@@ -1,0 +1,1 @@
+"""Saving, comparing and restoring all that a model can reach in Python."""
