@@ -5,9 +5,8 @@ import os
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Unpack
+from typing import Any, Unpack
 
-import torch
 from msgspec.structs import replace
 
 from trainexport._torch.building import default_modes
@@ -26,32 +25,59 @@ from trainexport.capture.probing import probe
 from trainexport.capture.python_state import snapshot
 from trainexport.capture.sources import Source, open_source
 from trainexport.errors import BuildError, BuildWarning
-from trainexport.recipe.options import BuildOptions, Options, StageOptions, checked, spelling_out
+from trainexport.recipe.options import BuildOptions, Options, StageOptions, checked, taking_options
 from trainexport.recipe.plan import UpdatePlan, make_plan
 
-ModelSource = torch.nn.Module | torch.export.ExportedProgram | StrPath
 
-
-@spelling_out(BuildOptions)
+@taking_options(BuildOptions)
 def build(
-    source: ModelSource,
+    source: Any,
     out: StrPath,
-    args: Sequence[object] | None = None,
-    kwargs: Mapping[str, object] | None = None,
+    args: Sequence[Any] | None = None,
+    kwargs: Mapping[str, Any] | None = None,
     **options: Unpack[BuildOptions],
 ) -> Path:
     """Export a model's training step as an artifact, once it has matched eager PyTorch.
 
-    The step is the forward pass, the loss, the backward pass and the optimizer's update. ``load`` opens the artifact
-    and trains from it. The source, the loss, the optimizer, the scheduler and the global random generators are left as
-    they were.
+    The step is the forward pass, the loss, the backward pass and the optimizer's update. ``build`` traces it on one
+    example batch, runs the result beside the model itself, and writes the artifact only if the two agree. ``load`` then
+    trains from the artifact without the model's code. The source, the loss, the optimizer, the scheduler and the global
+    random generators are left as they were.
 
     Args:
-        source: An ``nn.Module``, or a program: an ``ExportedProgram`` or the path of a ``.pt2`` file.
+        source: The model, in training mode. It is an ``nn.Module``, or a program that ``torch.export`` made of one: an
+            ``ExportedProgram`` or the path of a ``.pt2`` file.
         out: The folder to write. An artifact that is already there is replaced, and any other content is refused.
-        args: The model's positional arguments for one example batch. A program brings its own example.
+        args: The model's positional arguments for one example batch, as in ``args=(x,)``. The example decides the
+            dtypes and shapes that the artifact takes, and is not stored. A program brings its own.
         kwargs: The model's keyword arguments for that batch.
-        **options: See ``BuildOptions``.
+        loss: Leave it out if the model returns its own loss. Otherwise it is "cross_entropy", "mse", "l1",
+            "bce_with_logits" or a ``callable(output, target)``, and each step takes a target after the model's
+            arguments.
+        target: The example batch's target. A callable loss needs one, and a named loss can do without.
+        optimizer: A ``torch.optim`` object over the model's parameters, a name such as "adamw", or a mapping of the
+            name and its options, such as ``{"name": "adamw", "lr": 3e-4}``. A list of those gives several optimizers,
+            each with its own parameters. Training goes on from the state that an object already has.
+        scheduler: A ``torch.optim.lr_scheduler`` object. If the optimizer is given by name, it may be a name such as
+            "cosine", or a mapping of the name and its options. It steps once for each update.
+        total_steps: The schedule's length, in updates. A schedule that has no formula, such as a ``LambdaLR``, is
+            stored as a table of this length.
+        clip_grad_norm: Before each update, scale the gradients down so that their global norm is at most this.
+        clip_grad_value: Before each update, and before clipping by norm, limit each gradient value to this size.
+        accumulate: The number of batches whose mean gradient makes one update. By default, every batch makes one.
+        autocast: With "bfloat16", the model and the loss run under ``torch.autocast``. The weights keep their dtype.
+        skip_nonfinite: If true, a batch whose gradients hold NaN or an infinity changes nothing.
+        outputs: If true, each step's result has the model's outputs as well as the loss.
+        memory_budget_mb: The most megabytes that a step on the example batch should take on the fx backend, above
+            what the trainer holds between steps. The backward pass computes again as few activations as that needs.
+        dynamic_shapes: The axes whose size may change from batch to batch, written as for ``torch.export.export``. By
+            default, the first axis of each of a module's inputs may. A program's axes were settled by its export.
+        reference: For a program, the module that it was exported from. The build checks against it, which finds what
+            the export left out, and takes eval mode from it.
+        eval_source: For a program, the same model exported in eval mode. ``evaluate`` and ``predict`` come from it.
+        onnx: If true, also write the graphs in ONNX, for ``load(..., backend="onnx")``.
+        native: If true, also compile the step for this kind of machine, for ``load(..., backend="native")``. This
+            needs a C++ compiler.
 
     Returns:
         The folder ``out``.
@@ -63,12 +89,12 @@ def build(
     return _build(source, out, args, kwargs, checked(options, BuildOptions, "build"), is_stage=False)
 
 
-@spelling_out(StageOptions)
+@taking_options(StageOptions)
 def build_stage(
-    source: ModelSource,
+    source: Any,
     out: StrPath,
-    args: Sequence[object] | None = None,
-    kwargs: Mapping[str, object] | None = None,
+    args: Sequence[Any] | None = None,
+    kwargs: Mapping[str, Any] | None = None,
     **options: Unpack[StageOptions],
 ) -> Path:
     """Export a stage: a model that has no loss, because the gradients of its outputs arrive from outside.
@@ -82,7 +108,18 @@ def build_stage(
         out: The folder to write, as for ``build``.
         args: The model's positional arguments for one example batch. A program brings its own example.
         kwargs: The model's keyword arguments for that batch.
-        **options: See ``StageOptions``.
+        optimizer: An object, a name, a mapping or a list of those, as for ``build``. Each ``update`` applies it to the
+            sum of the gradients of every ``backward`` since the last one.
+        scheduler: An object, a name or a mapping, as for ``build``. It steps once for each ``update``.
+        total_steps: The schedule's length, in updates.
+        clip_grad_norm: The most that the norm of this stage's own gradients may be. Other stages' do not count.
+        clip_grad_value: The most that each gradient value may be. This clipping comes first.
+        autocast: With "bfloat16", the model runs under ``torch.autocast``. The weights keep their dtype.
+        skip_nonfinite: If true, gradients that hold NaN or an infinity are skipped.
+        recompute: If true, ``forward`` saves as few bytes as it can without repeating a matrix product, and
+            ``backward`` computes the rest again.
+        dynamic_shapes: The axes whose size may change, as for ``build``.
+        reference: For a program, the module that it was exported from, to check against.
 
     Returns:
         The folder ``out``.
@@ -94,7 +131,7 @@ def build_stage(
 
 
 def _build(
-    source: ModelSource,
+    source: object,
     out: StrPath,
     args: Sequence[object] | None,
     kwargs: Mapping[str, object] | None,

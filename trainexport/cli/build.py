@@ -15,7 +15,7 @@ from trainexport.artifact.reader import Artifact
 from trainexport.cli.recipe_file import option_value, read_recipe
 from trainexport.cli.terminal import pairs, say
 from trainexport.errors import BuildError, first_line, suggest
-from trainexport.recipe.options import BuildOptions, described
+from trainexport.recipe.options import BuildOptions, described, is_recorded, show_keywords
 
 _RECIPE = "Recipe"  # a panel of the help
 _OPTIONS = described(BuildOptions)
@@ -78,16 +78,13 @@ def _in_recipe(help: str, metavar: str | None = None) -> object:
 
 def _with_option_flags(command: Callable[..., None]) -> Callable[..., None]:
     """Show typer, in place of ``**flags``, each build option that has a flag and that the command does not name."""
-    signature = inspect.signature(command)
-    parameters = [each for each in signature.parameters.values() if each.kind is not each.VAR_KEYWORD]
+    flags = {}
     for name, option in _OPTIONS.items():
-        if option.kind.flag and name not in signature.parameters:
-            panel = _RECIPE if option.recorded else None
-            flag = Option(None, f"--{name.replace('_', '-')}", help=option.help, rich_help_panel=panel)
-            hint = option.kind.flag | None
-            parameters.append(inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=flag, annotation=hint))
-    vars(command)["__signature__"] = signature.replace(parameters=parameters)
-    return command
+        if option.kind.flag and name not in command.__annotations__:
+            panel = _RECIPE if is_recorded(name) else None
+            flag = Option(f"--{name.replace('_', '-')}", help=option.help, rich_help_panel=panel)
+            flags[name] = Annotated[option.kind.flag | None, flag], None
+    return show_keywords(command, flags)
 
 
 @_with_option_flags

@@ -1,34 +1,30 @@
 """Every option of a build, each described once, as ``name: Annotated[its type in Python, Option(...)]``.
 
-The keywords and docstrings of ``build`` and ``build_stage``, the keys of a TOML recipe and its schema, the flags of
-``trainexport build`` and the manifest's recipe all follow from here: see docs/contributing/option.md.
+The keywords of ``build`` and ``build_stage``, the keys of a TOML recipe and its schema, the flags of
+``trainexport build`` and the values in the manifest all follow from here: see docs/contributing/option.md.
 The command line reads this module in order to print its help, so it imports no torch.
 """
 
 import inspect
 import math
 import operator
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any, Literal, TypedDict, TypeVar, cast, get_args
+from typing import TYPE_CHECKING, Annotated, Any, Literal, TypedDict, TypeVar, cast, get_args, get_type_hints
 
 from msgspec import Meta
 
+from trainexport.artifact.manifest import Recipe
 from trainexport.errors import BuildError
 
 if TYPE_CHECKING:
-    from os import PathLike
-
     import torch
-    from torch.optim import Optimizer
-    from torch.optim.lr_scheduler import LRScheduler
 
-_Function = TypeVar("_Function", bound=Callable[..., object])
-ByName = str | Mapping[str, object]  # a name, or a mapping of "name" and options
+Function = TypeVar("Function", bound=Callable[..., object])
 
 
-def _positive(name: str, value: Any, convert: Callable[..., float], limit: float, noun: str) -> float:
+def _positive(name: str, value: object, convert: Callable[..., float], limit: float, noun: str) -> float:
     try:
         number = math.nan if isinstance(value, bool | str) else convert(value)
     except (TypeError, ValueError):
@@ -38,7 +34,7 @@ def _positive(name: str, value: Any, convert: Callable[..., float], limit: float
     return number
 
 
-def _megabytes(name: str, value: object) -> float:
+def _budget(name: str, value: object) -> float:
     """Unlike other numbers, a budget may be infinite."""
     if isinstance(value, bool) or not isinstance(value, int | float) or not value > 0:
         raise BuildError(f"Expected {name} to be a positive number, and found {value!r}.")
@@ -67,13 +63,13 @@ class ValueKind:
     check: Callable[[str, object], object] = lambda name, value: value
 
 
-_AboveZero = Annotated[float, Meta(gt=0)]
+_AboveZero, _AtLeastOne = Annotated[float, Meta(gt=0)], Annotated[int, Meta(ge=1)]
 _Table = dict[str, Any]
+_Named = str | _Table  # a name, or a table of "name" and options
 NUMBER = ValueKind(_AboveZero, float, lambda name, value: _positive(name, value, float, math.inf, "number"))
-COUNT = ValueKind(
-    Annotated[int, Meta(ge=1)], int, lambda name, value: _positive(name, value, operator.index, 2**31, "integer")
-)
+COUNT = ValueKind(_AtLeastOne, int, lambda name, value: _positive(name, value, operator.index, 2**31, "integer"))
 SWITCH = ValueKind(bool, bool, lambda name, value: bool(value))
+BUDGET = ValueKind(_AboveZero, float, _budget)
 PYTHON_ONLY = ValueKind()
 
 
@@ -82,130 +78,63 @@ class Option:
     """What there is to know about an option, beside its name and its type in Python.
 
     Attributes:
-        help: What it does. The command line's help and the docstrings both show this.
         kind: The values that it takes.
+        help: What ``trainexport build --help`` says of its flag.
         default: Its value if it is left out, or given as None.
-        recorded: Whether the manifest's ``Recipe`` keeps it, in the field of the same name.
-        details: What the docstrings add to ``help``, such as the objects that only Python can pass.
     """
 
-    help: str
-    kind: ValueKind = PYTHON_ONLY
+    kind: ValueKind
+    help: str = ""
     default: object = None
-    recorded: bool = False
-    details: str = ""
 
 
 class _Loss(TypedDict, total=False):
     loss: Annotated[
-        "str | Callable[..., torch.Tensor] | None",
-        Option(
-            "cross_entropy, mse, l1 or bce_with_logits. Leave it out if the model returns its loss.",
-            ValueKind(toml=str, flag=str),
-            details="It may also be a ``callable(output, target)``.",
-        ),
+        str | Callable[[Any, Any], Any] | None,
+        Option(ValueKind(str, str), "cross_entropy, mse, l1 or bce_with_logits."),
     ]
-    target: Annotated[object, Option("An example target for ``loss``. A named loss can do without.")]
+    target: Annotated[Any, Option(PYTHON_ONLY)]
 
 
 class _Update(TypedDict, total=False):
-    optimizer: Annotated[
-        "Optimizer | ByName | Sequence[Optimizer | ByName] | None",
-        Option(
-            "The optimizer's name: sgd, adam, adamw, rmsprop, muon, ...",
-            ValueKind(toml=str | _Table | list[_Table], flag=str),
-            details="It may also be a ``torch.optim`` object, a mapping of ``name`` and options, or a list of those.",
-        ),
-    ]
-    scheduler: Annotated[
-        "LRScheduler | ByName | Sequence[LRScheduler | ByName] | None",
-        Option(
-            "The name of a scheduler, which steps once for each update: step, cosine, one_cycle, warmup, ...",
-            ValueKind(toml=str | _Table, flag=str),
-            details="It may also be a ``torch.optim.lr_scheduler`` object, or a mapping of ``name`` and options.",
-        ),
-    ]
-    total_steps: Annotated[
-        int | None,
-        Option(
-            "The schedule's length, in updates.",
-            COUNT,
-            recorded=True,
-            details="A schedule that has no formula, such as a ``LambdaLR``, is stored as a table of this length.",
-        ),
-    ]
-    clip_grad_norm: Annotated[float | None, Option("Clip the gradients to this global norm.", NUMBER, recorded=True)]
-    clip_grad_value: Annotated[
-        float | None, Option("Clip each gradient value to this size, before clipping by norm.", NUMBER, recorded=True)
-    ]
+    optimizer: Annotated[Any, Option(ValueKind(_Named | list[_Table], str), "sgd, adam, adamw, rmsprop, muon, ...")]
+    scheduler: Annotated[Any, Option(ValueKind(_Named, str), "step, cosine, one_cycle, warmup, ...")]
+    total_steps: Annotated[int | None, Option(COUNT, "The schedule's length, in updates.")]
+    clip_grad_norm: Annotated[float | None, Option(NUMBER, "Clip by global norm.")]
+    clip_grad_value: Annotated[float | None, Option(NUMBER, "Clip each value.")]
 
 
 class _Accumulation(TypedDict, total=False):
-    accumulate: Annotated[
-        int, Option("The number of batches whose mean gradient makes one update.", COUNT, default=1, recorded=True)
-    ]
+    accumulate: Annotated[int, Option(COUNT, "Batches for each update.", default=1)]
 
 
 class _Numerics(TypedDict, total=False):
-    autocast: Annotated[
-        "str | bool | torch.dtype | None",
-        Option(
-            "With bfloat16, the model and the loss run under autocast. The weights keep their type.",
-            ValueKind(Literal["bfloat16"], str, _precision),
-            recorded=True,
-        ),
-    ]
-    skip_nonfinite: Annotated[
-        bool, Option("Skip a batch whose gradients are not finite.", SWITCH, default=False, recorded=True)
-    ]
+    autocast: Annotated[Any, Option(ValueKind(Literal["bfloat16"], str, _precision), "bfloat16.")]
+    skip_nonfinite: Annotated[bool, Option(SWITCH, "Skip a batch whose gradients are not finite.", default=False)]
 
 
 class _Step(TypedDict, total=False):
-    outputs: Annotated[bool, Option("Keep the model's outputs in each step's result.", SWITCH, default=False)]
+    outputs: Annotated[bool, Option(SWITCH, "Keep the model's outputs in each step's result.", default=False)]
     memory_budget_mb: Annotated[
-        float | None,
-        Option(
-            "Recompute activations until a step on the example batch fits into this many megabytes.",
-            ValueKind(_AboveZero, float, _megabytes),
-            details="The budget counts what the step takes above the resting state, on the fx backend.",
-        ),
+        float | None, Option(BUDGET, "Recompute activations until a step on the example batch fits.")
     ]
 
 
 class _SavedValues(TypedDict, total=False):
-    recompute: Annotated[
-        bool, Option("Have ``forward`` save as few bytes as it can without repeating a matrix product.", default=False)
-    ]
+    recompute: Annotated[bool, Option(PYTHON_ONLY, default=False)]
 
 
 class _Tracing(TypedDict, total=False):
-    dynamic_shapes: Annotated[
-        Mapping[str, object] | Sequence[object] | None,
-        Option("The axes whose size may change, as in ``torch.export``. By default, each input's first axis may."),
-    ]
-    reference: Annotated[
-        "torch.nn.Module | None",
-        Option("With a program as the source: the original model, to check against and to take eval mode from."),
-    ]
+    dynamic_shapes: Annotated[Any, Option(PYTHON_ONLY)]
+    reference: Annotated["torch.nn.Module | None", Option(PYTHON_ONLY)]
 
 
-class _Evaluation(TypedDict, total=False):
-    eval_source: Annotated[
-        "torch.nn.Module | torch.export.ExportedProgram | str | PathLike[str] | None",
-        Option("With a program as the source: the same model, exported in eval mode.", ValueKind(flag=Path)),
-    ]
-
-
-class _Backends(TypedDict, total=False):
-    onnx: Annotated[bool, Option("Also write the graphs in ONNX.", ValueKind(flag=bool), default=False)]
-    native: Annotated[
-        bool,
-        Option("Also compile the step for this machine, with its C++ compiler.", ValueKind(flag=bool), default=False),
-    ]
-
-
-class BuildOptions(_Loss, _Update, _Accumulation, _Numerics, _Step, _Tracing, _Evaluation, _Backends):
+class BuildOptions(_Loss, _Update, _Accumulation, _Numerics, _Step, _Tracing, total=False):
     """The options that ``build`` takes, in the order of its signature."""
+
+    eval_source: Annotated[Any, Option(ValueKind(flag=Path), "The same model, exported in eval mode.")]
+    onnx: Annotated[bool, Option(ValueKind(flag=bool), "Also write the graphs in ONNX.", default=False)]
+    native: Annotated[bool, Option(ValueKind(flag=bool), "Also compile the step for this machine.", default=False)]
 
 
 class StageOptions(_Update, _Numerics, _SavedValues, _Tracing):
@@ -223,9 +152,8 @@ def described(group: type) -> dict[str, Option]:
 
 def checked(given: Mapping[str, object], taken: type, function: str) -> Options:
     """The options that were given to a ``function`` which takes the group ``taken``, and the defaults of all others."""
-    for name in given:
-        if name not in described(taken):
-            raise TypeError(f"{function}() got an unexpected keyword argument {name!r}")
+    if unknown := [name for name in given if name not in described(taken)]:
+        raise TypeError(f"{function}() got an unexpected keyword argument {unknown[0]!r}")
     values = {
         name: option.default if given.get(name) is None else option.kind.check(name, given[name])
         for name, option in described(Options).items()
@@ -233,30 +161,32 @@ def checked(given: Mapping[str, object], taken: type, function: str) -> Options:
     return cast(Options, values)
 
 
+def is_recorded(name: str) -> bool:
+    """Whether the manifest keeps an option's value. Of the loss, which may be a function, it keeps only a name."""
+    return name in Recipe.__struct_fields__ and name != "loss"
+
+
 def recorded(options: Options) -> dict[str, Any]:
-    """The values that the manifest keeps."""
-    return {name: value for name, value in options.items() if described(Options)[name].recorded}
+    """The values that the manifest's ``Recipe`` keeps, by field."""
+    return {name: value for name, value in options.items() if is_recorded(name)}
 
 
-def spelling_out(group: type) -> Callable[[_Function], _Function]:
-    """A decorator that shows each of a group's options in place of ``**options``, in the signature and the docstring.
+def show_keywords(function: Function, keywords: Mapping[str, tuple[object, object]]) -> Function:
+    """Make ``inspect`` see these keywords, each with a type and a default, in place of a function's ``**`` argument."""
+    signature = inspect.signature(function)
+    parameters = [each for each in signature.parameters.values() if each.kind is not each.VAR_KEYWORD]
+    for name, (hint, default) in keywords.items():
+        parameters.append(inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=default, annotation=hint))
+    vars(function)["__signature__"] = signature.replace(parameters=parameters)
+    function.__annotations__ = {each.name: each.annotation for each in parameters}
+    function.__annotations__["return"] = signature.return_annotation
+    return function
 
-    It does not wrap the function. Type checkers do not need it: they read ``**options: Unpack[group]``.
-    """
 
-    def decorate(function: _Function) -> _Function:
-        signature, entries = inspect.signature(function), []
-        parameters = [each for each in signature.parameters.values() if each.kind is not each.VAR_KEYWORD]
-        for name, hint in group.__annotations__.items():
-            declared, option = get_args(hint)
-            shown = getattr(declared, "__forward_arg__", declared)  # the text of a type that is in quotes
-            parameters.append(
-                inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=option.default, annotation=shown)
-            )
-            entries.append(f"{name}: {option.help} {option.details}".rstrip())
-        vars(function)["__signature__"] = signature.replace(parameters=parameters)
-        placeholder = f"**options: See ``{group.__name__}``."
-        function.__doc__ = (inspect.getdoc(function) or "").replace(placeholder, "\n    ".join(entries))
-        return function
+def taking_options(group: type) -> Callable[[Function], Function]:
+    """A decorator that spells out a group's options in the signature. Type checkers read ``Unpack[group]`` instead."""
+    import torch
 
-    return decorate
+    hints = get_type_hints(group, localns={"torch": torch})
+    keywords = {name: (hints[name], option.default) for name, option in described(group).items()}
+    return lambda function: show_keywords(function, keywords)

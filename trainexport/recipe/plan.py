@@ -14,7 +14,7 @@ from trainexport.capture.model import Model, ModelTensor
 from trainexport.errors import BuildError
 from trainexport.recipe import named
 from trainexport.recipe.optimizers import ParameterGroup, read_groups
-from trainexport.recipe.options import ByName, Options, recorded
+from trainexport.recipe.options import Options, recorded
 from trainexport.recipe.schedules import Schedule, read_schedule
 
 _PLAIN = (bool, int, float, str, tuple, type(None))  # the options of a group that the manifest can hold
@@ -103,7 +103,7 @@ def _listed(value: object) -> list[Any]:
 
 
 def _optimizers(
-    specs: Sequence[optim.Optimizer | ByName], trainable: Mapping[str, ModelTensor]
+    specs: Sequence[optim.Optimizer | str | Mapping], trainable: Mapping[str, ModelTensor]
 ) -> list[optim.Optimizer]:
     """The user's own objects, and new ones for those that are given by name."""
     left = {key: held.tensor for key, held in trainable.items()}
