@@ -8,7 +8,7 @@ from safetensors.numpy import save_file
 
 from trainexport.artifact import checkpoint
 from trainexport.artifact.reader import Artifact
-from trainexport.artifact.state import training_keys
+from trainexport.artifact.state import is_added_by_training
 from trainexport.artifact.tensors import TensorFile
 from trainexport.errors import ArtifactError, InputError, some
 from trainexport.ir.graph import shape_text
@@ -32,9 +32,7 @@ def _is_checkpoint(path: Path) -> bool:
 def _differences(file: TensorFile, artifact: Artifact) -> list[str]:
     """How the model's tensors in a checkpoint of another build differ from the artifact's."""
     state = artifact.manifest.state
-    # Its recipe is not known. It holds each parameter that it trained, and a rate for each group.
-    of_training = training_keys(file.keys, groups=len(file.keys))
-    saved = [key for key in file.keys if key not in of_training]
+    saved = [key for key in file.keys if not is_added_by_training(key)]
     found = []
     if unknown := [key for key in saved if key not in state]:
         found.append(f"the artifact has no {some(unknown)}")

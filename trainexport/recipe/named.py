@@ -4,16 +4,20 @@ import fnmatch
 import inspect
 import math
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 from torch import Tensor, optim
 from torch.optim import lr_scheduler
+from torch.optim.lr_scheduler import LRScheduler
 
 from trainexport.errors import BuildError, first_line, some, suggest
-from trainexport.recipe.optimizers import SUPPORTED
+from trainexport.ops.definitions.optimizers import STOCK_CLASSES
+
+T = TypeVar("T")
+Spec = str | Mapping[str, object]  # a name, or a "name" with options
 
 
-def _warmup(optimizer: optim.Optimizer, warmup_steps: int, total_steps: int, decay: str = "linear") -> Any:
+def _warmup(optimizer: optim.Optimizer, warmup_steps: int, total_steps: int, decay: str = "linear") -> LRScheduler:
     """From zero up to the optimizer's rate, and then down to zero by a line or a cosine, or constant."""
     shapes = {"linear": lambda t: 1 - t, "cosine": lambda t: (1 + math.cos(math.pi * t)) / 2, "constant": lambda t: 1.0}
     if decay not in shapes:
@@ -27,8 +31,8 @@ def _warmup(optimizer: optim.Optimizer, warmup_steps: int, total_steps: int, dec
     return lr_scheduler.LambdaLR(optimizer, factor)
 
 
-OPTIMIZERS: dict[str, Any] = {name.lower(): getattr(optim, name) for name in SUPPORTED if hasattr(optim, name)}
-SCHEDULERS: dict[str, Any] = {
+OPTIMIZERS = {name.lower(): stock for name, stock in STOCK_CLASSES.items()}
+SCHEDULERS: dict[str, Callable[..., LRScheduler]] = {
     "step": lr_scheduler.StepLR,
     "multi_step": lr_scheduler.MultiStepLR,
     "exponential": lr_scheduler.ExponentialLR,
@@ -44,7 +48,8 @@ SCHEDULERS: dict[str, Any] = {
 _LENGTH_OPTIONS = ("total_steps", "T_max")
 
 
-def _split(spec: str | Mapping[str, Any], what: str, table: Mapping[str, Any]) -> tuple[str, dict[str, Any]]:
+def _split(spec: Spec, what: str, table: Mapping[str, object]) -> tuple[str, dict[str, Any]]:
+    """The name as the table has it, and the options."""
     options = {"name": spec} if isinstance(spec, str) else dict(spec)
     given = options.pop("name", None)
     name = str(given).lower().replace("-", "_")
@@ -55,24 +60,26 @@ def _split(spec: str | Mapping[str, Any], what: str, table: Mapping[str, Any]) -
     return name, options
 
 
-def _known(options: Mapping[str, Any], make: Callable[..., Any], name: str) -> dict[str, Any]:
-    accepted = list(inspect.signature(make).parameters)[1:]
+def _known(options: Mapping[str, object], make: Callable[..., object], name: str) -> dict[str, object]:
+    """The options as ``make`` takes them, once it has proved to have them all. TOML has lists where it wants pairs."""
+    accepted = dict(list(inspect.signature(make).parameters.items())[1:])
     for option in options:
         if option not in accepted:
             raise BuildError(
                 f"{name} has no option {option!r}.{suggest(option, accepted)} It has {', '.join(accepted)}."
             )
+    pairs = [option for option, each in accepted.items() if isinstance(each.default, tuple)]
     return {
-        option: tuple(value) if option in ("betas", "eps") and isinstance(value, list) else value
+        option: tuple(value) if option in pairs and isinstance(value, list) else value
         for option, value in options.items()
     }
 
 
-def _make(make: Callable[..., Any], name: str, first: Any, options: Mapping[str, Any]) -> Any:
+def _make(make: Callable[..., T], name: str, first: object, options: Mapping[str, object]) -> T:
     try:
         return make(first, **_known(options, make, name))
     except (ArithmeticError, AssertionError, LookupError, RuntimeError, TypeError, ValueError) as error:
-        raise BuildError(f"Cannot make {name} with these options: {first_line(error)}") from None
+        raise BuildError(f"Cannot make {name} with these options: {first_line(error)}") from error
 
 
 def _take(
@@ -88,9 +95,7 @@ def _take(
     return taken
 
 
-def make_optimizer(
-    spec: str | Mapping[str, Any], left: dict[str, Tensor], names: Mapping[str, Sequence[str]]
-) -> optim.Optimizer:
+def make_optimizer(spec: Spec, left: dict[str, Tensor], names: Mapping[str, Sequence[str]]) -> optim.Optimizer:
     """An optimizer over the parameters in ``left`` that it asks for (all by default), which it removes from there."""
     name, options = _split(spec, "optimizer", OPTIMIZERS)
     own = _take(options.pop("parameters", "*"), left, names)
@@ -100,12 +105,13 @@ def make_optimizer(
             raise BuildError("Each of an optimizer's groups needs `parameters`: patterns such as '*.bias'.")
         chosen = list(_take(group.pop("parameters"), own, names).values())
         groups.append({"params": chosen, **_known(group, OPTIMIZERS[name], name)})
-    groups = [{"params": list(own.values())}] * bool(own) + groups
-    found: optim.Optimizer = _make(OPTIMIZERS[name], name, groups, options)
-    return found
+    if own:
+        groups.insert(0, {"params": list(own.values())})
+    return _make(OPTIMIZERS[name], name, groups, options)
 
 
-def make_scheduler(spec: str | Mapping[str, Any], optimizer: optim.Optimizer, total_steps: int | None) -> Any:
+def make_scheduler(spec: Spec, optimizer: optim.Optimizer, total_steps: int | None) -> LRScheduler:
+    """``total_steps`` is its length, unless its options give one."""
     name, options = _split(spec, "scheduler", SCHEDULERS)
     accepted = inspect.signature(SCHEDULERS[name]).parameters
     if total_steps is not None:

@@ -12,55 +12,55 @@ import torch
 from torch import Tensor
 from torch.optim import lr_scheduler
 
-from trainexport._torch.tracing import scheduler_field
+from trainexport._torch.optim import anneals_by_cosine, phases
 
 Rates = tuple[Tensor, Tensor]  # a group's learning rate and momentum
-Rule = Callable[[Any, int, Tensor, Tensor], Tensor]
+Rule = Callable[[Any, int, Tensor, Tensor], Tensor]  # each takes a scheduler of its own class
 
 
-def _step(scheduler: Any, group: int, epoch: Tensor, lr: Tensor) -> Tensor:
+def _step(scheduler: lr_scheduler.StepLR, group: int, epoch: Tensor, lr: Tensor) -> Tensor:
     return torch.where(epoch % scheduler.step_size == 0, lr * scheduler.gamma, lr)
 
 
-def _multi_step(scheduler: Any, group: int, epoch: Tensor, lr: Tensor) -> Tensor:
+def _multi_step(scheduler: lr_scheduler.MultiStepLR, group: int, epoch: Tensor, lr: Tensor) -> Tensor:
     for milestone, times in scheduler.milestones.items():
         lr = torch.where(epoch == milestone, lr * scheduler.gamma**times, lr)
     return lr
 
 
-def _constant(scheduler: Any, group: int, epoch: Tensor, lr: Tensor) -> Tensor:
+def _constant(scheduler: lr_scheduler.ConstantLR, group: int, epoch: Tensor, lr: Tensor) -> Tensor:
     return torch.where(epoch == scheduler.total_iters, lr * (1.0 / scheduler.factor), lr)
 
 
-def _linear(scheduler: Any, group: int, epoch: Tensor, lr: Tensor) -> Tensor:
+def _linear(scheduler: lr_scheduler.LinearLR, group: int, epoch: Tensor, lr: Tensor) -> Tensor:
     rise = scheduler.end_factor - scheduler.start_factor
     grown = lr * (1 + rise / (scheduler.total_iters * scheduler.start_factor + (epoch - 1) * rise))
     return torch.where(epoch <= scheduler.total_iters, grown, lr)
 
 
-def _polynomial(scheduler: Any, group: int, epoch: Tensor, lr: Tensor) -> Tensor:
+def _polynomial(scheduler: lr_scheduler.PolynomialLR, group: int, epoch: Tensor, lr: Tensor) -> Tensor:
     left = scheduler.total_iters - epoch
     return torch.where(left >= 0, lr * (left / (left + 1)) ** scheduler.power, lr)
 
 
-def _cosine(scheduler: Any, group: int, epoch: Tensor, lr: Tensor) -> Tensor:
+def _cosine(scheduler: lr_scheduler.CosineAnnealingLR, group: int, epoch: Tensor, lr: Tensor) -> Tensor:
     period, floor = scheduler.T_max, scheduler.eta_min
     now, before = (1 + (math.pi * at / period).cos() for at in (epoch, epoch - 1))
     rebound = lr + (float(scheduler.base_lrs[group]) - floor) * (1 - math.cos(math.pi / period)) / 2
     return torch.where((epoch - 1 + period) % (2 * period) == 0, rebound, now / before * (lr - floor) + floor)
 
 
-def one_cycle(scheduler: Any, group: int, epoch: Tensor, quantity: str) -> Tensor:
+def one_cycle(scheduler: lr_scheduler.OneCycleLR, group: int, epoch: Tensor, quantity: str) -> Tensor:
     """The ``lr`` or the ``momentum``. Past the end, where torch raises, it stays at its last value."""
-    options, epoch = scheduler.optimizer.param_groups[group], epoch.clamp(max=scheduler.total_steps)
+    epoch = epoch.clamp(max=scheduler.total_steps)
     found, begins = epoch, 0.0
-    for number, phase in enumerate(scheduler_field(scheduler, "schedule_phases")):
-        first, last = (float(options[phase[f"{end}_{quantity}"]]) for end in ("start", "end"))
-        done = (epoch - begins) / (phase["end_step"] - begins)
-        if scheduler_field(scheduler, "anneal_func_type") == "cos":
+    for number, (ends, first, last) in enumerate(phases(scheduler, group, quantity)):
+        done = (epoch - begins) / (ends - begins)
+        if anneals_by_cosine(scheduler):
             done = (1 - (math.pi * done).cos()) / 2
         value = first + (last - first) * done
-        found, begins = torch.where(epoch > begins, value, found) if number else value, phase["end_step"]
+        found = torch.where(epoch > begins, value, found) if number else value
+        begins = ends
     return found
 
 

@@ -5,16 +5,15 @@ import math
 import warnings
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 from torch import Tensor
-from torch.optim import lr_scheduler
+from torch.optim.lr_scheduler import LRScheduler, OneCycleLR, ReduceLROnPlateau, SequentialLR
 
-from trainexport._torch import tracing
+from trainexport._torch.optim import milestones, parts_of, restart
 from trainexport._torch.running import epoch_of
 from trainexport.errors import BuildError, first_line
-from trainexport.recipe.optimizers import momentum_of
+from trainexport.ops.definitions.optimizers.description import rates_of
 from trainexport.recipe.schedule_rules import RULES, Rates, one_cycle
 
 DEFAULT_TABLE_STEPS = 100_000
@@ -26,13 +25,15 @@ Advance = Callable[[int, Tensor, Tensor, Tensor], Rates]
 
 @dataclass
 class Schedule:
-    scheduler: Any
+    """The user's scheduler, the same as a function on tensors, and what the manifest and the build say of it."""
+
+    scheduler: LRScheduler
     advance: Advance
     description: str
     warning: str = ""
 
 
-def detached(scheduler: Any) -> Any:
+def detached(scheduler: LRScheduler) -> LRScheduler:
     """A copy that moves the rates of a copy of the optimizer's groups."""
     shell = copy.copy(scheduler.optimizer)
     shell.param_groups = [
@@ -42,11 +43,11 @@ def detached(scheduler: Any) -> Any:
     return copy.deepcopy(scheduler, {id(scheduler.optimizer): shell})
 
 
-def _rates(scheduler: Any) -> list[tuple[float, float]]:
-    return [(float(group["lr"]), momentum_of(group) or 0.0) for group in scheduler.optimizer.param_groups]
+def _rates(scheduler: LRScheduler) -> list[tuple[float, float]]:
+    return [(rates["lr"], rates.get("momentum", 0.0)) for rates in map(rates_of, scheduler.optimizer.param_groups)]
 
 
-def _simulate(scheduler: Any, steps: int) -> Iterator[list[tuple[float, float]]]:
+def _simulate(scheduler: LRScheduler, steps: int) -> Iterator[list[tuple[float, float]]]:
     """Each group's rates after each step, until the schedule itself runs out."""
     scheduler = detached(scheduler)
     for taken in range(steps):
@@ -59,17 +60,17 @@ def _simulate(scheduler: Any, steps: int) -> Iterator[list[tuple[float, float]]]
             return
 
 
-def _single(scheduler: Any, first_epoch: int) -> Advance:
+def _single(scheduler: LRScheduler, first_epoch: int) -> Advance:
     def advance(group: int, updates: Tensor, lr: Tensor, momentum: Tensor) -> Rates:
         epoch = updates + first_epoch
-        if getattr(scheduler, "cycle_momentum", False):
+        if isinstance(scheduler, OneCycleLR) and scheduler.cycle_momentum:
             momentum = one_cycle(scheduler, group, epoch, "momentum")
         return RULES[type(scheduler)](scheduler, group, epoch, lr), momentum
 
     return advance
 
 
-def _chained(parts: list[Any]) -> Advance:
+def _chained(parts: list[LRScheduler]) -> Advance:
     def advance(group: int, updates: Tensor, lr: Tensor, momentum: Tensor) -> Rates:
         for part in parts:
             lr, momentum = _single(part, part.last_epoch)(group, updates, lr, momentum)
@@ -78,13 +79,13 @@ def _chained(parts: list[Any]) -> Advance:
     return advance
 
 
-def _sequential(scheduler: Any, parts: list[Any]) -> Advance:
-    starts = [0, *tracing.scheduler_field(scheduler, "milestones")]
+def _sequential(scheduler: SequentialLR, parts: list[LRScheduler]) -> Advance:
+    starts = [0, *milestones(scheduler)]
     current = max(number for number, start in enumerate(starts) if start <= scheduler.last_epoch)
     later = []
     for part, start in list(zip(parts, starts, strict=True))[current + 1 :]:
         restarted = detached(part)
-        tracing.restart_scheduler(restarted)
+        restart(restarted)
         later.append((start - scheduler.last_epoch, _single(part, scheduler.last_epoch - start), _rates(restarted)))
 
     def advance(group: int, updates: Tensor, lr: Tensor, momentum: Tensor) -> Rates:
@@ -99,17 +100,12 @@ def _sequential(scheduler: Any, parts: list[Any]) -> Advance:
     return advance
 
 
-def _parts(scheduler: Any) -> list[Any]:
-    combined = type(scheduler) in (lr_scheduler.SequentialLR, lr_scheduler.ChainedScheduler)
-    return list(tracing.scheduler_field(scheduler, "schedulers")) if combined else [scheduler]
-
-
-def _formula(scheduler: Any) -> Advance | None:
+def _formula(scheduler: LRScheduler) -> Advance | None:
     """None unless the scheduler is made of known ones, and the formula follows it over its first steps."""
-    parts = _parts(scheduler)
+    parts = parts_of(scheduler)
     if not all(type(part) in RULES for part in parts):
         return None
-    advance = _sequential(scheduler, parts) if type(scheduler) is lr_scheduler.SequentialLR else _chained(parts)
+    advance = _sequential(scheduler, parts) if type(scheduler) is SequentialLR else _chained(parts)
     rates = [tuple(torch.tensor(pair, dtype=torch.float64)) for pair in _rates(scheduler)]
     for updates, expected in enumerate(_simulate(scheduler, _STEPS_COMPARED), 1):
         rates = [advance(group, torch.tensor(updates, dtype=torch.float64), *pair) for group, pair in enumerate(rates)]
@@ -121,13 +117,13 @@ def _formula(scheduler: Any) -> Advance | None:
     return advance
 
 
-def _declared_length(scheduler: Any) -> int:
+def _declared_length(scheduler: LRScheduler) -> int:
     """Hugging Face's schedules carry their length in a partial function's keywords."""
-    functions = [function for part in _parts(scheduler) for function in getattr(part, "lr_lambdas", ())]
+    functions = [function for part in parts_of(scheduler) for function in getattr(part, "lr_lambdas", ())]
     return max((getattr(f, "keywords", {}).get("num_training_steps") or 0 for f in functions), default=0)
 
 
-def _table(scheduler: Any, total_steps: int | None) -> tuple[Advance, int, bool]:
+def _table(scheduler: LRScheduler, total_steps: int | None) -> tuple[Advance, int, bool]:
     """The lookup, the updates that it covers, and whether the schedule was still changing at its end."""
     horizon = total_steps or max(DEFAULT_TABLE_STEPS, _declared_length(scheduler) + 1)
     steps = horizon if total_steps is None else max(1, horizon - epoch_of(scheduler))
@@ -142,28 +138,29 @@ def _table(scheduler: Any, total_steps: int | None) -> tuple[Advance, int, bool]
         lr, looked_up = (column.index_select(0, row).reshape(()) for column in columns[group])
         return lr, looked_up if cycles[group] else momentum
 
-    return advance, len(rows) - 1, length > steps // 2 and not 0 < _declared_length(scheduler) + 2 >= length
+    ends_as_declared = length <= _declared_length(scheduler) + 2
+    return advance, len(rows) - 1, length > steps // 2 and not ends_as_declared
 
 
-def read_schedule(scheduler: Any, total_steps: int | None) -> Schedule:
+def read_schedule(scheduler: object, total_steps: int | None) -> Schedule:
     name = type(scheduler).__name__
-    if isinstance(scheduler, lr_scheduler.ReduceLROnPlateau):
+    if isinstance(scheduler, ReduceLROnPlateau):
         raise BuildError(f"{name} needs a validation metric, which the step never sees. Set trainer.lr from your loop.")
-    if not isinstance(scheduler, lr_scheduler.LRScheduler):
+    if not isinstance(scheduler, LRScheduler):
         raise BuildError(
             f"Expected the scheduler to be a torch.optim.lr_scheduler object or a name, and found a {name}."
         )
-    parts = [type(part).__name__ for part in _parts(scheduler)]
+    parts = [type(part).__name__ for part in parts_of(scheduler)]
     name = name if parts == [name] else f"{name}({', '.join(parts)})"
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # the copies step without their optimizer
         if formula := _formula(scheduler):
             return Schedule(scheduler, formula, name)
         advance, steps, unfinished = _table(scheduler, total_steps)
-    warning = (
-        f"{name} is stored as a table of its next {steps} updates, and the rate stays at its last value after that. "
-        "Pass total_steps to set the table's length."
-    )
-    return Schedule(
-        scheduler, advance, f"{name}, tabulated for {steps} updates", warning * (unfinished and total_steps is None)
-    )
+    schedule = Schedule(scheduler, advance, f"{name}, tabulated for {steps} updates")
+    if unfinished and total_steps is None:
+        schedule.warning = (
+            f"{name} is stored as a table of its next {steps} updates, and the rate stays at its last value after "
+            "that. Pass total_steps to set the table's length."
+        )
+    return schedule

@@ -16,8 +16,9 @@ from trainexport.capture.encode import Constants, Encoder, Port
 from trainexport.execution.custom_ops import ops
 from trainexport.ir import edit
 from trainexport.ir.graph import Graph
+from trainexport.ops.definitions.optimizers.description import rates_of
 from trainexport.passes.naming import name_values
-from trainexport.recipe.optimizers import ParameterGroup, momentum_of
+from trainexport.recipe.optimizers import ParameterGroup
 from trainexport.recipe.plan import Settings, UpdatePlan
 
 Tensors = dict[str, Tensor]
@@ -27,10 +28,8 @@ def initial_state(plan: UpdatePlan, weights: Mapping[str, Tensor]) -> Tensors:
     """The recipe's own state, as it stands at build time."""
     state = {UPDATES: torch.tensor(0)}
     for number, group in enumerate(plan.groups):
-        rates = {"lr": float(group.options["lr"]), "momentum": momentum_of(group.options)}
-        state |= {
-            group_state(number, n): torch.tensor(v, dtype=torch.float64) for n, v in rates.items() if v is not None
-        }
+        for name, rate in rates_of(group.options).items():
+            state[group_state(number, name)] = torch.tensor(rate, dtype=torch.float64)
         for key in group.parameters:
             state |= {slot_state(key, name): tensor for name, tensor in group.slots(key).items()}
     if plan.accumulates:
@@ -66,7 +65,10 @@ def _all_finite(grads: Tensors) -> Tensor:
 
 
 class _Update:
-    """``state`` is read, with pending values in force; ``writes`` collects each new value and its condition."""
+    """One writing graph while it is traced.
+
+    ``state`` is read, with pending values in force; ``writes`` collects each new value and its condition.
+    """
 
     def __init__(self, plan: UpdatePlan, given: Mapping[Port, Tensor]) -> None:
         self.plan, self.settings = plan, plan.settings
@@ -128,20 +130,16 @@ class _Update:
                 self.write(when, self._optimize(group, key, {**rates, "step": steps[taken], "grad": _real(grads[key])}))
             if schedule := self.plan.schedule_of(group):
                 moved = schedule.advance(group.position, updates.to(torch.float64), rates["lr"], rates["momentum"])  # type: ignore[arg-type]
-                self.write(
-                    when,
-                    {
-                        group_state(number, n): v
-                        for n, v in zip(rates, moved, strict=True)
-                        if rates[n] is not None and v is not rates[n]
-                    },
-                )
+                for name, rate in zip(rates, moved, strict=True):
+                    if rates[name] is not None and rate is not rates[name]:
+                        self.write(when, {group_state(number, name): rate})
         self.write(when, {UPDATES: updates})
 
     def _optimize(self, group: ParameterGroup, key: str, given: Mapping[str, Tensor | None]) -> Tensors:
         keys = {"param": key} | {name: slot_state(key, name) for name in group.slot_names(key)}
         tensors = {name: _real(self.state[state_key]) for name, state_key in keys.items()}
-        results = getattr(ops, group.op)(*group.arguments(key, {**given, **tensors}))
+        arguments = group.description.arguments(group.options, group.parameters[key], {**given, **tensors})
+        results = getattr(ops, group.description.update.__name__)(*arguments)
         pairs = zip(keys.values(), results, strict=True)
         return {k: torch.view_as_complex(new) if self.state[k].is_complex() else new for k, new in pairs}
 

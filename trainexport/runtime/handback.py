@@ -1,44 +1,69 @@
 """Training state, back in the user's own model, optimizers and schedulers."""
 
 import warnings
-from collections.abc import Callable, Mapping
-from typing import Any
+from collections import defaultdict
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, TypeVar
 
 import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler
 
 from trainexport._torch.running import epoch_of
-from trainexport.artifact.manifest import ACCUMULATED, UPDATES, Group, Manifest, accumulator_state, group_state
+from trainexport.artifact.manifest import ACCUMULATED, UPDATES, Group, Manifest, accumulator_state
+from trainexport.artifact.state import typed_state
+from trainexport.backends.protocol import Array
 from trainexport.errors import InputError, some
+from trainexport.ops.definitions.optimizers import BY_CLASS_NAME, stock_class
+from trainexport.ops.definitions.optimizers.description import GroupOptions, set_rate
+
+T = TypeVar("T")
 
 
-def _listed(value: Any) -> list[Any]:
-    return [] if value is None else list(value) if isinstance(value, list | tuple) else [value]
+def _listed(value: T | Sequence[T] | None) -> list[T]:
+    if value is None:
+        return []
+    return list(value) if isinstance(value, Sequence) else [value]
 
 
-def _require_same_model(model: Any, weights: Mapping[str, Any]) -> None:
-    if not isinstance(model, torch.nn.Module):
+def _require_same_model(model: object, weights: Mapping[str, Array]) -> None:
+    if not isinstance(model, nn.Module):
         raise InputError(f"Expected the model to be an nn.Module, and found a {type(model).__name__}.")
-    own = {name: tuple(t.shape) for name, t in model.state_dict().items() if isinstance(t, torch.Tensor)}
+    own = {name: tuple(t.shape) for name, t in model.state_dict().items() if isinstance(t, Tensor)}
     if differing := dict(own.items() ^ {name: tuple(tensor.shape) for name, tensor in weights.items()}.items()):
         raise InputError(f"This is not the artifact's model: {some(sorted(differing))} differ or are missing.")
 
 
-def _paired(manifest: Manifest, optimizers: list[Any], parameters: Mapping[str, Any]) -> list[tuple[Any, Any, Group]]:
+def _require_same_rule(number: int, stored: Group, optimizer: Optimizer, group: GroupOptions) -> None:
+    """The update counts, not the class: an Adam with decoupled weight decay is an AdamW, and a plain one is not."""
+    expected, found = f"Expected group {number} to be {stored.optimizer}'s", type(optimizer).__name__
+    stock = stock_class(optimizer)
+    if stock is None or stored.optimizer not in BY_CLASS_NAME[stock.__name__].classes:
+        raise InputError(f"{expected}, and found {found}.")
+    for switch in BY_CLASS_NAME[stored.optimizer].switches:
+        wanted, given = bool(stored.options.get(switch)), bool(group.get(switch))
+        if given != wanted:
+            raise InputError(f"{expected}, with {switch}={wanted}, and found {found} with {switch}={given}.")
+
+
+def _paired(
+    manifest: Manifest, optimizers: list[Optimizer], parameters: Mapping[str, Tensor]
+) -> list[tuple[Optimizer, dict[str, Any], Group]]:
+    """Each of the optimizers' groups with its owner and the artifact's group, once they have proved to agree."""
     own = [(optimizer, group) for optimizer in optimizers for group in getattr(optimizer, "param_groups", ())]
     if len(own) != len(manifest.recipe.groups):
         raise InputError(f"Expected {len(manifest.recipe.groups)} parameter groups, and found {len(own)}.")
-    for number, ((optimizer, group), stored) in enumerate(zip(own, manifest.recipe.groups, strict=True)):
-        if stored.optimizer not in (kind.__name__ for kind in type(optimizer).__mro__[:-2][:2]):
-            raise InputError(
-                f"Expected group {number} to be {stored.optimizer}'s, and found {type(optimizer).__name__}."
-            )
+    paired = [(*pair, stored) for pair, stored in zip(own, manifest.recipe.groups, strict=True)]
+    for number, (optimizer, group, stored) in enumerate(paired):
+        _require_same_rule(number, stored, optimizer, group)
         held = set(map(id, group["params"]))
         if missing := [key for key in stored.parameters if id(parameters.get(key)) not in held]:
             raise InputError(f"Expected group {number} of the optimizer to hold this model's {some(missing)}.")
-    return [(*pair, stored) for pair, stored in zip(own, manifest.recipe.groups, strict=True)]
+    return paired
 
 
-def _advance(scheduler: Any, epoch: int) -> None:
+def _advance(scheduler: LRScheduler, epoch: int) -> None:
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # it steps without its optimizer
         for _ in range(epoch - epoch_of(scheduler)):
@@ -47,12 +72,13 @@ def _advance(scheduler: Any, epoch: int) -> None:
 
 def copy_to(
     manifest: Manifest,
-    read: Callable[[str], Any],
-    weights: Mapping[str, Any],
-    model: Any,
-    optimizer: Any,
-    scheduler: Any,
+    read: Callable[[str], Array],
+    weights: Mapping[str, Array],
+    model: nn.Module,
+    optimizer: Optimizer | Sequence[Optimizer] | None,
+    scheduler: LRScheduler | Sequence[LRScheduler] | None,
 ) -> None:
+    """``read`` gives the state under a key, and ``weights`` is the state dict. If it refuses, nothing has changed."""
     _require_same_model(model, weights)
     parameters, updates = dict(model.named_parameters(remove_duplicate=False)), int(read(UPDATES))
     groups = [] if optimizer is None else _paired(manifest, _listed(optimizer), parameters)
@@ -63,22 +89,17 @@ def copy_to(
     model.load_state_dict({name: torch.as_tensor(tensor) for name, tensor in weights.items()}, strict=False)
     for each in _listed(scheduler):
         _advance(each, epochs[id(each.optimizer)])
-    slots: dict[str, dict[str, str]] = {}
-    for key in manifest.state:
-        if key.startswith("optimizer/") and key.count("/") > 1:
-            slots.setdefault(key.split("/", 2)[2], {})[key.split("/")[1]] = key
+    slots: dict[str | int | None, dict[str, str]] = defaultdict(dict)  # by parameter, or by group number
+    for key, typed in typed_state(manifest).items():
+        if typed.slot:
+            slots[typed.parameter if typed.group is None else typed.group][typed.slot] = key
     for number, (owner, group, stored) in enumerate(groups):
-        rate = float(read(group_state(number, "lr")))
-        group["lr"] = group["lr"].new_tensor(rate) if isinstance(group["lr"], torch.Tensor) else rate
-        if (momentum := group_state(number, "momentum")) in manifest.state:
-            value = float(read(momentum))
-            group |= {"betas": (value, group["betas"][1])} if "betas" in group else {"momentum": value}
+        for name, key in slots[number].items():
+            set_rate(group, name, float(read(key)))
         for key, taken in stored.parameters.items():
             parameter = parameters[key]
-            state = {
-                name: torch.as_tensor(read(slot)).to(parameter.device) for name, slot in slots.get(key, {}).items()
-            }
-            if stored.optimizer not in ("SGD", "Muon"):
+            state = {name: torch.as_tensor(read(slot)).to(parameter.device) for name, slot in slots[key].items()}
+            if BY_CLASS_NAME[stored.optimizer].counts_steps:
                 on_device = group.get("fused") or group.get("capturable")
                 state["step"] = torch.tensor(float(taken + updates), device=parameter.device if on_device else "cpu")
             if taken + updates and state:

@@ -12,14 +12,9 @@ from torch import Tensor, nn, optim
 
 from trainexport.artifact.manifest import ACCUMULATED, COUNTER, UPDATES, accumulator_state, group_state, slot_state
 from trainexport.capture.batch import Tensors
-from trainexport.recipe.optimizers import momentum_of
+from trainexport.ops.definitions.optimizers.description import rates_of, set_rate
 from trainexport.recipe.plan import UpdatePlan
 from trainexport.verify.sides import Port
-
-
-def _rates(options: Mapping[str, Any]) -> dict[str, float]:
-    momentum = momentum_of(options)
-    return {"lr": float(options["lr"])} | ({} if momentum is None else {"momentum": momentum})
 
 
 class _Loop:
@@ -52,7 +47,7 @@ class _Loop:
     def _copy_objects(self) -> None:
         """The copies start with no state, and hold an empty tensor in place of each parameter that does not train."""
         originals = {id(group.optimizer): group.optimizer for group in self._plan.groups}
-        copies: dict[int, Any] = {}
+        copies: dict[int, object] = {}
         for optimizer in originals.values():
             held = (parameter for group in optimizer.param_groups for parameter in group["params"])
             copies |= {id(parameter): nn.Parameter(torch.empty(0)) for parameter in held}
@@ -66,14 +61,11 @@ class _Loop:
 
     def _set_rates(self, options: dict[str, Any], number: int, state: Tensors) -> None:
         """The check may have set other rates than the schedule's. How a table goes on from those is not eager's way."""
-        for name, own in _rates(options).items():
+        for name, own in rates_of(options).items():
             wanted = float(state[group_state(number, name)])
             if not math.isclose(own, wanted, rel_tol=1e-6):
                 self._follows_schedule = False
-                if name == "momentum" and "betas" in options:
-                    options["betas"] = (wanted, options["betas"][1])
-                else:
-                    options[name] = wanted
+                set_rate(options, name, wanted)
 
     def _step_schedulers(self) -> None:
         for scheduler in self._schedulers:
@@ -97,15 +89,16 @@ class _Loop:
         found = {key: parameter.detach() for key, parameter in self._parameters.items()}
         for number, group in enumerate(self._plan.groups):
             optimizer = self._optimizers[id(group.optimizer)]
-            for name, rate in _rates(optimizer.param_groups[group.position]).items() if self._follows_schedule else ():
-                found[group_state(number, name)] = torch.tensor(rate, dtype=torch.float64)
+            if self._follows_schedule:
+                for name, rate in rates_of(optimizer.param_groups[group.position]).items():
+                    found[group_state(number, name)] = torch.tensor(rate, dtype=torch.float64)
             for key in group.parameters:
                 known = optimizer.state.get(self._parameters[key], {})
                 found |= {slot_state(key, name): t for name, t in known.items() if name != "step" and t is not None}
         return found
 
 
-def _copied(value: Any, parameter: Tensor, own: Tensor) -> Any:
+def _copied(value: object, parameter: Tensor, own: Tensor) -> object:
     """An optimizer's value for a parameter, on the CPU and in the precision of that parameter's ``own`` copy."""
     if not isinstance(value, Tensor):
         return value
