@@ -24,7 +24,7 @@ from trainexport.artifact.manifest import (
 )  # fmt: skip
 from trainexport.artifact.reader import Artifact
 from trainexport.artifact.signature import Signature
-from trainexport.artifact.state import training_keys
+from trainexport.artifact.state import added_roles
 from trainexport.backends.fx.exporter import fx_code
 from trainexport.backends.fx.runner import checked_graph
 from trainexport.capture.encode import Constants
@@ -71,13 +71,13 @@ class ArtifactDraft:
         read = {port.key for graph in graphs for port in graph.inputs if port.role == "state"}
         written = {port.key for graph in graphs for port in graph.outputs if port.role == "state"}
         trained = {key for group in recipe.groups for key in group.parameters}
-        purposes = training_keys(trained, len(recipe.groups))
+        roles = added_roles(trained)
         found = {}
         for key, tensor in (self.initial | self.constants.tensors).items():
             held = self.model.held.get(key)
             role: StateRole
             if held is None:
-                role = "constant" if key in self.constants.tensors else purposes[key].role
+                role = "constant" if key in self.constants.tensors else roles.get(key, "optimizer")
             elif held.kind == "attribute":
                 role = "buffer" if key in written else "constant"
             else:

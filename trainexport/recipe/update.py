@@ -19,7 +19,8 @@ from trainexport.ir.graph import Graph
 from trainexport.ops.definitions.optimizers.description import rates_of
 from trainexport.passes.naming import name_values
 from trainexport.recipe.optimizers import ParameterGroup
-from trainexport.recipe.plan import Settings, UpdatePlan
+from trainexport.recipe.options import Options
+from trainexport.recipe.plan import UpdatePlan
 
 Tensors = dict[str, Tensor]
 
@@ -47,10 +48,10 @@ def _one_more(count: Tensor) -> Tensor:
     return count + torch.ones_like(count)
 
 
-def _clip(grads: Tensors, settings: Settings, metrics: Tensors) -> Tensors:
-    if limit := settings.clip_grad_value:
+def _clip(grads: Tensors, options: Options, metrics: Tensors) -> Tensors:
+    if limit := options["clip_grad_value"]:
         grads = {key: grad.clamp(-limit, limit) for key, grad in grads.items()}
-    if (limit := settings.clip_grad_norm) and grads:
+    if (limit := options["clip_grad_norm"]) and grads:
         norms = [torch.linalg.vector_norm(_real(grad)) for grad in grads.values()]
         metrics["grad_norm"] = torch.linalg.vector_norm(torch.stack(norms))
         scale = (limit / (metrics["grad_norm"] + 1e-6)).clamp(max=1.0)
@@ -71,10 +72,10 @@ class _Update:
     """
 
     def __init__(self, plan: UpdatePlan, given: Mapping[Port, Tensor]) -> None:
-        self.plan, self.settings = plan, plan.settings
-        self.old, self.pending, self.grads = (
-            {k: t for (r, k), t in given.items() if r == role} for role in ("state", "pending", "gradient")
-        )
+        self.plan = plan
+        self.old = {key: tensor for (role, key), tensor in given.items() if role == "state"}
+        self.pending = {key: tensor for (role, key), tensor in given.items() if role == "pending"}
+        self.grads = {key: tensor for (role, key), tensor in given.items() if role == "gradient"}
         self.state = self.old | self.pending
         self.fault = given.get(("fault", "fault"))
         self.writes: dict[str, tuple[Tensor, Tensor]] = {}
@@ -95,7 +96,7 @@ class _Update:
         accepted = self.fault == 0
         # A skipped batch uses up its draws too: they may be why it was skipped.
         self.write(accepted, {COUNTER: _one_more(self.state[COUNTER])})
-        if self.settings.skip_nonfinite and self.grads:
+        if self.plan.options["skip_nonfinite"] and self.grads:
             self.metrics["skipped"] = ~_all_finite(self.grads)
             accepted = accepted & ~self.metrics["skipped"]
         self.write(accepted, self.pending)
@@ -108,20 +109,21 @@ class _Update:
         self.state |= sums
 
     def apply_accumulated(self, when: Tensor) -> None:
+        """Update with the gradients' mean (a stage: with their sum), and start the sums afresh."""
         sums = {key: self.state[accumulator_state(key)] for key in self.plan.trained}
         count = self.state[ACCUMULATED].clamp(min=1)
         self.metrics["updated"] = when
-        self.write(
-            when, {key: torch.zeros_like(self.state[key]) for key in (*map(accumulator_state, sums), ACCUMULATED)}
-        )
-        if self.plan.is_stage and self.settings.skip_nonfinite and sums:
+        cleared = (*map(accumulator_state, sums), ACCUMULATED)
+        self.write(when, {key: torch.zeros_like(self.state[key]) for key in cleared})
+        if self.plan.is_stage and self.plan.options["skip_nonfinite"] and sums:
             self.metrics["skipped"] = ~_all_finite(sums)
             when = self.metrics["updated"] = when & ~self.metrics["skipped"]
         self.apply(when, sums if self.plan.is_stage else {key: total / count for key, total in sums.items()})
 
     def apply(self, when: Tensor, grads: Tensors) -> None:
-        grads, updates = _clip(grads, self.settings, self.metrics), _one_more(self.state[UPDATES])
-        steps = {0: updates}
+        """Clip the gradients, update each parameter, and move the schedule on."""
+        grads, updates = _clip(grads, self.plan.options, self.metrics), _one_more(self.state[UPDATES])
+        steps = {0: updates}  # a parameter's "step", by the updates that it had taken before the build
         for number, group in enumerate(self.plan.groups):
             rates = {name: self.state.get(group_state(number, name)) for name in ("lr", "momentum")}
             for key in group.parameters:
@@ -136,6 +138,7 @@ class _Update:
         self.write(when, {UPDATES: updates})
 
     def _optimize(self, group: ParameterGroup, key: str, given: Mapping[str, Tensor | None]) -> Tensors:
+        """One parameter's new value and new slots, by state key. A complex tensor is updated as pairs of reals."""
         keys = {"param": key} | {name: slot_state(key, name) for name in group.slot_names(key)}
         tensors = {name: _real(self.state[state_key]) for name, state_key in keys.items()}
         arguments = group.description.arguments(group.options, group.parameters[key], {**given, **tensors})
@@ -153,7 +156,7 @@ def _after_batch(update: _Update) -> None:
     if not update.plan.accumulates:
         return update.apply(accepted, update.grads)
     update.accumulate(accepted)
-    update.apply_accumulated(accepted & (update.state[ACCUMULATED] >= update.settings.accumulate))
+    update.apply_accumulated(accepted & (update.state[ACCUMULATED] >= update.plan.options["accumulate"]))
 
 
 # What each graph does, and the roles that it takes besides state.
@@ -168,6 +171,7 @@ _KINDS: dict[str, tuple[Callable[[_Update], object], tuple[str, ...]]] = {
 def update_graph(
     kind: str, plan: UpdatePlan, state: Mapping[str, Tensor], pending: list[str], constants: Constants
 ) -> Graph:
+    """Trace one of ``_KINDS``. ``state`` gives the types, and ``pending`` the keys that the forward pass changes."""
     action, roles = _KINDS[kind]
     like: dict[Port, Tensor] = {("state", key): tensor for key, tensor in state.items()}
     passed: dict[Port, Tensor] = {("gradient", key): state[key] for key in plan.trained}

@@ -95,7 +95,8 @@ def copy_to(
             slots[typed.parameter if typed.group is None else typed.group][typed.slot] = key
     for number, (owner, group, stored) in enumerate(groups):
         for name, key in slots[number].items():
-            set_rate(group, name, float(read(key)))
+            rate, own = float(read(key)), group.get(name)
+            set_rate(group, name, own.new_tensor(rate) if isinstance(own, Tensor) else rate)
         for key, taken in stored.parameters.items():
             parameter = parameters[key]
             state = {name: torch.as_tensor(read(slot)).to(parameter.device) for name, slot in slots[key].items()}

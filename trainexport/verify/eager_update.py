@@ -73,13 +73,14 @@ class _Loop:
                 scheduler.step()
 
     def update(self, gradients: Tensors) -> dict[Port, Tensor]:
-        settings, parameters, results = self._plan.settings, list(self._parameters.values()), dict[Port, Tensor]()
+        parameters = list(self._parameters.values())
+        results: dict[Port, Tensor] = {}
         for key, parameter in self._parameters.items():
             parameter.grad = torch.empty_like(parameter).copy_(gradients[key])
-        if settings.clip_grad_value and parameters:
-            nn.utils.clip_grad_value_(parameters, settings.clip_grad_value)
-        if settings.clip_grad_norm and parameters:
-            results["metric", "grad_norm"] = nn.utils.clip_grad_norm_(parameters, settings.clip_grad_norm)
+        if (limit := self._plan.options["clip_grad_value"]) and parameters:
+            nn.utils.clip_grad_value_(parameters, limit)
+        if (limit := self._plan.options["clip_grad_norm"]) and parameters:
+            results["metric", "grad_norm"] = nn.utils.clip_grad_norm_(parameters, limit)
         for optimizer in self._optimizers.values():
             optimizer.step()
         self._step_schedulers()
@@ -116,7 +117,7 @@ def eager_update(plan: UpdatePlan, entry: str, state: Tensors, given: Mapping[Po
         sums, count = {key: state[accumulator_state(key)] for key in plan.trained}, int(state[ACCUMULATED])
         if entry == "update":
             sums, count = {key: total + gradients[key] for key, total in sums.items()}, count + 1
-            is_due = count >= plan.settings.accumulate and not plan.is_stage
+            is_due = count >= plan.options["accumulate"] and not plan.is_stage
         else:
             is_due = count > 0
         if is_due:

@@ -82,9 +82,9 @@ def rates_of(options: GroupOptions) -> dict[str, float]:
     return {"lr": float(options["lr"])} | ({} if momentum is None else {"momentum": float(momentum)})
 
 
-def set_rate(options: MutableMapping[str, Any], name: str, value: float) -> None:
-    """Set one of the options that ``rates_of`` gives. One that is a tensor stays a tensor."""
+def set_rate(options: MutableMapping[str, Any], name: str, value: float | Tensor) -> None:
+    """Set one of the options that ``rates_of`` gives."""
     if name == "momentum" and "betas" in options:
         options["betas"] = (value, options["betas"][1])
     else:
-        options[name] = options[name].new_tensor(value) if isinstance(options.get(name), Tensor) else value
+        options[name] = value
