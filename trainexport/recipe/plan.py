@@ -18,7 +18,6 @@ from trainexport.recipe.options import Options, recorded
 from trainexport.recipe.schedules import Schedule, read_schedule
 
 _PLAIN = (bool, int, float, str, tuple, type(None))  # the options of a group that the manifest can hold
-Settings = Recipe  # OLD: remove when recipe/update.py uses Options
 
 
 @dataclass(frozen=True)
@@ -32,10 +31,6 @@ class UpdatePlan:
     schedules: list[Schedule]
     options: Options
     is_stage: bool = False
-
-    @property
-    def settings(self) -> Recipe:  # OLD: remove when recipe/update.py and verify/eager_update.py use plan.options
-        return Recipe("", (), **recorded(self.options))
 
     @property
     def trained(self) -> list[str]:
