@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from torch import Tensor, optim
 
-from trainexport._torch import tracing
+from trainexport._torch.dispatch import outside_modes
 from trainexport._torch.optim import changes_step
 from trainexport.errors import BuildError, some
 from trainexport.ops.definitions.optimizers import BY_CLASS_NAME, STOCK_CLASSES, stock_class
@@ -44,13 +44,13 @@ class ParameterGroup:
         }
 
     def slot_names(self, key: str) -> list[str]:
-        with tracing.outside_modes():
+        with outside_modes():
             return list(self.slots(key))
 
     def steps_taken(self, key: str) -> int:
         """The parameter's updates so far. An optimizer that keeps no count shows only whether there was one."""
         known = self.optimizer.state.get(self.parameters[key], {})
-        with tracing.outside_modes():
+        with outside_modes():
             return int(known.get("step", any(known.get(slot) is not None for slot in self.description.slots)))
 
 

@@ -7,14 +7,10 @@ definition is copied into an artifact's FX code, so it may use only torch and it
 from collections.abc import Callable
 from typing import Any
 
-from trainexport.ops.definitions import attention, guards, losses, optimizers, randomness
+from trainexport.ops.definitions import attention, guards, losses, randomness
+from trainexport.ops.definitions.optimizers import OPTIMIZERS
 
-OPTIMIZERS: dict[str, Callable[..., Any]] = {
-    f"trainexport.{name}": getattr(optimizers, name)
-    for name in ("sgd", "adam", "adagrad", "adadelta", "adamax", "nadam", "radam", "rmsprop", "adafactor", "muon")
-}
-
-DEFINITIONS: dict[str, Callable[..., Any]] = OPTIMIZERS | {
+DEFINITIONS: dict[str, Callable[..., Any]] = {op: each.update for op, each in OPTIMIZERS.items()} | {
     f"trainexport.{function.__name__}": function
     for function in (
         attention.attention,

@@ -12,9 +12,9 @@ from msgspec.structs import replace
 
 from trainexport.ir import edit
 from trainexport.ir.graph import Graph, Node, Ref, Value
+from trainexport.ops.definitions.optimizers import OPTIMIZERS
 
-# Each element of these depends on that element of their operands alone.
-_BY_ELEMENT = {f"trainexport.{name}" for name in ("sgd", "adam", "adagrad", "adadelta", "adamax", "radam", "rmsprop")}
+_BY_ELEMENT = {op for op, optimizer in OPTIMIZERS.items() if optimizer.is_elementwise}
 _SMALL = 4096  # elements
 _COMMIT = "trainexport.commit"
 
