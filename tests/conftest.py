@@ -9,6 +9,9 @@ from helpers import build_small, small_model
 import trainexport
 from cases.workloads import WORKLOADS
 from trainexport.cli import main
+from trainexport.ir import pipeline
+
+pipeline.VERIFY = True  # every pass in every test is held to its contract
 
 if "PYTEST_XDIST_WORKER" in os.environ:
     os.environ["OMP_NUM_THREADS"] = "1"  # child processes too: the thread count decides the order of sums

@@ -66,19 +66,19 @@ def rename(graph: Graph, new: Mapping[str, str]) -> Graph:
         return sizes.rename(text, lambda name: new.get(name, name)) if new.keys() & sizes.names(text) else text
 
     def value(old: Value) -> Value:
-        shape = old.shape and tuple(size if isinstance(size, int) else expression(size) for size in old.shape)
-        return Value(new.get(old.name, old.name), old.dtype, shape)
+        shape = tuple(size if isinstance(size, int) else expression(size) for size in old.dims)
+        return Value(new.get(old.name, old.name), old.dtype, None if old.shape is None else shape)
 
     def atom(old: Atom) -> Atom:
         if isinstance(old, Ref):
             return Ref(new.get(old.name, old.name))
         return Size(expression(old.expression)) if isinstance(old, Size) else old
 
-    return Graph(
-        tuple(replace(port, value=value(port.value)) for port in graph.inputs),
-        tuple(replace(map_atoms(n, atom), results=tuple(r and value(r) for r in n.results)) for n in graph.nodes),
-        redirect_outputs(graph.outputs, new),
-    )
+    def node(old: Node) -> Node:
+        return replace(map_atoms(old, atom), results=tuple(value(each) if each else None for each in old.results))
+
+    inputs = tuple(replace(port, value=value(port.value)) for port in graph.inputs)
+    return Graph(inputs, tuple(map(node, graph.nodes)), redirect_outputs(graph.outputs, new))
 
 
 def definitions(graph: Graph) -> list[list[str]]:
@@ -124,6 +124,7 @@ def dependents(graph: Graph, roots: Iterable[str]) -> set[str]:
 
 
 def users(graph: Graph) -> dict[str, list[Node]]:
+    """For each value and dimension, the nodes that read it, once for each time that they do."""
     found: dict[str, list[Node]] = defaultdict(list)
     for node in graph.nodes:
         for name in node.reads():

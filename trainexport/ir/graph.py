@@ -100,6 +100,14 @@ class Node(Record, frozen=True):
         assert isinstance(found, Ref), (self.op, argument)
         return found.name
 
+    def integers(self, argument: str) -> tuple[int, ...]:
+        """The list of fixed integers passed as ``argument``. Empty if that is None or left out."""
+        found = self.args.get(argument) or ()
+        assert isinstance(found, tuple), (self.op, argument)
+        numbers = tuple(item for item in found if isinstance(item, int))
+        assert numbers == found, (self.op, argument)
+        return numbers
+
     def atoms(self) -> Iterator[Atom]:
         for argument in self.args.values():
             yield from argument if isinstance(argument, tuple) else (argument,)

@@ -4,12 +4,13 @@ import ast
 import functools
 import math
 from collections.abc import Callable, Iterable, Mapping
+from types import CodeType
 from typing import Any
 
 MAX_LENGTH = 2000
 MAX_DEPTH = 64
 
-FUNCTIONS: dict[str, Callable[..., Any]] = {
+FUNCTIONS: dict[str, Callable[..., object]] = {
     "abs": abs,
     "ceil": math.ceil,
     "float": float,
@@ -33,8 +34,8 @@ def _parse(expression: str) -> ast.expr:
         raise ValueError(f"a size expression is longer than {MAX_LENGTH} characters")
     try:
         tree = ast.parse(expression, mode="eval").body
-    except (SyntaxError, ValueError, RecursionError, MemoryError):
-        raise ValueError(f"{expression!r} is not a size expression") from None
+    except (SyntaxError, ValueError, RecursionError, MemoryError) as error:
+        raise ValueError(f"{expression!r} is not a size expression") from error
     if not _is_allowed(tree, 0):
         raise ValueError(f"{expression!r} is not a size expression")
     return tree
@@ -78,11 +79,11 @@ def rename(expression: str, new_name: Callable[[str], str]) -> str:
 
 
 @functools.lru_cache(maxsize=4096)
-def _compiled(expression: str) -> Any:
+def _compiled(expression: str) -> CodeType:
     return compile(ast.Expression(tree(expression)), "<size>", "eval")
 
 
-def evaluate(size: int | str, dims: Mapping[str, Any], functions: Mapping[str, Any] = FUNCTIONS) -> Any:
+def evaluate(size: int | str, dims: Mapping[str, object], functions: Mapping[str, object] = FUNCTIONS) -> Any:
     """The value of a size, given the values of its dimensions."""
     if not isinstance(size, str):
         return size

@@ -3,7 +3,7 @@
 from trainexport.ir import edit
 from trainexport.ir.graph import Graph, Node, bare_dims
 
-_PORTS = {"gradient": "{}_grad", "pending": "{}_pending", "tangent": "{}_tangent"}
+_PORTS = {"gradient": "{}_grad", "pending": "{}_pending", "tangent": "{}_tangent", "new": "{}_new"}
 _RESULTS = {
     "native_layer_norm": ("", "mean", "rstd"),
     "native_group_norm": ("", "mean", "rstd"),
@@ -25,6 +25,7 @@ def _stems(node: Node) -> list[str]:
 
 
 def name_values(graph: Graph) -> Graph:
+    """Needs nothing. Ensures that each tensor is named after its key, or else its layer and operator."""
     values = graph.values()
     numbers = [name for name, value in values.items() if value.shape is None]
     namer = edit.Namer([*numbers, *(name for value in values.values() for _, name in bare_dims(value))])
@@ -33,7 +34,7 @@ def name_values(graph: Graph) -> Graph:
     ports += [("new" if port.role == "state" else port.role, port.key, port.value) for port in graph.outputs]
     for role, key, name in ports:
         if name not in new:
-            new[name] = namer(("{}_new" if role == "new" else _PORTS.get(role, "{}")).format(key))
+            new[name] = namer(_PORTS.get(role, "{}").format(key))
     for node in graph.nodes:
         for value, stem in zip(node.results, _stems(node), strict=True):
             if value is not None and value.name not in new:

@@ -2,10 +2,10 @@
 
 from collections.abc import Iterable
 
+from trainexport.artifact.manifest import RANDOM
 from trainexport.ir import edit, sizes
+from trainexport.ir.builder import Builder
 from trainexport.ir.graph import Graph, Input, Node, Output, Value, bare_dims, shape_argument
-
-_BACKWARD_ROLES = ("gradient",)
 
 
 def split(joint: Graph, recompute: Iterable[str] = (), keep_state: bool = True) -> tuple[Graph, Graph]:
@@ -15,15 +15,14 @@ def split(joint: Graph, recompute: Iterable[str] = (), keep_state: bool = True) 
     half, not saved. With ``keep_state`` the backward half reads parameters and constants from the state;
     state that the forward half changes is saved either way.
     """
-    forward_outputs = [port for port in joint.outputs if port.role not in _BACKWARD_ROLES]
-    backward_outputs = tuple(port for port in joint.outputs if port.role in _BACKWARD_ROLES)
+    forward_outputs = [port for port in joint.outputs if port.role != "gradient"]
+    backward_outputs = tuple(port for port in joint.outputs if port.role == "gradient")
     again = set(recompute)
-    changing = {port.key for port in joint.outputs if port.role == "pending"}
+    changing = {*RANDOM, *(port.key for port in joint.outputs if port.role == "pending")}
     direct = [
         port
         for port in joint.inputs
-        if port.role == "tangent"
-        or (port.role == "state" and keep_state and port.key not in changing and not port.key.startswith("random/"))
+        if port.role == "tangent" or (port.role == "state" and keep_state and port.key not in changing)
     ]
     live = {port.value for port in backward_outputs}
     nodes: list[Node] = []
@@ -59,13 +58,9 @@ def _dimension_carriers(joint: Graph, passed: list[Value], nodes: list[Node]) ->
     used = {name for size in shapes if isinstance(size, str) for name in sizes.names(size)}
     used.update(name for node in nodes for name in node.reads())
     missing = sorted((used & available) - {name for value in passed for _, name in bare_dims(value)})
-    namer = edit.Namer(edit.names_in(joint))
+    build = Builder(joint)
+    carriers = [build.fresh(Value(f"{name}_size", "bool", (name, 0))) for name in missing]
     return [
-        Node(
-            "aten.full.default",
-            {"size": shape_argument((name, 0)), "fill_value": False},
-            (Value(namer(f"{name}_size"), "bool", (name, 0)),),
-            "forward",
-        )
-        for name in missing
+        Node("aten.full.default", {"size": shape_argument(value.dims), "fill_value": False}, (value,), "forward")
+        for value in carriers
     ]

@@ -15,4 +15,3 @@ STORED = Pipeline(
         name_values,
     ],
 )
-optimise = Pipeline("stored", STORED.passes[:-1]).run  # OLD: remove when builder/entries.py uses STORED.run

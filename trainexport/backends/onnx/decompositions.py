@@ -5,7 +5,6 @@ Each takes the operator's arguments in its schema's order.
 
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -16,6 +15,8 @@ from trainexport.backends.onnx.emitter import Untranslatable
 from trainexport.execution import operators
 from trainexport.ops.definitions import DEFINITIONS
 
+Decomposition = Callable[..., Tensor | Sequence[Tensor]]
+Finder = Callable[[str], Decomposition | None]  # from the name of an operator
 _NONE, _MEAN = 0, 1
 
 
@@ -69,7 +70,7 @@ def _normalised(x: Tensor, centred: Tensor, scale: Tensor, weight: Tensor | None
 def batch_norm(
     x: Tensor, weight: Tensor | None, bias: Tensor | None, running_mean: Tensor | None, running_var: Tensor | None,
     training: bool, momentum: float, eps: float,
-) -> tuple[Any, ...]:  # fmt: skip
+) -> tuple[Tensor, ...]:  # fmt: skip
     if not training:
         raise Untranslatable
     rows = _channels(x).to(torch.promote_types(x.dtype, torch.float32))
@@ -140,8 +141,8 @@ def var_mean(x: Tensor, axes: Sequence[int] | None, correction: float | None, ke
     return (centred * centred).sum(axes, keepdim=keep) / freedom, mean if keep else mean.squeeze(axes)
 
 
-def std_mean(*arguments: Any) -> tuple[Tensor, Tensor]:
-    variance, mean = var_mean(*arguments)
+def std_mean(x: Tensor, axes: Sequence[int] | None, correction: float | None, keep: bool) -> tuple[Tensor, Tensor]:
+    variance, mean = var_mean(x, axes, correction, keep)
     return variance.sqrt(), mean
 
 
@@ -204,7 +205,7 @@ def multi_margin_loss(
     return each.mean() if reduction == _MEAN else each.sum()
 
 
-_OWN: dict[str, Callable[..., Any]] = {
+_OWN: dict[str, Decomposition] = {
     **resampling.DECOMPOSITIONS,
     "nll_loss_forward": nll_loss_forward,
     "nll_loss2d_forward": nll_loss_forward,
@@ -233,18 +234,18 @@ _OWN: dict[str, Callable[..., Any]] = {
 }
 
 
-def own(op: str) -> Callable[..., Any] | None:
+def own(op: str) -> Decomposition | None:
     """A name in the table stands for all of an operator's overloads; NAME.OVERLOAD for one."""
     return _OWN.get(op.partition(".")[2]) or _OWN.get(op.split(".")[1]) or DEFINITIONS.get(op)
 
 
-def stock(op: str) -> Callable[..., Any] | None:
+def stock(op: str) -> Decomposition | None:
     """torch's decomposition, taking keyword-only arguments in their places too."""
     operator = operators.resolve(op)
     if (function := tracing.all_decompositions().get(operator.function)) is None:
         return None
 
-    def call(*given: Any) -> Any:
+    def call(*given: object) -> Tensor | Sequence[Tensor]:
         args, kwargs = operator.split(dict(zip(operator.arguments, given, strict=True)))
         return function(*args, **{name: value for name, value in kwargs.items() if value is not None})
 

@@ -1,109 +1,140 @@
 """Replacing a node by the nodes of a Python function that computes the same, by tracing that function."""
 
-import contextlib
 import functools
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+import logging
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 
 import torch
 from msgspec.structs import replace
 
 from trainexport._torch import tracing
-from trainexport.backends.onnx.emitter import Untranslatable
+from trainexport.artifact.signature import Signature, example_dims
+from trainexport.backends.onnx.decompositions import Decomposition, Finder
+from trainexport.backends.onnx.kernels import Untranslatable
 from trainexport.capture.canonical import canonicalise
 from trainexport.capture.encode import Constants, Encoder, Port
 from trainexport.execution import interpreter, operators
 from trainexport.ir import edit, sizes
-from trainexport.ir.graph import Argument, Graph, Node, Ref, Size, Value
+from trainexport.ir.builder import Builder
+from trainexport.ir.graph import Graph, Node, Ref, Size, Value, shape_argument
 from trainexport.ops import ASSERT
 
-Dims = tuple[tuple[str, int | float], ...]
+_DATA_DEPENDENT_EXAMPLE = 7
+_log = logging.getLogger("trainexport.onnx")
 
 
-def in_schema_order(node: Node, resolve: Callable[[Argument], Any]) -> list[Any]:
-    declared = operators.resolve(node.op).arguments.items()
-    return [resolve(node.args[name]) if name in node.args else each.default_value for name, each in declared]
+def in_schema_order(op: str, arguments: Mapping[str, object]) -> list[object]:
+    """All of an operator's arguments, with defaults for those that are not given."""
+    return [arguments.get(name, each.default_value) for name, each in operators.resolve(op).arguments.items()]
 
 
-def anonymous(node: Node, values: Mapping[str, Value], examples: Mapping[str, Any]) -> tuple[Any, list[str]]:
-    """All that a trace of the node depends on, as a key for a cache, and the names of its operands."""
-    operands = list(dict.fromkeys(atom.name for atom in node.atoms() if isinstance(atom, Ref)))
-    plain = {name: f"_{number}" for number, name in enumerate(operands)}
-    inputs = tuple(replace(values[name], name=plain[name]) for name in operands)
-    texts = [size for value in inputs for size in value.dims] + [
-        a.expression for a in node.atoms() if isinstance(a, Size)
-    ]
-    names = sorted({name for each in texts if isinstance(each, str) for name in sizes.names(each)})
-    args = tuple(edit.redirect(node, plain).args.items())
-    wanted = tuple(result is not None for result in node.results)
-    # 1, 1.0 and True are equal keys and different arguments, so the text is part of the key.
-    return (node.op, args, inputs, tuple((name, examples[name]) for name in names), wanted, repr(args)), operands
+def operand_names(node: Node) -> list[str]:
+    return list(dict.fromkeys(atom.name for atom in node.atoms() if isinstance(atom, Ref)))
 
 
-@functools.lru_cache(maxsize=1024)
-def _traced(find: Callable[[str], Any], key: Any, facts: tuple[str, ...]) -> Graph | None:
-    op, args, inputs, dims, wanted, _ = key
-    if (function := find(op)) is None or not all(isinstance(example, int) for _, example in dims):
-        return None
-    mode, constants = tracing.new_fake_mode(), Constants()
-    lengths = {name: tracing.new_size(mode, name, example, 2, None) for name, example in dims}
-    for fact in facts:
-        torch._check(interpreter.evaluate(Size(fact), lengths))
-    given = tracing.size_assumptions(mode)
-    symbols = {tracing.expression_of(length): name for name, length in lengths.items()}
-    with mode:
-        shapes = [[interpreter.evaluate(Size(n) if isinstance(n, str) else n, lengths) for n in v.dims] for v in inputs]
-        fakes = [torch.empty(shape, dtype=getattr(torch, v.dtype)) for shape, v in zip(shapes, inputs, strict=True)]
-        fakes += [torch.empty(length) for length in lengths.values()]
-    ports: list[Port] = [("batch", f"operand{number}") for number in range(len(fakes))]
-    results: list[Port] = [("output", str(number)) for number, flag in enumerate(wanted) if flag]
+@dataclass(frozen=True)
+class LoneNode:
+    """A node with all that a trace of it depends on. Those that differ only in the names of values are equal."""
 
-    def run(*tensors: torch.Tensor) -> list[torch.Tensor]:
-        scope = {value.name: tensor for value, tensor in zip(inputs, tensors, strict=False)}
-        scope |= {name: carrier.shape[0] for name, carrier in zip(lengths, tensors[len(inputs) :], strict=True)}
-        found = function(
-            *in_schema_order(Node(op, dict(args), (), "forward"), lambda a: interpreter.evaluate(a, scope))
-        )
-        return [
-            each
-            for each, flag in zip([found] if isinstance(found, torch.Tensor) else found, wanted, strict=True)
-            if flag
-        ]
+    node: Node = field(compare=False)
+    operands: list[Value] = field(compare=False)
+    examples: dict[str, int] = field(compare=False)  # a length for each dimension that it names
+    facts: list[str] = field(compare=False)  # the signature's constraints on those dimensions
+    text: str  # all that as text, in which 1, 1.0 and True differ
 
-    with contextlib.suppress(Exception), tracing.quiet():  # the next way of translating the node is tried
-        module = tracing.trace_functional(run, fakes, mode)
-        kept = set(map(tracing.expression_of, lengths.values())) == symbols.keys()
-        assumed = [each for each in tracing.size_assumptions(mode) if each not in given]
-        # A branch on a size would make the nodes wrong at other sizes. Layout shortcuts only rule out equalities.
-        if kept and all(type(each).__name__ == "Unequality" for each in assumed):
-            graph = Encoder(symbols, constants).encode(module, ports, results)
-            graph = canonicalise(replace(graph, nodes=tuple(node for node in graph.nodes if node.op != ASSERT)))
-            usable = all(node.op.startswith("aten.") for node in graph.nodes)
-            return graph if usable and not constants.tensors else None
-    return None
+    def inputs(self) -> list[Value]:
+        """What a trace takes: the operands, and for each dimension a vector of that length."""
+        return [*self.operands, *(Value(f"_{name}_carrier", "float32", (name,)) for name in self.examples)]
+
+    def scope(self, inputs: Sequence[torch.Tensor]) -> dict[str, object]:
+        """The operands and dimensions by name, from a tensor for each of ``inputs()``."""
+        count = len(self.operands)
+        found: dict[str, object] = {value.name: inputs[n] for n, value in enumerate(self.operands)}
+        return found | {name: inputs[count + n].shape[0] for n, name in enumerate(self.examples)}
+
+
+class Expander:
+    """A maker of decompositions for the nodes of one graph, and for the nodes of those in turn."""
+
+    def __init__(self, graph: Graph, signature: Signature) -> None:
+        self._build = Builder(graph)
+        self._examples = example_dims(signature)
+        self._facts = [fact for fact in signature.constraints if _is_one_comparison(fact)]
+
+    def isolate(self, node: Node) -> LoneNode:
+        values = self._build.values
+        plain = {name: f"_{number}" for number, name in enumerate(operand_names(node))}
+        operands = [replace(values[name], name=new) for name, new in plain.items()]
+        expressions = [size for value in operands for size in value.dims if isinstance(size, str)]
+        expressions += [atom.expression for atom in node.atoms() if isinstance(atom, Size)]
+        dims = sorted({name for expression in expressions for name in sizes.names(expression)})
+        if any(name in values and "float" in values[name].dtype for name in dims):
+            raise Untranslatable  # a trace takes each number as the length of a tensor
+        examples = {name: self._examples.get(name, _DATA_DEPENDENT_EXAMPLE) for name in dims}
+        facts = [fact for fact in self._facts if sizes.names(fact) <= examples.keys()]
+        node = edit.redirect(node, plain)
+        wanted = [result is not None for result in node.results]
+        return LoneNode(node, operands, examples, facts, repr((node.op, node.args, wanted, operands, examples, facts)))
+
+    def expand(self, node: Node, find: Finder) -> tuple[list[Node], list[str]]:
+        """The nodes of ``find(node.op)``, and the names of the values that equal the node's own results."""
+        graph = _traced(find, self.isolate(node))
+        if graph is None or any(each.op == node.op for each in graph.nodes):
+            raise Untranslatable
+        new = {port.value.name: name for port, name in zip(graph.inputs, operand_names(node), strict=False)}
+        new |= {name: self._build.namer(name) for defined in edit.definitions(graph) for name in defined}
+        graph = edit.rename(graph, new)
+        self._build.values.update((value.name, value) for each in graph.nodes for value in each.values())
+        nodes = [replace(each, phase=node.phase, layer=node.layer) for each in graph.nodes]
+        return nodes, [port.value for port in graph.outputs]
 
 
 def _is_one_comparison(fact: str) -> bool:
     return sum(map(fact.count, ("==", "<", ">"))) == 1 and "!=" not in fact
 
 
-def expand(
-    node: Node,
-    find: Callable[[str], Any],
-    values: Mapping[str, Value],
-    examples: Mapping[str, Any],
-    facts: Sequence[str],
-    namer: edit.Namer,
-) -> tuple[list[Node], list[str]]:
-    """The nodes of ``find(node.op)``, and the names of the values that equal the node's own results.
+@functools.lru_cache(maxsize=1024)
+def _traced(find: Finder, lone: LoneNode) -> Graph | None:
+    """None if there is no decomposition that holds at all sizes. Then the next way of translating is tried."""
+    if (function := find(lone.node.op)) is None:
+        return None
+    try:
+        with tracing.quiet():
+            return _trace(function, lone)
+    except Exception:
+        _log.debug("A decomposition of %s could not be traced.", lone.node.op, exc_info=True)
+        return None
 
-    ``facts`` are the signature's constraints on the dimensions.
-    """
-    key, operands = anonymous(node, values, examples)
-    known = tuple(fact for fact in facts if sizes.names(fact) <= dict(key[3]).keys() and _is_one_comparison(fact))
-    if (graph := _traced(find, key, known)) is None:
-        raise Untranslatable
-    new = {port.value.name: name for port, name in zip(graph.inputs, operands, strict=False)}
-    new |= {value.name: namer(value.name) for each in graph.nodes for value in each.values()}
-    graph = edit.rename(graph, new)
-    return [replace(each, phase=node.phase, layer=node.layer) for each in graph.nodes], [p.value for p in graph.outputs]
+
+def _trace(function: Decomposition, lone: LoneNode) -> Graph | None:
+    mode, constants = tracing.new_fake_mode(), Constants()
+    lengths = {name: tracing.new_size(mode, name, example, 2, None) for name, example in lone.examples.items()}
+    for fact in lone.facts:
+        torch._check(interpreter.evaluate(Size(fact), lengths))
+    given = tracing.size_assumptions(mode)
+    symbols = {tracing.expression_of(length): name for name, length in lengths.items()}
+    with mode:
+        fakes = [
+            torch.empty(interpreter.evaluate(shape_argument(value.dims), lengths), dtype=getattr(torch, value.dtype))
+            for value in lone.inputs()
+        ]
+
+    def run(*tensors: torch.Tensor) -> list[torch.Tensor]:
+        node, scope = lone.node, lone.scope(tensors)
+        arguments = {name: interpreter.evaluate(argument, scope) for name, argument in node.args.items()}
+        found = function(*in_schema_order(node.op, arguments))
+        listed = [found] if isinstance(found, torch.Tensor) else found
+        return [tensor for tensor, result in zip(listed, node.results, strict=True) if result is not None]
+
+    module = tracing.trace_functional(run, fakes, mode)
+    is_unpinned = set(map(tracing.expression_of, lengths.values())) == symbols.keys()
+    assumed = [each for each in tracing.size_assumptions(mode) if each not in given]
+    # A branch on a size would make the nodes wrong at other sizes. Layout shortcuts only rule out equalities.
+    if not is_unpinned or any(type(each).__name__ != "Unequality" for each in assumed):
+        return None
+    inputs: list[Port] = [("batch", f"operand{number}") for number in range(len(fakes))]
+    outputs: list[Port] = [("output", str(number)) for number in range(len(lone.node.values()))]
+    graph = Encoder(symbols, constants).encode(module, inputs, outputs)
+    graph = canonicalise(replace(graph, nodes=tuple(node for node in graph.nodes if node.op != ASSERT)))
+    return graph if all(node.op.startswith("aten.") for node in graph.nodes) and not constants.tensors else None

@@ -1,7 +1,6 @@
 """The dtypes of ONNX values, and those for which ONNX Runtime has kernels on the CPU."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any
 
 import numpy as np
 from onnxscript import ir
@@ -59,7 +58,7 @@ def require_kernel(op_type: str, dtype: str) -> None:
         raise Untranslatable
 
 
-def result_dtype(op_type: str, inputs: Sequence[ir.Value | None], attributes: Mapping[str, Any]) -> str:
+def result_dtype(op_type: str, inputs: Sequence[ir.Value | None], attributes: Mapping[str, ir.Attr]) -> str:
     """Of a node's first output."""
     if op_type == "Cast":
         return ir.DataType(attributes["to"].value).numpy().name

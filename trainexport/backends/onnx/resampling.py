@@ -6,7 +6,7 @@ the backward pass scatters to them, one axis at a time.
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -27,21 +27,23 @@ class Taps(NamedTuple):
         return found if self.outside is None else found.masked_fill(self.outside.reshape(shape), 0.0)
 
 
-TapsOf = Callable[[int, Any, Any], Taps]  # from the axis's number, and its lengths before and after
+Ints = Sequence[int]
+# A length that is dynamic is traced as a SymInt, which torch's own annotations also take for an int.
+TapsOf = Callable[[int, int, int], Taps]  # from the axis's number, and its lengths before and after
 _CUBIC = -0.75
 _SMALL_IMAGE = 128  # height plus width
 
 
-def _column(length: Any, dtype: torch.dtype = torch.int64) -> Tensor:
+def _column(length: int, dtype: torch.dtype = torch.int64) -> Tensor:
     return torch.arange(length).unsqueeze(1).to(dtype)
 
 
-def _of_axis(option: Sequence[int], axis: int) -> int:
+def _of_axis(option: Ints, axis: int) -> int:
     return option[axis if len(option) > 1 else 0]
 
 
-def _average(kernel: Any, stride: Any, padding: Any, counts_padding: bool, divisor: int | None) -> TapsOf:
-    def taps(axis: int, before: Any, after: Any) -> Taps:
+def _average(kernel: Ints, stride: Ints, padding: Ints, counts_padding: bool, divisor: int | None) -> TapsOf:
+    def taps(axis: int, before: int, after: int) -> Taps:
         margin = _of_axis(padding, axis)
         at = _column(after) * _of_axis(stride or kernel, axis) - margin + torch.arange(_of_axis(kernel, axis))
         outside = (at < 0) | (at >= before)
@@ -54,18 +56,18 @@ def _average(kernel: Any, stride: Any, padding: Any, counts_padding: bool, divis
     return taps
 
 
-def _adaptive(axis: int, before: Any, after: Any) -> Taps:
+def _adaptive(axis: int, before: int, after: int) -> Taps:
     start, end = _column(after) * before // after, ((_column(after) + 1) * before + after - 1) // after
     at = start + torch.arange(before // after + 2)
     return Taps(at, (at < end).double() / (end - start), at >= end)
 
 
-def _ratio(before: Any, after: Any, scale: float | None) -> Tensor:
+def _ratio(before: int, after: int, scale: float | None) -> Tensor:
     """In float32, as torch's kernels have it."""
     return torch.full((), 1 / scale, dtype=torch.float32) if scale else torch.full((), before).float() / after
 
 
-def _equal(first: Any, second: Any) -> Tensor:
+def _equal(first: int, second: int) -> Tensor:
     """As a tensor, since a branch on a dynamic size would hold for the example alone."""
     return torch.full((), first) == second
 
@@ -73,7 +75,7 @@ def _equal(first: Any, second: Any) -> Tensor:
 def _nearest(exact: bool, scales: Sequence[float | None], shortcuts: Tensor) -> TapsOf:
     """With ``shortcuts``, an axis that keeps or exactly doubles its size ignores its scale."""
 
-    def taps(axis: int, before: Any, after: Any) -> Taps:
+    def taps(axis: int, before: int, after: int) -> Taps:
         ratio = _ratio(before, after, scales[axis])
         if scales[axis] and not exact:
             whole = _equal(after, before) | _equal(after, 2 * before)
@@ -85,7 +87,7 @@ def _nearest(exact: bool, scales: Sequence[float | None], shortcuts: Tensor) -> 
 
 
 def _interpolated(cubic: bool, corners: bool, scales: Sequence[float | None]) -> TapsOf:
-    def taps(axis: int, before: Any, after: Any) -> Taps:
+    def taps(axis: int, before: int, after: int) -> Taps:
         if corners:
             source = _column(after, torch.float32) * _ratio(before - 1, torch.sym_max(after - 1, 1), None)
         else:
@@ -101,7 +103,7 @@ def _interpolated(cubic: bool, corners: bool, scales: Sequence[float | None]) ->
     return taps
 
 
-def _resample(x: Tensor, lengths: Sequence[Any], taps: TapsOf) -> Tensor:
+def _resample(x: Tensor, lengths: Ints, taps: TapsOf) -> Tensor:
     for number, after in enumerate(lengths):
         axis = x.dim() - len(lengths) + number
         own = taps(number, x.shape[axis], after)
@@ -110,7 +112,7 @@ def _resample(x: Tensor, lengths: Sequence[Any], taps: TapsOf) -> Tensor:
     return x
 
 
-def _spread(grad: Tensor, lengths: Sequence[Any], taps: TapsOf) -> Tensor:
+def _spread(grad: Tensor, lengths: Ints, taps: TapsOf) -> Tensor:
     for number, before in enumerate(lengths):
         axis = grad.dim() - len(lengths) + number
         own = taps(number, before, grad.shape[axis])
@@ -120,32 +122,37 @@ def _spread(grad: Tensor, lengths: Sequence[Any], taps: TapsOf) -> Tensor:
     return grad
 
 
-def _pooled_length(length: Any, kernel: int, stride: int, padding: int, ceil_mode: bool) -> Any:
-    found = (length + 2 * padding - kernel + (stride - 1) * ceil_mode) // stride + 1
+def _pooled_length(length: int, kernel: int, stride: int, padding: int, ceil_mode: bool) -> int:
+    found = (length + 2 * padding - kernel + (stride - 1 if ceil_mode else 0)) // stride + 1
     return torch.sym_min(found, (length + padding - 1) // stride + 1) if ceil_mode else found
 
 
-def _average_pool(count: int, x: Tensor, kernel: Any, stride: Any, padding: Any, ceil_mode: bool, *rest: Any) -> Tensor:
+def _average_pool(
+    count: int, x: Tensor, kernel: Ints, stride: Ints, padding: Ints,
+    ceil_mode: bool, counts_padding: bool, divisor: int | None,
+) -> Tensor:  # fmt: skip
     options = [[_of_axis(each, axis) for each in (kernel, stride or kernel, padding)] for axis in range(count)]
     lengths = [
         _pooled_length(size, k, s, p, ceil_mode) for size, (k, s, p) in zip(x.shape[-count:], options, strict=True)
     ]
-    return _resample(x, lengths, _average(kernel, stride, padding, *rest))
+    return _resample(x, lengths, _average(kernel, stride, padding, counts_padding, divisor))
 
 
 def _average_pool_backward(
-    count: int, grad: Tensor, x: Tensor, kernel: Any, stride: Any, padding: Any, *rest: Any
-) -> Tensor:
-    return _spread(grad, x.shape[-count:], _average(kernel, stride, padding, *rest[1:]))
+    count: int, grad: Tensor, x: Tensor, kernel: Ints, stride: Ints, padding: Ints,
+    ceil_mode: bool, counts_padding: bool, divisor: int | None,
+) -> Tensor:  # fmt: skip
+    return _spread(grad, x.shape[-count:], _average(kernel, stride, padding, counts_padding, divisor))
 
 
-def _upsampling(name: str, options: Sequence[Any], shortcuts: Tensor) -> TapsOf:
+def _upsampling(name: str, options: Sequence[float | None], shortcuts: Tensor) -> TapsOf:
+    """The options are the scales, after ``align_corners`` where the mode has that."""
     if "nearest" in name:
         return _nearest("exact" in name, options, shortcuts)
-    return _interpolated("cubic" in name, options[0], options[1:])
+    return _interpolated("cubic" in name, bool(options[0]), options[1:])
 
 
-def _upsample(name: str, x: Tensor, lengths: Any, *options: Any) -> Tensor:
+def _upsample(name: str, x: Tensor, lengths: Ints | None, *options: float | None) -> Tensor:
     """Of the forward kernels for contiguous operands, only that for small images takes the shortcuts."""
     if lengths is None:
         raise Untranslatable
@@ -153,16 +160,16 @@ def _upsample(name: str, x: Tensor, lengths: Any, *options: Any) -> Tensor:
     return _resample(x, lengths, _upsampling(name, options, shortcuts))
 
 
-def _upsample_backward(name: str, grad: Tensor, lengths: Any, shape: Any, *options: Any) -> Tensor:
+def _upsample_backward(name: str, grad: Tensor, lengths: Ints, shape: Ints, *options: float | None) -> Tensor:
     taps = _upsampling(name, options, torch.full((), True))
     if "cubic" in name and any(options[1:]):  # it copies if both axes keep their size, though the forward does not
         kept = _equal(lengths[0], shape[2]) & _equal(lengths[1], shape[3])
-        unscaled = _interpolated(True, options[0], (None, None))
+        unscaled = _interpolated(True, bool(options[0]), (None, None))
         return torch.where(kept, _spread(grad, shape[2:], unscaled), _spread(grad, shape[2:], taps))
     return _spread(grad, shape[2:], taps)
 
 
-DECOMPOSITIONS: dict[str, Callable[..., Any]] = {}
+DECOMPOSITIONS: dict[str, Callable[..., Tensor]] = {}
 for _count in (2, 3):
     DECOMPOSITIONS |= {
         f"avg_pool{_count}d": functools.partial(_average_pool, _count),

@@ -4,7 +4,8 @@ ONNX Runtime adds integers in float64, and floats one after another, which drift
 """
 
 from collections.abc import Sequence
-from typing import Any
+
+from onnxscript import ir
 
 from trainexport.backends.onnx.emitter import Emitter, product
 from trainexport.backends.onnx.kernels import dtype_of
@@ -14,7 +15,7 @@ Shape = Sequence[int | str]
 _SHORT, _SHORT_ADJACENT = 1024, 8192
 
 
-def _integer_total(e: Emitter, value: Any, shape: Shape, axes: Sequence[int], keepdim: bool) -> Any:
+def _integer_total(e: Emitter, value: ir.Value, shape: Shape, axes: Sequence[int], keepdim: bool) -> ir.Value:
     """A product with ones."""
     kept = [axis for axis in range(len(shape)) if axis not in axes]
     order, terms = [*kept, *axes], product([shape[axis] for axis in axes])
@@ -36,8 +37,8 @@ def _is_short(shape: Shape, axes: Sequence[int]) -> bool:
 
 
 def total(
-    e: Emitter, value: Any, shape: Shape, axes: Sequence[int], keepdim: bool, first_step: str = "ReduceSum"
-) -> Any:
+    e: Emitter, value: ir.Value, shape: Shape, axes: Sequence[int], keepdim: bool, first_step: str = "ReduceSum"
+) -> ir.Value:
     """The sum over ``axes``, which rise from 0. The innermost are added in float32 while that is accurate,
     so that only their sums need float64. ``first_step`` may be ReduceSumSquare for floats.
     """

@@ -2,115 +2,99 @@
 
 import contextlib
 from collections.abc import Iterable
-from typing import Any
 
-from trainexport.artifact.signature import Signature, example_dims
-from trainexport.backends.onnx import decompositions, expansion, kernels, rules, stock
-from trainexport.backends.onnx.emitter import Emitter, Tensor, Untranslatable, held_as, onnx_type
+from onnxscript import ir
+
+from trainexport.backends.onnx import decompositions, kernels, rules, stock
+from trainexport.backends.onnx.emitter import Axis, Emitter, Tensor, TensorType
+from trainexport.backends.onnx.expansion import Expander, in_schema_order, operand_names
+from trainexport.backends.onnx.kernels import Untranslatable, held_as, onnx_type
 from trainexport.backends.onnx.passes import tiled_pooling
 from trainexport.execution import operators
-from trainexport.ir import edit
-from trainexport.ir.graph import Argument, Graph, Node, Ref, Special, Value, bare_dims
+from trainexport.ir.graph import Constant, Node, Size, Special, Value
+from trainexport.ir.walker import Walker
 
-# The exporter gives made-up values for the results of these that only a backward pass reads.
-_FAKED_RESULTS = ("nll_loss", "attention", "_native_batch_norm", "native_group_norm", "native_layer_norm")
-# It is wrong for these on NaN, infinities or large numbers.
-_WRONG_AT_EDGES = (
-    "addbmm",
-    "diagonal",
-    "logcumsumexp",
-    "trace",
-    "max_pool",
-    "adaptive_max_pool",
-    "scatter_reduce",
-    "special_erfcx",
-    "special_log_ndtr",
-)
 _MAX_DEPTH = 6
-_DATA_DEPENDENT_EXAMPLE = 7
 
 
-class Translator:
-    """``failed`` has each operator that could not be translated, with its layer."""
+def as_tensor(value: Value, made: ir.Value, source: Node | None = None) -> Tensor:
+    """``made`` as the translation of a value of the stored graph."""
+    kernels.set_dtype(made, "" if value.dtype.startswith("complex") else held_as(value.dtype))
+    return Tensor(made, value.dtype, value.dims, source)
 
-    def __init__(self, graph: Graph, signature: Signature) -> None:
-        self._facts, dims = signature.constraints, example_dims(signature)
-        self.values, self._namer = graph.values(), edit.Namer(edit.names_in(graph))
-        self.failed: dict[str, str] = {}
-        self._examples: dict[str, Any] = {
-            n: _DATA_DEPENDENT_EXAMPLE for v in self.values.values() for _, n in bare_dims(v)
-        }
-        numbers = (value for value in self.values.values() if value.shape is None)
-        self._examples |= {v.name: 1.0 if "float" in v.dtype else _DATA_DEPENDENT_EXAMPLE for v in numbers} | dict(dims)
 
-    def bind(self, e: Emitter, value: Value, made: Any, source: Node | None = None) -> None:
-        kernels.set_dtype(made, "" if value.dtype.startswith("complex") else held_as(value.dtype))
-        tensor = Tensor(made, value.dtype, value.dims, source)
-        (e.dims if value.shape is None else e.tensors)[value.name] = tensor
-        for axis, name in bare_dims(value):
-            e.dims.setdefault(name, (tensor, axis))
+class Translator(Walker[object]):
+    """A walk that writes to one emitter. ``depth`` counts the decompositions that its nodes came out of."""
 
-    def translate(self, e: Emitter, nodes: Iterable[Node]) -> None:
+    def __init__(self, e: Emitter, expander: Expander, depth: int = 0) -> None:
+        super().__init__(e.scope)
+        self.e, self.expander, self.depth = e, expander, depth
+
+    def translate(self, nodes: Iterable[Node]) -> list[Node]:
+        """Write the nodes, and return those that have no translation, so that one message can name them all."""
+        e, failed = self.e, []
         for node in nodes:
             e.label, e.origin = node.layer or node.phase, node.op
             try:
-                self._node(e, node, 0)
+                self.visit(node)
             except Untranslatable:
-                self.failed.setdefault(node.op.removesuffix(".default"), node.layer)
-                for value in node.values():  # go on, so that one message can name them all
-                    self.bind(e, value, e.node("Identity", e.constant(0), fresh=True))
+                failed.append(node)
+                for value in node.values():
+                    self.bind(value, as_tensor(value, e.node("Identity", e.constant(0), fresh=True)))
+        return failed
 
-    def _node(self, e: Emitter, node: Node, depth: int) -> None:
-        for result in node.values():
-            held_as(result.dtype)
-        for name in e.tensors.keys() & node.reads():
-            held_as(e.tensors[name].dtype)
-        ways = (self._by_rule, self._by_own_decomposition, self._by_stock_decomposition, self._by_exporter)
-        for way in ways[: 3 if depth else 4] if depth < _MAX_DEPTH else ways[:1]:
-            with contextlib.suppress(Untranslatable):
-                results = way(e, node, depth)
-                break
+    def dimension(self, name: str, tensor: object, axis: int) -> Axis:
+        assert isinstance(tensor, Tensor)
+        return Axis(tensor, axis)
+
+    def size(self, size: Size) -> Size:
+        return size  # a rule computes it if it needs it
+
+    def constant(self, constant: Constant) -> object:
+        return operators.special_value(constant) if isinstance(constant, Special) else constant
+
+    def sequence(self, items: list[object]) -> list[object]:
+        return items
+
+    def call(self, node: Node, arguments: dict[str, object]) -> list[Tensor | None]:
+        involved = [*node.values(), *(self.e.tensor(name) for name in operand_names(node))]
+        if any(each.dtype.startswith("complex") for each in involved):
+            raise Untranslatable
+        made = iter(self._by_any_way(node, arguments))
+        return [self._result(node, value, next(made)) if value else None for value in node.results]
+
+    def _result(self, node: Node, value: Value, made: ir.Value) -> Tensor:
+        """A 16-bit result is rounded to its dtype, and then held as float32."""
+        if value.dtype != held_as(value.dtype) and not operators.resolve(node.op).is_view:
+            made = self.e.Cast(self.e.Cast(made, to=int(onnx_type(value.dtype))), to=int(onnx_type("float32")))
+        return as_tensor(value, made, node)
+
+    def _by_any_way(self, node: Node, arguments: dict[str, object]) -> list[ir.Value]:
+        """An ONNX value for each of ``node.values()``."""
+        with contextlib.suppress(Untranslatable):
+            return self._by_rule(node, arguments)
+        if self.depth < _MAX_DEPTH:
+            for find in (decompositions.own, decompositions.stock):
+                with contextlib.suppress(Untranslatable):
+                    return self._by_decomposition(node, find)
+        if self.depth > 0:
+            raise Untranslatable
+        return stock.through_exporter(self.e, node, self.expander)
+
+    def _by_rule(self, node: Node, arguments: dict[str, object]) -> list[ir.Value]:
+        self.e.results = [TensorType(value.dtype, value.dims) if value else None for value in node.results]
+        if node.op in tiled_pooling.RULES:
+            found = tiled_pooling.RULES[node.op](self.e, **arguments)
+        elif rule := rules.find(node.op):
+            found = rule(self.e, *in_schema_order(node.op, arguments))
         else:
             raise Untranslatable
-        for value, made in zip(node.results, results, strict=True):
-            if value is not None:
-                if value.dtype != held_as(value.dtype) and not operators.resolve(node.op).is_view:
-                    made = e.Cast(e.Cast(made, to=int(onnx_type(value.dtype))), to=int(onnx_type("float32")))
-                self.bind(e, value, made, node)
+        listed = [found] if isinstance(found, ir.Value) else found
+        return [made for made, value in zip(listed, node.results, strict=True) if value is not None]
 
-    def _by_rule(self, e: Emitter, node: Node, depth: int) -> list[Any]:
-        def resolve(argument: Argument) -> Any:
-            if isinstance(argument, tuple):
-                return [*map(resolve, argument)]
-            if isinstance(argument, Ref):
-                return e.tensors[argument.name]
-            return operators.special_value(argument) if isinstance(argument, Special) else argument
-
-        e.results = [Tensor(None, value.dtype, value.dims) if value else None for value in node.results]
-        if node.op in tiled_pooling.RULES:
-            return [tiled_pooling.RULES[node.op](e, *map(resolve, node.args.values()))]
-        if (rule := rules.find(node.op)) is None:
-            raise Untranslatable
-        found = rule(e, *expansion.in_schema_order(node, resolve))
-        return list(found) if isinstance(found, list | tuple) else [found]
-
-    def _expanded(self, e: Emitter, node: Node, depth: int, find: Any) -> list[Any]:
-        nodes, names = expansion.expand(node, find, self.values, self._examples, self._facts, self._namer)
-        if any(each.op == node.op for each in nodes):
-            raise Untranslatable
+    def _by_decomposition(self, node: Node, find: decompositions.Finder) -> list[ir.Value]:
+        nodes, names = self.expander.expand(node, find)
+        inner = Translator(self.e, self.expander, self.depth + 1)
         for each in nodes:
-            self.values.update((value.name, value) for value in each.values())
-            self._node(e, each, depth + 1)
-        results = iter(names)
-        return [value and e.cast(e.tensors[next(results)], value.dtype) for value in node.results]
-
-    def _by_own_decomposition(self, e: Emitter, node: Node, depth: int) -> list[Any]:
-        return self._expanded(e, node, depth, decompositions.own)
-
-    def _by_stock_decomposition(self, e: Emitter, node: Node, depth: int) -> list[Any]:
-        return self._expanded(e, node, depth, decompositions.stock)
-
-    def _by_exporter(self, e: Emitter, node: Node, depth: int) -> list[Any]:
-        if node.op.split(".")[1].startswith(_FAKED_RESULTS + _WRONG_AT_EDGES):
-            raise Untranslatable
-        return stock.through_exporter(e, node, self.values, self._examples)
+            inner.visit(each)
+        return [self.e.cast(self.e.tensor(name), value.dtype) for name, value in zip(names, node.values(), strict=True)]

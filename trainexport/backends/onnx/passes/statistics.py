@@ -17,10 +17,12 @@ _NORMALISATIONS = (
 
 
 def widen_statistics(graph: Graph) -> Graph:
+    """Needs nothing. Ensures that the second and third results of a 16-bit normalisation are float32."""
+
     def rule(node: Node) -> list[Node] | None:
         if node.op not in _NORMALISATIONS or node.result.dtype not in ("bfloat16", "float16"):
             return None
-        statistics = (value and replace(value, dtype="float32") for value in node.results[1:3])
+        statistics = (replace(value, dtype="float32") if value else None for value in node.results[1:3])
         return [replace(node, results=(node.result, *statistics, *node.results[3:]))]
 
     return edit.rewrite(graph, rule)

@@ -5,12 +5,12 @@ A transposed convolution is the input gradient of a plain one, so three pieces s
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
+from onnxscript import ir
 
 from trainexport.backends.onnx import sums
-from trainexport.backends.onnx.emitter import Emitter, Tensor, Untranslatable, computed, product, text
+from trainexport.backends.onnx.emitter import Emitter, Ints, Tensor, Untranslatable, computed, product, text
 from trainexport.backends.onnx.rules.registry import translates
 from trainexport.backends.onnx.rules.shapes import flip, pad
 
@@ -29,7 +29,7 @@ class _Geometry:
     groups: int
 
     @classmethod
-    def of(cls, weight: Tensor, groups: int, *options: Sequence[int]) -> "_Geometry":
+    def of(cls, weight: Tensor, groups: int, *options: Ints) -> "_Geometry":
         if not all(
             isinstance(each, int) for each in (*weight.shape, groups, *(n for option in options for n in option))
         ):
@@ -50,12 +50,15 @@ class _Geometry:
         return list(range(2, self.weight.rank))
 
 
-def _narrowing(e: Emitter, wide: Tensor, at: _Geometry, bias: Tensor | None) -> Any:
+def _narrowing(e: Emitter, wide: Tensor, at: _Geometry, bias: Tensor | None) -> ir.Value:
     options = {"strides": at.stride, "pads": at.padding * 2, "dilations": at.dilation, "group": at.groups}
-    return e.Conv(wide, at.weight, *[bias] * bool(bias), kernel_shape=at.kernel, **options)
+    operands = [wide, at.weight, bias] if bias else [wide, at.weight]
+    return e.Conv(*operands, kernel_shape=at.kernel, **options)
 
 
-def _widening(e: Emitter, narrow: Tensor, at: _Geometry, wide_shape: Sequence[int | str], exact: bool = True) -> Any:
+def _widening(
+    e: Emitter, narrow: Tensor, at: _Geometry, wide_shape: Sequence[int | str], exact: bool = True
+) -> ir.Value:
     options = {"dilations": at.dilation, "group": at.groups, "kernel_shape": at.kernel}
     margins = [reach - padding for reach, padding in zip(at.reach, at.padding, strict=True)]
     if exact and set(at.stride) == {1} and min(margins) >= 0:  # Conv is the faster kernel
@@ -77,7 +80,7 @@ def _widening(e: Emitter, narrow: Tensor, at: _Geometry, wide_shape: Sequence[in
     return e.Slice(whole, e.ints(at.padding), e.ints(ends), e.ints(at.spatial))
 
 
-def _weight_gradient_by_rows(e: Emitter, wide: Tensor, narrow: Tensor, at: _Geometry) -> Any:
+def _weight_gradient_by_rows(e: Emitter, wide: Tensor, narrow: Tensor, at: _Geometry) -> ir.Value:
     """One matrix product, with a row for each output position that holds the pixels under the kernel there."""
     count, channels, last = len(at.spatial), wide.shape[1], [0, *at.spatial, 1]
     padded = pad(e, e.Transpose(wide, perm=last), wide.rank, {1 + n: (p, p) for n, p in enumerate(at.padding)})
@@ -97,7 +100,7 @@ def _weight_gradient_by_rows(e: Emitter, wide: Tensor, narrow: Tensor, at: _Geom
     )
 
 
-def _weight_gradient_by_planes(e: Emitter, wide: Tensor, narrow: Tensor, at: _Geometry, extra: Sequence[int]) -> Any:
+def _weight_gradient_by_planes(e: Emitter, wide: Tensor, narrow: Tensor, at: _Geometry, extra: Ints) -> ir.Value:
     """For few channels, which Gather moves slowly: a convolution with the identity lays out each tap's pixels."""
     taps = int(product(at.weight.shape[1:]))
     identity = e.constant(np.eye(taps).reshape(taps, -1, *at.kernel), wide.dtype)
@@ -109,7 +112,7 @@ def _weight_gradient_by_planes(e: Emitter, wide: Tensor, narrow: Tensor, at: _Ge
     return e.reshape(sums.total(e, each, (*narrow.shape[:2], taps), [0], False), at.weight.shape)
 
 
-def _weight_gradient(e: Emitter, wide: Tensor, narrow: Tensor, at: _Geometry, extra: Sequence[int]) -> Any:
+def _weight_gradient(e: Emitter, wide: Tensor, narrow: Tensor, at: _Geometry, extra: Ints) -> ir.Value:
     """The input convolved with the gradient, with the batch as the channels, and stride and dilation swapped."""
     if at.groups == 1 and int(product(at.weight.shape[1:])) <= _FEW_TAPS:
         return e.branch(
@@ -131,7 +134,7 @@ def _weight_gradient(e: Emitter, wide: Tensor, narrow: Tensor, at: _Geometry, ex
     )
 
 
-def _trimmed(e: Emitter, value: Any, shape: Sequence[int | str], extra: Sequence[int], at: _Geometry) -> Any:
+def _trimmed(e: Emitter, value: ir.Value, shape: Sequence[int | str], extra: Ints, at: _Geometry) -> ir.Value:
     """An output padding as large as the stride gives the plain convolution a position that the input lacks."""
     if max(extra) < min(at.stride):
         return value
@@ -140,9 +143,9 @@ def _trimmed(e: Emitter, value: Any, shape: Sequence[int | str], extra: Sequence
 
 @translates("convolution")
 def convolution(
-    e: Emitter, x: Tensor, weight: Tensor, bias: Tensor | None, stride: Any, padding: Any, dilation: Any,
-    transposed: bool, output_padding: Any, groups: int,
-) -> Any:  # fmt: skip
+    e: Emitter, x: Tensor, weight: Tensor, bias: Tensor | None, stride: Ints, padding: Ints, dilation: Ints,
+    transposed: bool, output_padding: Ints, groups: int,
+) -> ir.Value:  # fmt: skip
     at = _Geometry.of(weight, groups, stride, padding, dilation)
     if not transposed:
         return _narrowing(e, x, at, bias)
@@ -152,13 +155,13 @@ def convolution(
 
 @translates("convolution_backward")
 def convolution_backward(
-    e: Emitter, grad: Tensor, x: Tensor, weight: Tensor, bias_shape: Any, stride: Any, padding: Any, dilation: Any,
-    transposed: bool, output_padding: Any, groups: int, wanted: Sequence[bool],
-) -> Any:  # fmt: skip
+    e: Emitter, grad: Tensor, x: Tensor, weight: Tensor, bias_shape: object, stride: Ints, padding: Ints,
+    dilation: Ints, transposed: bool, output_padding: Ints, groups: int, wanted: Sequence[bool],
+) -> list[ir.Value]:  # fmt: skip
     at = _Geometry.of(weight, groups, stride, padding, dilation)
     if transposed:
         of_input = _trimmed(e, _narrowing(e, grad, at, None), x.shape, output_padding, at)
     else:
         of_input = _widening(e, grad, at, x.shape)
     of_weight = _weight_gradient(e, *((grad, x) if transposed else (x, grad)), at, output_padding)
-    return of_input, of_weight, sums.total(e, grad.value, grad.shape, [0, *at.spatial], False)
+    return [of_input, of_weight, sums.total(e, grad.value, grad.shape, [0, *at.spatial], False)]

@@ -1,31 +1,34 @@
 """Gathers and scatters. Sums go through ScatterElements: ONNX Runtime's ScatterND races on repeated indices."""
 
 from collections.abc import Sequence
-from typing import Any
 
-from trainexport.backends.onnx.emitter import Emitter, Tensor, Untranslatable, product
+from onnxscript import ir
+
+from trainexport.backends.onnx.emitter import Emitter, Length, Operand, Scalar, Tensor, Untranslatable, product
 from trainexport.backends.onnx.rules.registry import translates
 
 
-def _leading(e: Emitter, x: Any, shape: Sequence[int | str], like: Sequence[int | str]) -> Any:
+def _leading(e: Emitter, x: Tensor, like: Sequence[int | str]) -> ir.Value:
     """torch lets an index be smaller than its tensor, and uses the corner that it covers."""
-    axes = [n for n, (a, b) in enumerate(zip(shape, like, strict=True)) if a != b]
-    return e.Slice(x, e.ints([0] * len(axes)), e.ints([like[n] for n in axes]), e.ints(axes)) if axes else x
+    axes = [n for n, (a, b) in enumerate(zip(x.shape, like, strict=True)) if a != b]
+    return e.Slice(x, e.ints([0] * len(axes)), e.ints([like[n] for n in axes]), e.ints(axes)) if axes else x.value
 
 
 @translates("embedding")
-def embedding(e: Emitter, weight: Tensor, ids: Tensor, *for_backward: Any) -> Any:
+def embedding(e: Emitter, weight: Tensor, ids: Tensor, *for_backward: object) -> ir.Value:
     return e.Gather(weight, ids, axis=0)
 
 
-def add_rows(e: Emitter, table: Any, rows: Any, values: Any, reduction: str = "add") -> Any:
+def add_rows(e: Emitter, table: ir.Value, rows: ir.Value, values: ir.Value, reduction: str = "add") -> ir.Value:
     """``table[rows] += values``, for matrices."""
     spread = e.Expand(e.reshape(rows, [-1, 1]), e.Shape(values))
     return e.ScatterElements(table, spread, values, axis=0, reduction=reduction)
 
 
 @translates("embedding_dense_backward")
-def embedding_backward(e: Emitter, grad: Tensor, ids: Tensor, count: Any, padding: int, by_frequency: bool) -> Any:
+def embedding_backward(
+    e: Emitter, grad: Tensor, ids: Tensor, count: Length, padding: int, by_frequency: bool
+) -> ir.Value:
     rows = e.reshape(e.cast(ids, "int64"), [-1, 1])
     values = e.reshape(grad, [product(ids.shape), e.out.shape[1]])
     if by_frequency:
@@ -37,19 +40,17 @@ def embedding_backward(e: Emitter, grad: Tensor, ids: Tensor, count: Any, paddin
 
 
 @translates("gather")
-def gather(e: Emitter, x: Tensor, axis: int, index: Tensor, sparse: bool) -> Any:
+def gather(e: Emitter, x: Tensor, axis: int, index: Tensor, sparse: bool) -> ir.Value:
     if not x.rank or index.rank != x.rank:
         raise Untranslatable
     return e.GatherElements(x, index, axis=axis)
 
 
 @translates("scatter.src", "scatter.value")
-def scatter(e: Emitter, x: Tensor, axis: int, index: Tensor, source: Any, reduction: str = "none") -> Any:
+def scatter(e: Emitter, x: Tensor, axis: int, index: Tensor, source: Operand, reduction: str = "none") -> ir.Value:
     if not x.rank or index.rank != x.rank:
         raise Untranslatable
-    values = (
-        _leading(e, source, source.shape, index.shape) if isinstance(source, Tensor) else e.full(index.shape, source)
-    )
+    values = _leading(e, source, index.shape) if isinstance(source, Tensor) else e.full(index.shape, source)
     return e.ScatterElements(x, index, values, axis=axis, reduction=reduction)
 
 
@@ -57,8 +58,10 @@ translates("scatter_add")(lambda e, x, axis, index, source: scatter(e, x, axis, 
 
 
 @translates("scatter_reduce")
-def scatter_reduce(e: Emitter, x: Tensor, axis: int, index: Tensor, source: Tensor, kind: str, with_self: bool) -> Any:
-    def reduced(base: Any, values: Any, reduction: str) -> Any:
+def scatter_reduce(
+    e: Emitter, x: Tensor, axis: int, index: Tensor, source: Tensor, kind: str, with_self: bool
+) -> ir.Value:
+    def reduced(base: ir.Value, values: Operand, reduction: str) -> ir.Value:
         return scatter(e, Tensor(base, x.dtype, x.shape), axis, index, values, reduction)
 
     if kind == "mean" and "float" not in x.dtype:
@@ -76,12 +79,12 @@ def scatter_reduce(e: Emitter, x: Tensor, axis: int, index: Tensor, source: Tens
 
 
 @translates("index_select")
-def index_select(e: Emitter, x: Tensor, axis: int, index: Tensor) -> Any:
+def index_select(e: Emitter, x: Tensor, axis: int, index: Tensor) -> ir.Value:
     return e.Gather(x, e.reshape(index, [-1]), axis=axis) if x.rank else x.value
 
 
 @translates("index_add")
-def index_add(e: Emitter, x: Tensor, axis: int, index: Tensor, source: Tensor, alpha: Any) -> Any:
+def index_add(e: Emitter, x: Tensor, axis: int, index: Tensor, source: Tensor, alpha: Scalar) -> ir.Value:
     if not x.rank:
         raise Untranslatable
     spread = e.Expand(e.reshape(index, [-1] + [1] * (x.rank - 1 - axis % x.rank)), e.ints(source.shape))
@@ -91,7 +94,7 @@ def index_add(e: Emitter, x: Tensor, axis: int, index: Tensor, source: Tensor, a
 
 
 @translates("nonzero")
-def nonzero(e: Emitter, x: Tensor) -> Any:
+def nonzero(e: Emitter, x: Tensor) -> ir.Value:
     return e.Transpose(e.NonZero(e.cast(x, "bool")), perm=[1, 0])
 
 
@@ -100,25 +103,31 @@ class _Rows:
 
     def __init__(self, e: Emitter, x: Tensor, indices: Sequence[Tensor | None]) -> None:
         self.axes: list[int] = []
-        self.rows, self.rank, axis = None, 0, 0
+        self.rank = 0
+        rows: ir.Value | None = None
+        axis = 0
         for index in indices:
-            is_mask = index is not None and index.dtype in ("bool", "uint8")
-            span = list(range(axis, axis := axis + (index.rank if index and is_mask else 1)))
             if index is None:
+                axis += 1
                 continue
+            is_mask = index.dtype in ("bool", "uint8")
+            span = range(axis, axis + (index.rank if is_mask else 1))
+            axis = span.stop
             length = e.cast(product([x.shape[n] for n in span]), "int64")
             if is_mask:
                 own = e.reshape(e.NonZero(e.reshape(e.cast(index, "bool"), [-1])), [-1])
             else:
                 own = e.Mod(e.cast(index, "int64"), length)
-            self.rows = own if self.rows is None else e.Add(e.Mul(self.rows, length), own)
-            self.axes, self.rank = self.axes + span, max(self.rank, 1 if is_mask else index.rank)
-        if not self.axes:
+            rows = own if rows is None else e.Add(e.Mul(rows, length), own)
+            self.axes += span
+            self.rank = max(self.rank, 1 if is_mask else index.rank)
+        if rows is None or not self.axes:
             raise Untranslatable
+        self.rows = rows
         rest = [n for n in range(x.rank) if n not in self.axes]
         self.order, self.rest = self.axes + rest, [x.shape[n] for n in rest]
         self.height = product([x.shape[n] for n in self.axes])
-        self.moved = x.value if self.order == sorted(self.order) else e.Transpose(x, perm=self.order)
+        self.moved = _permuted(e, x.value, self.order)
         # Adjacent indices leave their result in their own place; separated ones put it first.
         before = self.axes[0] if self.axes[-1] - self.axes[0] + 1 == len(self.axes) else 0
         self.result_order = [
@@ -128,7 +137,7 @@ class _Rows:
         ]
 
 
-def _permuted(e: Emitter, value: Any, order: list[int]) -> Any:
+def _permuted(e: Emitter, value: ir.Value, order: list[int]) -> ir.Value:
     return value if order == sorted(order) else e.Transpose(value, perm=order)
 
 
@@ -137,13 +146,13 @@ def _inverse(order: list[int]) -> list[int]:
 
 
 @translates("index.Tensor")
-def index(e: Emitter, x: Tensor, indices: Sequence[Tensor | None]) -> Any:
+def index(e: Emitter, x: Tensor, indices: Sequence[Tensor | None]) -> ir.Value:
     at = _Rows(e, x, indices)
     return _permuted(e, e.Gather(e.reshape(at.moved, [at.height, *at.rest]), at.rows, axis=0), at.result_order)
 
 
 @translates("index_put")
-def index_put(e: Emitter, x: Tensor, indices: Sequence[Tensor | None], values: Tensor, accumulate: bool) -> Any:
+def index_put(e: Emitter, x: Tensor, indices: Sequence[Tensor | None], values: Tensor, accumulate: bool) -> ir.Value:
     at = _Rows(e, x, indices)
     if (rank := len(at.result_order)) < values.rank:
         raise Untranslatable

@@ -1,31 +1,34 @@
 """Matrix products and normalisations."""
 
 import functools
-from typing import Any
+from collections.abc import Sequence
+
+from onnxscript import ir
 
 from trainexport.backends.onnx import sums
-from trainexport.backends.onnx.emitter import Emitter, Tensor, Untranslatable
+from trainexport.backends.onnx.emitter import Emitter, Length, Scalar, Tensor, Untranslatable
 from trainexport.backends.onnx.rules.registry import translates
 
 
-def _untransposed(e: Emitter, x: Tensor) -> tuple[Any, bool]:
+def _untransposed(e: Emitter, x: Tensor) -> tuple[Tensor, bool]:
     if x.source is not None and x.source.op == "aten.t.default":
-        return e.tensors[x.source.ref("self")], True
+        return e.tensor(x.source.ref("self")), True
     return x, False
 
 
 @translates("addmm")
-def addmm(e: Emitter, bias: Tensor | None, first: Tensor, second: Tensor, beta: Any = 1, alpha: Any = 1) -> Any:
+def addmm(
+    e: Emitter, bias: Tensor | None, first: Tensor, second: Tensor, beta: Scalar = 1, alpha: Scalar = 1
+) -> ir.Value:
     if "float" not in first.dtype or not isinstance(alpha, int | float) or not isinstance(beta, int | float):
         raise Untranslatable
     (a, flip_a), (b, flip_b) = _untransposed(e, first), _untransposed(e, second)
-    return e.Gemm(
-        a, b, *[bias] * bool(bias and beta), transA=flip_a, transB=flip_b, alpha=float(alpha), beta=float(beta)
-    )
+    operands = [a, b, bias] if bias and beta else [a, b]
+    return e.Gemm(*operands, transA=flip_a, transB=flip_b, alpha=float(alpha), beta=float(beta))
 
 
 @translates("mm.default")
-def mm(e: Emitter, first: Tensor, second: Tensor) -> Any:
+def mm(e: Emitter, first: Tensor, second: Tensor) -> ir.Value:
     return addmm(e, None, first, second) if "float" in first.dtype else e.MatMul(first, second)
 
 
@@ -33,12 +36,12 @@ translates("bmm.default")(lambda e, first, second: e.MatMul(first, second))
 
 
 @translates("mv", "dot")
-def with_vector(e: Emitter, first: Tensor, vector: Tensor) -> Any:
+def with_vector(e: Emitter, first: Tensor, vector: Tensor) -> ir.Value:
     """Not MatMul: ONNX Runtime fuses a transpose into it wrongly when the other operand is a vector."""
     return sums.total(e, e.Mul(first, vector), first.shape, [first.rank - 1], False)
 
 
-def _softmax(op_type: str, e: Emitter, x: Tensor, axis: int, half_to_float: bool) -> Any:
+def _softmax(op_type: str, e: Emitter, x: Tensor, axis: int, half_to_float: bool) -> ir.Value:
     if not x.rank:
         return e.reshape(e.node(op_type, e.reshape(x, [1]), axis=0), [])
     return e.node(op_type, x, axis=axis)
@@ -49,8 +52,11 @@ translates("_log_softmax")(functools.partial(_softmax, "LogSoftmax"))
 
 
 @translates("native_layer_norm")
-def layer_norm(e: Emitter, x: Tensor, shape: Any, weight: Tensor | None, bias: Tensor | None, eps: float) -> Any:
+def layer_norm(
+    e: Emitter, x: Tensor, shape: Sequence[Length], weight: Tensor | None, bias: Tensor | None, eps: float
+) -> list[ir.Value]:
     if x.dtype == "float64":
         raise Untranslatable
     scale = weight or e.full(x.shape[-len(shape) :], 1)
-    return e.LayerNormalization(x, scale, *[bias] * bool(bias), axis=-len(shape), epsilon=eps, outputs=3)
+    operands = [x, scale, bias] if bias else [x, scale]
+    return e.several("LayerNormalization", 3, *operands, axis=-len(shape), epsilon=eps)

@@ -5,9 +5,10 @@ import math
 from typing import Any
 
 import torch
+from onnxscript import ir
 
 from trainexport.backends.onnx import arithmetic
-from trainexport.backends.onnx.emitter import Emitter, Tensor, Untranslatable
+from trainexport.backends.onnx.emitter import Emitter, Operand, Scalar, Tensor, Untranslatable
 from trainexport.backends.onnx.kernels import dtype_of
 from trainexport.backends.onnx.rules.registry import translates
 from trainexport.execution.operators import dtype_name
@@ -17,7 +18,7 @@ _UNARY = "Abs Neg Exp Log Sqrt Reciprocal Sin Tan Tanh Erf Asin Acos Atan Sinh C
 _COMPARISONS = {"eq": "Equal", "lt": "Less", "le": "LessOrEqual", "gt": "Greater", "ge": "GreaterOrEqual"}
 
 
-def _plain(op_type: str, e: Emitter, *operands: Any) -> Any:
+def _plain(op_type: str, e: Emitter, *operands: Operand) -> ir.Value:
     return e.node(op_type, *map(e.cast, operands))
 
 
@@ -26,13 +27,13 @@ for _op_type in _UNARY:
 
 
 @translates("sign", "sgn")
-def sign(e: Emitter, x: Tensor) -> Any:
+def sign(e: Emitter, x: Tensor) -> ir.Value:
     """torch's is 0 for NaN."""
     zero = e.cast(0)
     return e.Sub(e.cast(e.Greater(x, zero)), e.cast(e.Less(x, zero))) if "float" in x.dtype else e.Sign(x)
 
 
-def _has_sign_bit(e: Emitter, value: Any) -> Any:
+def _has_sign_bit(e: Emitter, value: ir.Value) -> ir.Value:
     """The reciprocal tells -0.0 from 0.0."""
     zero = e.like(0, value)
     below = e.Less(value, zero)
@@ -42,7 +43,7 @@ def _has_sign_bit(e: Emitter, value: Any) -> Any:
 translates("signbit")(lambda e, x: _has_sign_bit(e, x.value))
 
 
-def _with_sign(e: Emitter, magnitude: Any, other: Any) -> Any:
+def _with_sign(e: Emitter, magnitude: ir.Value, other: ir.Value) -> ir.Value:
     """A product, as ONNX Runtime's Where turns -0.0 into 0.0."""
     return e.Mul(magnitude, e.Where(_has_sign_bit(e, other), e.cast(-1), e.cast(1)))
 
@@ -51,7 +52,7 @@ translates("copysign")(lambda e, x, other: _with_sign(e, e.Abs(e.cast(x)), e.cas
 
 
 @translates("atan2")
-def atan2(e: Emitter, rise: Any, run: Any) -> Any:
+def atan2(e: Emitter, rise: Operand, run: Operand) -> ir.Value:
     y, x = e.cast(rise), e.cast(run)
     height, width = e.Abs(y), e.Abs(x)
     # Where both are zero or both are infinite, their quotient is NaN.
@@ -61,14 +62,14 @@ def atan2(e: Emitter, rise: Any, run: Any) -> Any:
 
 
 @translates("angle")
-def angle(e: Emitter, x: Tensor) -> Any:
+def angle(e: Emitter, x: Tensor) -> ir.Value:
     """Releases of torch differ on -0.0, so the installed one is asked."""
     value = e.cast(x)
     negative = _has_sign_bit(e, value) if torch.tensor(-0.0).angle() else e.Less(value, e.cast(0))
     return e.Where(e.IsNaN(value), value, e.Mul(e.cast(negative), e.cast(math.pi)))
 
 
-def _whole(op_type: str, e: Emitter, x: Tensor) -> Any:
+def _whole(op_type: str, e: Emitter, x: Tensor) -> ir.Value:
     return e.node(op_type, x) if "float" in x.dtype else x.value
 
 
@@ -84,24 +85,24 @@ translates("exp2")(lambda e, x: e.Pow(e.cast(2), e.cast(x)))
 
 
 @translates("cos")
-def cos(e: Emitter, x: Tensor) -> Any:
+def cos(e: Emitter, x: Tensor) -> ir.Value:
     """Older runtimes have a sine alone in float64, which the schedules use."""
     return e.Sin(e.Add(x, e.cast(math.pi / 2))) if x.dtype == "float64" else e.Cos(e.cast(x))
 
 
 @translates("sigmoid")
-def sigmoid(e: Emitter, x: Tensor) -> Any:
+def sigmoid(e: Emitter, x: Tensor) -> ir.Value:
     """ONNX Runtime's own is 0 below -18, where a logarithm of it must still have a gradient."""
     return e.Reciprocal(e.Add(e.Exp(e.Neg(e.cast(x))), e.cast(1)))
 
 
 @translates("rsqrt")
-def rsqrt(e: Emitter, x: Tensor) -> Any:
+def rsqrt(e: Emitter, x: Tensor) -> ir.Value:
     return e.Reciprocal(e.Sqrt(e.cast(x)))
 
 
 @translates("log1p")
-def log1p(e: Emitter, x: Tensor) -> Any:
+def log1p(e: Emitter, x: Tensor) -> ir.Value:
     """Scaling by x / ((1 + x) - 1) undoes the rounding of the sum."""
     small, total = e.cast(x), e.Add(e.cast(x), e.cast(1))
     corrected = e.Mul(e.Log(total), e.Div(small, e.Sub(total, e.cast(1))))
@@ -109,55 +110,55 @@ def log1p(e: Emitter, x: Tensor) -> Any:
 
 
 @translates("expm1")
-def expm1(e: Emitter, x: Tensor) -> Any:
+def expm1(e: Emitter, x: Tensor) -> ir.Value:
     value = e.cast(x)
     near = e.Mul(e.Tanh(e.Mul(value, e.cast(0.5))), e.Add(e.Exp(value), e.cast(1)))
     return e.Where(e.Less(e.Abs(value), e.cast(0.5)), near, e.Sub(e.Exp(value), e.cast(1)))
 
 
 @translates("relu")
-def relu(e: Emitter, x: Tensor) -> Any:
+def relu(e: Emitter, x: Tensor) -> ir.Value:
     return e.Relu(x) if "float" in x.dtype else e.Max(x, e.cast(0))
 
 
 @translates("gelu")
-def gelu(e: Emitter, x: Tensor, approximate: str) -> Any:
+def gelu(e: Emitter, x: Tensor, approximate: str) -> ir.Value:
     if x.dtype == "float64" and approximate == "none":  # there is no Erf in float64
         raise Untranslatable
     return e.Gelu(x, approximate=approximate)
 
 
 @translates("threshold_backward")
-def threshold_backward(e: Emitter, grad: Tensor, x: Tensor, threshold: Any) -> Any:
+def threshold_backward(e: Emitter, grad: Tensor, x: Tensor, threshold: Scalar) -> ir.Value:
     """Where is slow in ONNX Runtime, but a product would turn a dead unit's infinite gradient into NaN."""
     return e.Where(e.LessOrEqual(x, e.cast(threshold, x.dtype)), e.cast(0), grad)
 
 
 @translates("native_dropout_backward")
-def dropout(e: Emitter, x: Tensor, mask: Tensor, scale: float) -> Any:
+def dropout(e: Emitter, x: Tensor, mask: Tensor, scale: float) -> ir.Value:
     return e.Mul(x, e.Mul(e.cast(mask), e.cast(scale)))
 
 
-def _scaled(e: Emitter, operand: Any, alpha: Any) -> Any:
+def _scaled(e: Emitter, operand: Operand, alpha: Scalar) -> ir.Value:
     return e.cast(operand) if alpha == 1 else e.Mul(e.cast(operand), e.cast(alpha))
 
 
 @translates("add")
-def add(e: Emitter, x: Any, other: Any, alpha: Any) -> Any:
+def add(e: Emitter, x: Operand, other: Operand, alpha: Scalar) -> ir.Value:
     return e.node("Or" if e.out.dtype == "bool" else "Add", e.cast(x), _scaled(e, other, alpha))
 
 
 @translates("sub")
-def sub(e: Emitter, x: Any, other: Any, alpha: Any) -> Any:
+def sub(e: Emitter, x: Operand, other: Operand, alpha: Scalar) -> ir.Value:
     return e.Sub(e.cast(x), _scaled(e, other, alpha))
 
 
 @translates("rsub")
-def rsub(e: Emitter, x: Any, other: Any, alpha: Any) -> Any:
+def rsub(e: Emitter, x: Operand, other: Operand, alpha: Scalar) -> ir.Value:
     return sub(e, other, x, alpha)
 
 
-def _or_logical(op_type: str, logical: str, e: Emitter, x: Any, other: Any) -> Any:
+def _or_logical(op_type: str, logical: str, e: Emitter, x: Operand, other: Operand) -> ir.Value:
     return _plain(logical if e.out.dtype == "bool" else op_type, e, x, other)
 
 
@@ -168,7 +169,7 @@ for _name, _pair in {
     translates(_name)(functools.partial(_or_logical, *_pair))
 
 
-def _ignoring_nan(op_type: str, e: Emitter, x: Any, other: Any) -> Any:
+def _ignoring_nan(op_type: str, e: Emitter, x: Operand, other: Operand) -> ir.Value:
     first, second = e.cast(x), e.cast(other)
     found = e.node(op_type, first, second)
     if "float" not in e.out.dtype:
@@ -181,7 +182,7 @@ translates("fmin")(functools.partial(_ignoring_nan, "Min"))
 
 
 @translates("lerp")
-def lerp(e: Emitter, start: Tensor, end: Tensor, weight: Any) -> Any:
+def lerp(e: Emitter, start: Tensor, end: Tensor, weight: Operand) -> ir.Value:
     """torch measures from the nearer end. An optimizer's moving averages do as well without that choice."""
     share, gap = e.cast(weight), e.Sub(e.cast(end), e.cast(start))
     from_start = e.Add(e.cast(start), e.Mul(gap, share))
@@ -194,24 +195,24 @@ def lerp(e: Emitter, start: Tensor, end: Tensor, weight: Any) -> Any:
 
 
 @translates("logical_not", "bitwise_not")
-def negation(e: Emitter, x: Tensor) -> Any:
+def negation(e: Emitter, x: Tensor) -> ir.Value:
     return e.Not(e.cast(x)) if e.out.dtype == "bool" else e.BitwiseNot(x)
 
 
-def _shift_count(e: Emitter, bits: Any, most: int) -> Any:
+def _shift_count(e: Emitter, bits: Operand, most: int) -> ir.Value:
     """torch takes a negative count for a large one."""
     count = e.cast(e.cast(bits), "int64")
     return e.Where(e.Less(count, e.constant(0)), e.constant(most), e.Min(count, e.constant(most)))
 
 
 @translates("__lshift__", "bitwise_left_shift")
-def shift_left(e: Emitter, x: Any, bits: Any) -> Any:
+def shift_left(e: Emitter, x: Operand, bits: Operand) -> ir.Value:
     factors = e.constant([*(2**count for count in range(63)), -(2**63), 0])
     return e.cast(e.Mul(e.cast(e.cast(x), "int64"), e.Gather(factors, _shift_count(e, bits, 64))))
 
 
 @translates("__rshift__", "bitwise_right_shift")
-def shift_right(e: Emitter, x: Any, bits: Any) -> Any:
+def shift_right(e: Emitter, x: Operand, bits: Operand) -> ir.Value:
     """ONNX shifts unsigned integers only, so the number is moved into their range and back."""
     dtype = "int32" if e.out.dtype == "int32" else "int64"
     unsigned, top = f"u{dtype}", int(dtype[3:]) - 1
@@ -229,7 +230,7 @@ translates("fmod")(lambda e, x, other: arithmetic.truncated_remainder(e, e.cast(
 
 
 @translates("div")
-def div(e: Emitter, x: Any, other: Any, mode: str | None = None) -> Any:
+def div(e: Emitter, x: Operand, other: Operand, mode: str | None = None) -> ir.Value:
     if mode is None:
         return _plain("Div", e, x, other)
     quotient = arithmetic.floored_quotient if mode == "floor" else arithmetic.truncated_quotient
@@ -239,7 +240,7 @@ def div(e: Emitter, x: Any, other: Any, mode: str | None = None) -> Any:
 translates("floor_divide")(functools.partial(div, mode="floor"))
 
 
-def _integer_power(e: Emitter, x: Any, exponent: Any) -> Any:
+def _integer_power(e: Emitter, x: Operand, exponent: Operand) -> ir.Value:
     """By squaring, as ONNX Runtime's Pow rounds through float64."""
     base, zero, one = e.cast(x), e.cast(0), e.cast(1)
     if isinstance(exponent, int):
@@ -257,7 +258,7 @@ def _integer_power(e: Emitter, x: Any, exponent: Any) -> Any:
 
 
 @translates("pow")
-def power(e: Emitter, x: Any, exponent: Any) -> Any:
+def power(e: Emitter, x: Operand, exponent: Operand) -> ir.Value:
     if isinstance(exponent, int | float) and exponent in (1, 2, 3):
         return functools.reduce(e.Mul, [e.cast(x)] * int(exponent))
     if "float" not in e.out.dtype:
@@ -267,19 +268,18 @@ def power(e: Emitter, x: Any, exponent: Any) -> Any:
     return e.Sqrt(e.cast(x)) if exponent == 0.5 else _plain("Pow", e, x, exponent)
 
 
-def _common(*operands: Any) -> str:
+def _common(*operands: Operand) -> str:
     """The dtype that torch compares in."""
 
-    def stand_in(each: Any) -> Any:
+    def stand_in(each: Operand) -> Any:
         if isinstance(each, Tensor):
-            return torch.empty([1] * bool(each.rank), dtype=getattr(torch, each.dtype))
+            return torch.empty([1] if each.rank else [], dtype=getattr(torch, each.dtype))
         return each
 
-    found: str = dtype_name(torch.result_type(*map(stand_in, operands)))
-    return found
+    return dtype_name(torch.result_type(*map(stand_in, operands)))
 
 
-def _compare(op_type: str, e: Emitter, x: Any, other: Any) -> Any:
+def _compare(op_type: str, e: Emitter, x: Operand, other: Operand) -> ir.Value:
     other = e.size(other) if isinstance(other, Size) else other
     dtype = _common(x, other)
     return e.node(op_type, e.cast(x, dtype), e.cast(other, dtype))
@@ -290,40 +290,40 @@ for _name, _op_type in _COMPARISONS.items():
 
 
 @translates("ne")
-def not_equal(e: Emitter, x: Any, other: Any) -> Any:
+def not_equal(e: Emitter, x: Operand, other: Operand) -> ir.Value:
     return e.Not(_compare("Equal", e, x, other))
 
 
 @translates("isnan")
-def isnan(e: Emitter, x: Tensor) -> Any:
+def isnan(e: Emitter, x: Tensor) -> ir.Value:
     return not_equal(e, x, x)
 
 
 @translates("where.self")
-def where(e: Emitter, condition: Tensor, first: Any, second: Any) -> Any:
+def where(e: Emitter, condition: Tensor, first: Operand, second: Operand) -> ir.Value:
     if e.out.dtype == "bool":
         return e.Or(e.And(condition, e.cast(first)), e.And(e.Not(condition), e.cast(second)))
     return e.Where(condition, e.cast(first), e.cast(second))
 
 
 @translates("masked_fill")
-def masked_fill(e: Emitter, x: Tensor, mask: Tensor, fill: Any) -> Any:
+def masked_fill(e: Emitter, x: Tensor, mask: Tensor, fill: Operand) -> ir.Value:
     return where(e, mask, fill, x)
 
 
 @translates("clamp", "clamp_min")
-def clamp(e: Emitter, x: Tensor, low: Any, high: Any = None) -> Any:
+def clamp(e: Emitter, x: Tensor, low: Operand | None, high: Operand | None = None) -> ir.Value:
     if e.out.dtype == "uint8" and isinstance(low, int):  # some releases of torch wrap a negative bound around
-        low = torch.zeros((), dtype=torch.uint8).clamp(min=low).item()
+        low = int(torch.zeros((), dtype=torch.uint8).clamp(min=low))
     raised = e.cast(x) if low is None else e.Max(e.cast(x), e.cast(low))
     return raised if high is None else e.Min(raised, e.cast(high))
 
 
 @translates("clamp_max")
-def clamp_max(e: Emitter, x: Tensor, high: Any) -> Any:
+def clamp_max(e: Emitter, x: Tensor, high: Operand) -> ir.Value:
     return clamp(e, x, None, high)
 
 
 @translates("_to_copy", "contiguous")
-def converted(e: Emitter, x: Tensor, *placement: Any) -> Any:
+def converted(e: Emitter, x: Tensor, *placement: object) -> ir.Value:
     return e.cast(x)

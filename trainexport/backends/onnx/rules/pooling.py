@@ -1,30 +1,41 @@
 """Max pooling with indices, and its backward."""
 
 import functools
-from collections.abc import Sequence
-from typing import Any
+from typing import TypedDict
 
-from trainexport.backends.onnx.emitter import Emitter, Tensor, Untranslatable, product
+from onnxscript import ir
+
+from trainexport.backends.onnx.emitter import Emitter, Ints, Readable, Tensor, TensorType, Untranslatable, product
 from trainexport.backends.onnx.rules.registry import translates
+from trainexport.ir.graph import Shape
 
-Shape = Sequence[int | str]
 _HUGE = 1e290  # it can still be multiplied by any position
 
 
-def _per_axis(option: Sequence[int], count: int) -> list[int]:
+class Window(TypedDict, total=False):
+    """The attributes of a MaxPool."""
+
+    kernel_shape: list[int]
+    strides: list[int]
+    dilations: list[int]
+    pads: list[int]
+    ceil_mode: int
+
+
+def _per_axis(option: Ints, count: int) -> list[int]:
     return list(option) * (count // len(option))
 
 
-def _pool(e: Emitter, value: Any, shape: Shape, pooled: Shape, options: dict[str, Any]) -> list[Any]:
+def _pool(e: Emitter, value: Readable, shape: Shape, pooled: Shape, options: Window) -> list[ir.Value]:
     """ONNX numbers the maxima through the whole tensor, and torch within each plane."""
     count = len(options["kernel_shape"])
     planes, lengths = product(shape[:-count]), shape[-count:]
-    top, at = e.MaxPool(e.reshape(value, [1, planes, *lengths]), outputs=2, **options)
+    top, at = e.several("MaxPool", 2, e.reshape(value, [1, planes, *lengths]), **options)
     starts = e.reshape(e.Mul(e.arange(planes), e.cast(product(lengths), "int64")), [-1] + [1] * count)
     return [e.reshape(top, pooled), e.reshape(e.Sub(at, starts), pooled)]
 
 
-def pool_any_values(e: Emitter, x: Tensor, pooled: Shape, options: dict[str, Any]) -> list[Any]:
+def pool_any_values(e: Emitter, x: Tensor, pooled: Shape, options: Window) -> list[ir.Value]:
     """MaxPool passes over NaN, and in some runtimes over -inf. So it gets finite ranks, with the last NaN on top."""
     count, huge = len(options["kernel_shape"]), e.constant(_HUGE, "float64")
     planes, area = product(x.shape[:-count]), product(x.shape[-count:])
@@ -37,8 +48,8 @@ def pool_any_values(e: Emitter, x: Tensor, pooled: Shape, options: dict[str, Any
 
 
 def _max_pool(
-    count: int, e: Emitter, x: Tensor, kernel: Any, stride: Any, padding: Any, dilation: Any, ceil_mode: bool
-) -> Any:
+    count: int, e: Emitter, x: Tensor, kernel: Ints, stride: Ints, padding: Ints, dilation: Ints, ceil_mode: bool
+) -> list[ir.Value]:
     kernel, stride, padding, dilation = (
         _per_axis(each, count) for each in (kernel, stride or kernel, padding, dilation)
     )
@@ -46,11 +57,11 @@ def _max_pool(
     if ceil_mode or any(pad >= size for pad, size in zip(padding, kernel, strict=True)):
         if not all(isinstance(size, int) for size in (*lengths, *pooled[-count:])):
             raise Untranslatable
-        parts = zip(pooled[-count:], stride, dilation, kernel, lengths, padding, strict=True)
+        parts = zip(map(int, pooled[-count:]), stride, dilation, kernel, map(int, lengths), padding, strict=True)
         after = [max(0, (o - 1) * s + d * (k - 1) + 1 - i - p) for o, s, d, k, i, p in parts]
     else:
         after = padding
-    options = {"kernel_shape": kernel, "strides": stride, "dilations": dilation, "pads": padding + after}
+    options = Window(kernel_shape=kernel, strides=stride, dilations=dilation, pads=padding + after)
     if any(pad >= size for pad, size in zip(after, kernel, strict=True)):  # ONNX Runtime refuses such padding
         options |= {"pads": padding * 2, "ceil_mode": 1}
     if "float" not in x.dtype:
@@ -59,20 +70,24 @@ def _max_pool(
         e.all_finite(x),
         lambda inner: _pool(inner, x, x.shape, pooled, options),
         lambda inner: pool_any_values(inner, x, pooled, options),
-        [Tensor(None, x.dtype, pooled), Tensor(None, "int64", pooled)],
+        [TensorType(x.dtype, pooled), TensorType("int64", pooled)],
     )
 
 
-def unpool(count: int, e: Emitter, grad: Tensor, x: Tensor, *options: Any) -> Any:
-    """The last of the options is the indices."""
+def unpool(count: int, e: Emitter, grad: Tensor, x: Tensor, indices: Readable) -> ir.Value:
+    """The gradient of a pooling over the last ``count`` axes."""
     planes, pooled = product(x.shape[:-count]), product(grad.shape[-count:])
-    at, values = (e.reshape(each, [planes, pooled]) for each in (options[-1], grad))
+    at, values = (e.reshape(each, [planes, pooled]) for each in (indices, grad))
     zeros = e.full([planes, product(x.shape[-count:])], 0)
     return e.reshape(e.ScatterElements(zeros, at, values, axis=1, reduction="add"), x.shape)
 
 
-for _count in (2, 3):
-    translates(f"max_pool{_count}d_with_indices")(functools.partial(_max_pool, _count))
-    translates(f"max_pool{_count}d_with_indices_backward", f"adaptive_max_pool{_count}d_backward")(
-        functools.partial(unpool, _count)
-    )
+translates("max_pool2d_with_indices")(functools.partial(_max_pool, 2))
+translates("max_pool3d_with_indices")(functools.partial(_max_pool, 3))
+# The indices come last, after the options of the window.
+translates("max_pool2d_with_indices_backward", "adaptive_max_pool2d_backward")(
+    lambda e, grad, x, *rest: unpool(2, e, grad, x, rest[-1])
+)
+translates("max_pool3d_with_indices_backward", "adaptive_max_pool3d_backward")(
+    lambda e, grad, x, *rest: unpool(3, e, grad, x, rest[-1])
+)

@@ -2,10 +2,11 @@
 
 import functools
 from collections.abc import Sequence
-from typing import Any
+
+from onnxscript import ir
 
 from trainexport.backends.onnx import sums
-from trainexport.backends.onnx.emitter import Emitter, Tensor, Untranslatable, product
+from trainexport.backends.onnx.emitter import Emitter, Length, Scalar, Tensor, Untranslatable, product
 from trainexport.backends.onnx.rules.registry import translates
 
 Axes = int | Sequence[int] | None
@@ -17,14 +18,14 @@ def _axes(x: Tensor, axes: Axes) -> list[int]:
 
 
 @translates("sum.dim_IntList")
-def total(e: Emitter, x: Tensor, axes: Axes, keepdim: bool, dtype: Any = None) -> Any:
+def total(e: Emitter, x: Tensor, axes: Axes, keepdim: bool, dtype: object = None) -> ir.Value:
     if x.dtype == "bool" and e.out.dtype == "int64" and x.rank:  # a count is exact as it is
         return e.ReduceSum(e.cast(x), e.ints(_axes(x, axes)), keepdims=keepdim)
     return sums.total(e, e.cast(x), x.shape, _axes(x, axes), keepdim)
 
 
 @translates("mean.dim")
-def mean(e: Emitter, x: Tensor, axes: Axes, keepdim: bool, dtype: Any = None) -> Any:
+def mean(e: Emitter, x: Tensor, axes: Axes, keepdim: bool, dtype: object = None) -> ir.Value:
     """Not ReduceMean, which gives 0 for no elements where torch gives NaN."""
     return e.Div(total(e, x, axes, keepdim), e.cast(product([x.shape[axis] for axis in _axes(x, axes)])))
 
@@ -33,7 +34,7 @@ translates("sum.default")(lambda e, x, dtype: total(e, x, None, False))
 translates("mean.default")(lambda e, x, dtype: mean(e, x, None, False))
 
 
-def _extreme(kind: str, e: Emitter, x: Tensor, axes: Axes = None, keepdim: bool = False) -> Any:
+def _extreme(kind: str, e: Emitter, x: Tensor, axes: Axes = None, keepdim: bool = False) -> ir.Value:
     """ONNX Runtime's reductions drop NaN. The sum of magnitudes keeps it, and as a bound it changes nothing else."""
     if not x.rank:
         return x.value
@@ -45,7 +46,7 @@ def _extreme(kind: str, e: Emitter, x: Tensor, axes: Axes = None, keepdim: bool 
     return e.Min(found, bound) if kind == "Max" else e.Max(found, e.Neg(bound))
 
 
-def _any(e: Emitter, flags: Any, x: Tensor, axes: Axes, keepdim: bool) -> Any:
+def _any(e: Emitter, flags: ir.Value, x: Tensor, axes: Axes, keepdim: bool) -> ir.Value:
     """A sum, which is right for no elements too. To ``any`` and ``all``, an empty list means no axes."""
     if not x.rank or axes == []:
         return flags
@@ -53,16 +54,16 @@ def _any(e: Emitter, flags: Any, x: Tensor, axes: Axes, keepdim: bool) -> Any:
 
 
 @translates("any")
-def any_(e: Emitter, x: Tensor, axes: Axes = None, keepdim: bool = False) -> Any:
+def any_(e: Emitter, x: Tensor, axes: Axes = None, keepdim: bool = False) -> ir.Value:
     return e.cast(_any(e, e.cast(x, "bool"), x, axes, keepdim))
 
 
 @translates("all")
-def all_(e: Emitter, x: Tensor, axes: Axes = None, keepdim: bool = False) -> Any:
+def all_(e: Emitter, x: Tensor, axes: Axes = None, keepdim: bool = False) -> ir.Value:
     return e.cast(e.Not(_any(e, e.Not(e.cast(x, "bool")), x, axes, keepdim)))
 
 
-def _position(kind: str, e: Emitter, x: Tensor, axis: int | None, keepdim: bool) -> Any:
+def _position(kind: str, e: Emitter, x: Tensor, axis: int | None, keepdim: bool) -> ir.Value:
     """Of the first NaN, or else of the first extreme."""
     if axis is None or not x.rank:
         flat = Tensor(e.reshape(x, [-1]), x.dtype, (product(x.shape),))
@@ -73,8 +74,8 @@ def _position(kind: str, e: Emitter, x: Tensor, axis: int | None, keepdim: bool)
     return e.ArgMax(hits, axis=axis, keepdims=keepdim)
 
 
-def _with_position(kind: str, e: Emitter, x: Tensor, axis: int, keepdim: bool) -> Any:
-    return _extreme(kind, e, x, axis, keepdim), _position(kind, e, x, axis, keepdim)
+def _with_position(kind: str, e: Emitter, x: Tensor, axis: int, keepdim: bool) -> list[ir.Value]:
+    return [_extreme(kind, e, x, axis, keepdim), _position(kind, e, x, axis, keepdim)]
 
 
 for _kind in ("Max", "Min"):
@@ -84,7 +85,7 @@ for _kind in ("Max", "Min"):
 
 
 @translates("linalg_vector_norm")
-def norm(e: Emitter, x: Tensor, order: Any, axes: Axes, keepdim: bool, dtype: Any) -> Any:
+def norm(e: Emitter, x: Tensor, order: Scalar, axes: Axes, keepdim: bool, dtype: object) -> ir.Value:
     if order not in (1, 2):
         raise Untranslatable
     if order == 1 or not x.rank:
@@ -93,21 +94,21 @@ def norm(e: Emitter, x: Tensor, order: Any, axes: Axes, keepdim: bool, dtype: An
 
 
 @translates("cumsum")
-def cumsum(e: Emitter, x: Tensor, axis: int, dtype: Any) -> Any:
+def cumsum(e: Emitter, x: Tensor, axis: int, dtype: object) -> ir.Value:
     """torch adds float32 in float64."""
     terms = e.cast(e.cast(x), "float64") if "float" in e.out.dtype else e.cast(x)
     return e.cast(e.CumSum(terms, e.constant(axis))) if x.rank else e.cast(x)
 
 
 @translates("topk")
-def topk(e: Emitter, x: Tensor, count: Any, axis: int, largest: bool, is_sorted: bool = True) -> Any:
+def topk(e: Emitter, x: Tensor, count: Length, axis: int, largest: bool, is_sorted: bool = True) -> list[ir.Value]:
     if not x.rank:
-        return x.value, e.constant(0)
-    return e.TopK(x, e.ints([count]), axis=axis, largest=largest, outputs=2)
+        return [x.value, e.constant(0)]
+    return e.several("TopK", 2, x, e.ints([count]), axis=axis, largest=largest)
 
 
 @translates("sort.default")
-def sort(e: Emitter, x: Tensor, axis: int, descending: bool) -> Any:
+def sort(e: Emitter, x: Tensor, axis: int, descending: bool) -> list[ir.Value]:
     return topk(e, x, x.shape[axis] if x.rank else 1, axis, descending)
 
 
@@ -115,5 +116,5 @@ translates("sort.stable")(lambda e, x, stable, axis, descending: sort(e, x, axis
 
 
 @translates("_local_scalar_dense")
-def item(e: Emitter, x: Tensor) -> Any:
+def item(e: Emitter, x: Tensor) -> ir.Value:
     return e.reshape(e.cast(x), [])

@@ -1,9 +1,11 @@
 """The table of rules. A rule takes the emitter and an operator's arguments in its schema's order."""
 
-from collections.abc import Callable
-from typing import Any, TypeVar
+from collections.abc import Callable, Sequence
+from typing import TypeVar
 
-Rule = Callable[..., Any]
+from onnxscript import ir
+
+Rule = Callable[..., ir.Value | Sequence[ir.Value]]
 R = TypeVar("R", bound=Rule)
 RULES: dict[str, Rule] = {}
 

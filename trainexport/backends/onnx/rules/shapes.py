@@ -1,9 +1,20 @@
 """Making tensors, and moving their elements about."""
 
 from collections.abc import Sequence
-from typing import Any
 
-from trainexport.backends.onnx.emitter import Emitter, Length, Tensor, Untranslatable, computed, held_as, text
+from onnxscript import ir
+
+from trainexport.backends.onnx.emitter import (
+    Emitter,
+    Length,
+    Readable,
+    Scalar,
+    Tensor,
+    Untranslatable,
+    computed,
+    held_as,
+    text,
+)
 from trainexport.backends.onnx.rules.reductions import total
 from trainexport.backends.onnx.rules.registry import translates
 from trainexport.ir.graph import Node
@@ -12,12 +23,12 @@ _END = 2**63 - 1
 
 
 @translates("full.default")
-def full(e: Emitter, shape: Any, fill: Any, *placement: Any) -> Any:
+def full(e: Emitter, shape: Sequence[Length], fill: Scalar, *placement: object) -> ir.Value:
     return e.full(e.out.shape, fill)
 
 
 @translates("arange.start_step")
-def arange(e: Emitter, start: Any, end: Any, step: Any, *placement: Any) -> Any:
+def arange(e: Emitter, start: Scalar, end: Scalar, step: Scalar, *placement: object) -> ir.Value:
     dtype = "float64" if "float" in e.out.dtype else "int64"
     found = e.cast(e.arange(e.out.shape[0]), dtype)
     found = found if step == 1 else e.Mul(found, e.cast(step, dtype))
@@ -33,39 +44,39 @@ def _made_by(x: Tensor, op: str) -> Node | None:
 
 
 @translates("reshape", "squeeze")
-def reshape(e: Emitter, x: Tensor, *shape: Any) -> Any:
+def reshape(e: Emitter, x: Tensor, *shape: object) -> ir.Value:
     if (summed := _made_by(x, "aten.sum.dim_IntList")) and summed.args.get("keepdim") and x.rank:
-        axes: Any = summed.args["dim"]
-        kept = tuple(size for axis, size in enumerate(x.shape) if axis not in {each % x.rank for each in axes or ()})
+        axes = summed.integers("dim")
+        kept = tuple(size for axis, size in enumerate(x.shape) if axis not in {each % x.rank for each in axes})
         # As in a bias's gradient. A 16-bit sum must keep the rounding that follows it.
         if axes and kept == e.out.shape and held_as(x.dtype) == x.dtype:
-            return total(e, e.tensors[summed.ref("self")], axes, False)
+            return total(e, e.tensor(summed.ref("self")), axes, False)
     return e.reshape(x, e.out.shape)
 
 
 @translates("unsqueeze")
-def unsqueeze(e: Emitter, x: Tensor, axis: int) -> Any:
+def unsqueeze(e: Emitter, x: Tensor, axis: int) -> ir.Value:
     return e.Unsqueeze(x, e.ints([axis]))
 
 
 @translates("expand")
-def expand(e: Emitter, x: Tensor, *shape: Any) -> Any:
+def expand(e: Emitter, x: Tensor, *shape: object) -> ir.Value:
     return e.Expand(x, e.ints(e.out.shape))
 
 
 @translates("permute")
-def permute(e: Emitter, x: Tensor, order: Sequence[int]) -> Any:
+def permute(e: Emitter, x: Tensor, order: Sequence[int]) -> ir.Value:
     return e.Transpose(x, perm=[axis % x.rank for axis in order]) if x.rank > 1 else x.value
 
 
 @translates("transpose.int", "t")
-def transpose(e: Emitter, x: Tensor, first: int = 0, second: int = -1) -> Any:
+def transpose(e: Emitter, x: Tensor, first: int = 0, second: int = -1) -> ir.Value:
     order = list(range(x.rank or 1))
     order[first], order[second] = order[second], order[first]
     return permute(e, x, order)
 
 
-def _cut(e: Emitter, x: Any, axis: int, start: Length | None, end: Length | None, step: Length = 1) -> Any:
+def _cut(e: Emitter, x: Readable, axis: int, start: Length | None, end: Length | None, step: Length = 1) -> ir.Value:
     return e.Slice(x, *(e.ints([each]) for each in (start or 0, _END if end is None else end, axis, step)))
 
 
@@ -73,43 +84,43 @@ translates("slice.Tensor")(_cut)
 
 
 @translates("select.int")
-def select(e: Emitter, x: Tensor, axis: int, index: Length) -> Any:
+def select(e: Emitter, x: Tensor, axis: int, index: Length) -> ir.Value:
     return e.Gather(x, e.cast(index, "int64"), axis=axis)
 
 
 @translates("split.Tensor", "split_with_sizes")
-def split(e: Emitter, x: Tensor, lengths: Any, axis: int) -> Any:
+def split(e: Emitter, x: Tensor, lengths: object, axis: int) -> list[ir.Value]:
     parts = [result.shape[axis] for result in e.results if result]
-    return e.Split(x, e.ints(parts), axis=axis, outputs=len(parts))
+    return e.several("Split", len(parts), x, e.ints(parts), axis=axis)
 
 
 @translates("unbind.int")
-def unbind(e: Emitter, x: Tensor, axis: int) -> Any:
+def unbind(e: Emitter, x: Tensor, axis: int) -> list[ir.Value]:
     cast = _made_by(x, "aten._to_copy.default")
-    stacked = cast and x.rank == 1 and _made_by(e.tensors[cast.ref("self")], "aten.stack.default")
-    scalars = [e.tensors[name] for name in stacked.reads()] if stacked else []
+    stacked = _made_by(e.tensor(cast.ref("self")), "aten.stack.default") if cast and x.rank == 1 else None
+    scalars = [e.tensor(name) for name in stacked.reads()] if stacked else []
     if {each.dtype for each in scalars} == {"float64"} and x.dtype == "float32":  # an optimizer's coefficients
         return [e.cast(each) for each in scalars]
     return [select(e, x, axis, index) for index in range(len(e.results))]
 
 
 @translates("cat")
-def cat(e: Emitter, parts: Sequence[Tensor], axis: int) -> Any:
+def cat(e: Emitter, parts: Sequence[Tensor], axis: int) -> ir.Value:
     return e.Concat(*(e.cast(part) for part in parts if part.rank == e.out.rank), axis=axis)
 
 
 @translates("stack")
-def stack(e: Emitter, parts: Sequence[Tensor], axis: int) -> Any:
+def stack(e: Emitter, parts: Sequence[Tensor], axis: int) -> ir.Value:
     return e.Concat(*(e.Unsqueeze(e.cast(part), e.ints([axis])) for part in parts), axis=axis)
 
 
 @translates("flip")
-def flip(e: Emitter, x: Any, axes: Sequence[int]) -> Any:
+def flip(e: Emitter, x: Readable, axes: Sequence[int]) -> ir.Value:
     return e.Slice(x, *(e.ints(each) for each in ([-1] * len(axes), [-_END] * len(axes), axes, [-1] * len(axes))))
 
 
 @translates("repeat")
-def repeat(e: Emitter, x: Tensor, counts: Sequence[Length]) -> Any:
+def repeat(e: Emitter, x: Tensor, counts: Sequence[Length]) -> ir.Value:
     return e.Tile(e.reshape(x, [1] * (len(counts) - x.rank) + list(x.shape)), e.ints(counts))
 
 
@@ -117,25 +128,30 @@ translates("triu")(lambda e, x, diagonal: e.Trilu(x, e.cast(diagonal, "int64"), 
 translates("tril")(lambda e, x, diagonal: e.Trilu(x, e.cast(diagonal, "int64"), upper=0))
 
 
-def pad(e: Emitter, x: Any, rank: int, ends: dict[int, tuple[Length, Length]], fill: Any = 0) -> Any:
+def pad(e: Emitter, x: Readable, rank: int, ends: dict[int, tuple[Length, Length]], fill: Scalar = 0) -> ir.Value:
     """``ends`` has what each axis gains before and after. A negative number cuts."""
     sides = [ends.get(axis, (0, 0))[side] for side in (0, 1) for axis in range(rank)]
-    return e.Pad(x, e.ints(sides), e.cast(fill)) if any(sides) else x.value if isinstance(x, Tensor) else x
+    if any(sides):
+        return e.Pad(x, e.ints(sides), e.cast(fill))
+    return x.value if isinstance(x, Tensor) else x
 
 
 @translates("constant_pad_nd")
-def constant_pad(e: Emitter, x: Tensor, sides: Sequence[Length], fill: Any) -> Any:
+def constant_pad(e: Emitter, x: Tensor, sides: Sequence[Length], fill: Scalar) -> ir.Value:
     return pad(e, x, x.rank, {x.rank - 1 - n: (sides[2 * n], sides[2 * n + 1]) for n in range(len(sides) // 2)}, fill)
 
 
 def _start(start: Length | None, length: Length) -> int | str:
-    at, size = text(start or 0), text(length)
-    if isinstance(start or 0, int):
-        return computed(f"max({at} + {size}, 0)" if (start or 0) < 0 else f"min({at}, {size})") if start else 0  # type: ignore[operator]
+    """Where a slice begins, counted from 0 and within the axis."""
+    if not start:
+        return 0
+    at, size = text(start), text(length)
+    if isinstance(start, int):
+        return computed(f"max({at} + {size}, 0)" if start < 0 else f"min({at}, {size})")
     return f"max({at} + {size}, 0) if {at} < 0 else min({at}, {size})"
 
 
-def _placed(e: Emitter, part: Any, length: Length, axis: int, start: Length | None) -> Any:
+def _placed(e: Emitter, part: Readable, length: Length, axis: int, start: Length | None) -> ir.Value:
     """Zeros in the result's shape, with ``part`` from ``start`` on."""
     first = _start(start, e.out.shape[axis])
     rest = computed(f"{text(e.out.shape[axis])} - {text(first)} - {text(length)}")
@@ -143,19 +159,23 @@ def _placed(e: Emitter, part: Any, length: Length, axis: int, start: Length | No
 
 
 @translates("slice_backward")
-def slice_backward(e: Emitter, grad: Tensor, shape: Any, axis: int, start: Length, end: Length, step: Length) -> Any:
+def slice_backward(
+    e: Emitter, grad: Tensor, shape: Sequence[Length], axis: int, start: Length, end: Length, step: Length
+) -> ir.Value:
     if step == 1:
         return _placed(e, grad, grad.shape[axis], axis, start)
     return slice_scatter(e, Tensor(e.full(e.out.shape, 0), grad.dtype, e.out.shape), grad, axis, start, end, step)
 
 
 @translates("select_backward")
-def select_backward(e: Emitter, grad: Tensor, shape: Any, axis: int, index: Length) -> Any:
+def select_backward(e: Emitter, grad: Tensor, shape: Sequence[Length], axis: int, index: Length) -> ir.Value:
     return _placed(e, e.Unsqueeze(grad, e.ints([axis])), 1, axis, index)
 
 
 @translates("slice_scatter")
-def slice_scatter(e: Emitter, x: Tensor, part: Tensor, axis: int, start: Any, end: Any, step: Length) -> Any:
+def slice_scatter(
+    e: Emitter, x: Tensor, part: Tensor, axis: int, start: Length | None, end: Length | None, step: Length
+) -> ir.Value:
     if step == 1:
         first = _start(start, x.shape[axis])
         after = _cut(e, x, axis, computed(f"{text(first)} + {text(part.shape[axis])}"), None)
@@ -166,7 +186,7 @@ def slice_scatter(e: Emitter, x: Tensor, part: Tensor, axis: int, start: Any, en
 
 
 @translates("select_scatter")
-def select_scatter(e: Emitter, x: Tensor, part: Tensor, axis: int, index: Length) -> Any:
+def select_scatter(e: Emitter, x: Tensor, part: Tensor, axis: int, index: Length) -> ir.Value:
     if part.rank != x.rank - 1:
         raise Untranslatable
     shape = tuple(1 if n == axis % x.rank else size for n, size in enumerate(x.shape))
