@@ -11,18 +11,27 @@ import msgspec
 from safetensors import SafetensorError
 
 from trainexport.artifact import atomic
-from trainexport.artifact.manifest import FORMAT_VERSION, MANIFEST, Manifest, Sha256
+from trainexport.artifact.manifest import MANIFEST, WEIGHTS, Manifest, Sha256
 from trainexport.artifact.tensors import TensorFile
 from trainexport.errors import ArtifactError, InputError, first_line
 from trainexport.ir.graph import Record
 
-KEY = "trainexport"
+KEY = "trainexport"  # of the header, in the file's metadata
+VERSION = 1  # of the checkpoint's own layout, whatever the artifact's version is
 _UNSEALED = "0" * 64
 _OPENING_ATTEMPTS = 100
 
 
 class Header(Record, frozen=True):
-    """``sha256`` is the digest of the whole file as it was while this field held 64 zeros."""
+    """What a checkpoint says about itself.
+
+    Attributes:
+        format: Marks the file as a checkpoint.
+        version: The version of the checkpoint format, which is apart from that of the artifact.
+        artifact: The ``id`` of the artifact whose state this is.
+        sha256: The digest of the whole file as it was while this field held 64 zeros.
+        notes: Any JSON that the caller saved with it, such as a position in the data.
+    """
 
     format: Literal["trainexport-checkpoint"]
     version: int
@@ -48,9 +57,10 @@ def _digest(file: BinaryIO, recorded: str) -> tuple[str, int]:
 
 
 def check_destination(path: Path) -> None:
+    """Refuse a folder, and a file that belongs to an artifact."""
     if path.is_dir():
         raise InputError(f"Expected the path of a file to write, and {path} is a folder.")
-    if path.name in ("weights.safetensors", MANIFEST) and (path.parent / MANIFEST).exists():
+    if path.name in (WEIGHTS, MANIFEST) and (path.parent / MANIFEST).exists():
         raise InputError(f"{path} is part of an artifact, which writing there would destroy. Choose another path.")
 
 
@@ -65,15 +75,14 @@ def write_safetensors(path: Path, save: Callable[[Path], None]) -> None:
 
 
 def write(
-    path: Path, manifest: Manifest, notes: Mapping[str, Any], save: Callable[[Path, dict[str, str]], None]
+    path: Path, manifest: Manifest, notes: Mapping[str, object], save: Callable[[Path, dict[str, str]], None]
 ) -> None:
+    """``save`` writes the tensors to a path, with the given metadata."""
     try:
-        header = msgspec.json.encode(
-            Header("trainexport-checkpoint", FORMAT_VERSION, manifest.id, _UNSEALED, {**notes})
-        )
+        header = msgspec.json.encode(Header("trainexport-checkpoint", VERSION, manifest.id, _UNSEALED, {**notes}))
         msgspec.json.decode(header, type=Header)
     except (TypeError, msgspec.MsgspecError) as error:
-        raise InputError(f"Expected the notes to be a mapping that JSON can hold: {first_line(error)}.") from None
+        raise InputError(f"Expected the notes to be a mapping that JSON can hold: {first_line(error)}.") from error
 
     def sealed(file: Path) -> None:
         save(file, {KEY: header.decode()})
@@ -90,11 +99,11 @@ def _read_header(file: TensorFile) -> Header:
         raise ArtifactError(f"{file.path} is not a checkpoint. If it holds plain weights, use load_state_dict.")
     try:
         version = msgspec.json.decode(file.metadata[KEY], type=dict).get("version")
-        if isinstance(version, int) and version > FORMAT_VERSION:
+        if isinstance(version, int) and version > VERSION:
             raise ArtifactError(f"{file.path} has format version {version}, which is newer. Upgrade trainexport.")
         return msgspec.json.decode(file.metadata[KEY], type=Header)
     except (msgspec.DecodeError, ValueError, RecursionError) as error:
-        raise ArtifactError(f"{file.path} has a damaged header ({first_line(error)}).") from None
+        raise ArtifactError(f"{file.path} has a damaged header ({first_line(error)}).") from error
 
 
 def read_any(path: Path, framework: str) -> tuple[TensorFile, Header]:
@@ -112,7 +121,7 @@ def read_any(path: Path, framework: str) -> tuple[TensorFile, Header]:
                     raise ArtifactError(f"{path} does not match its own checksum, so it was altered or damaged.")
                 return file, header
     except OSError as error:
-        raise ArtifactError(f"Cannot read {path}: {first_line(error)}.") from None
+        raise ArtifactError(f"Cannot read {path}: {first_line(error)}.") from error
     raise ArtifactError(f"{path} was replaced each time that it was opened. Copy it, and read the copy.")
 
 

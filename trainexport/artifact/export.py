@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
+import numpy as np
 from safetensors.numpy import save_file
 
 from trainexport.artifact import checkpoint
@@ -72,7 +72,7 @@ def write_weights(artifact: Artifact, trained: Path | None, out: Path) -> Writte
         )
     saved, rebuilt = _open_trained(trained, artifact) if trained else (None, False)
     saved_keys, initial = set(saved.keys if saved else ()), artifact.weights("numpy")
-    tensors: dict[str, Any] = {}
+    tensors: dict[str, np.ndarray] = {}
     assumed: list[str] = []
     for key, state in artifact.manifest.state.items():
         if not state.keys:

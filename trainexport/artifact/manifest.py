@@ -9,7 +9,6 @@ from msgspec import Meta
 from trainexport.artifact.signature import Signature
 from trainexport.ir.graph import ITEM_SIZE, Count, DType, Int64, Record, Role
 
-FORMAT_VERSION = 1
 MANIFEST = "manifest.json"
 WEIGHTS = "weights.safetensors"
 
@@ -28,8 +27,15 @@ Option = None | bool | Int64 | float | str | tuple[float | None, ...]
 class State(Record, frozen=True):
     """One tensor that lives between calls.
 
-    ``keys`` are its names in the model's ``state_dict`` (several if it is tied). A tensor that is not
-    ``stored`` starts as zeros. ``written`` says that training changes it.
+    Attributes:
+        role: What it is. A "constant" is a tensor that a graph reads and that is neither a parameter nor a buffer.
+        dtype: The type of its elements.
+        shape: Its sizes, which never change.
+        keys: Its names in the model's ``state_dict``: several if it is tied, and none if it is not in there.
+        stored: Whether the weights file holds it. If not, it starts as zeros.
+        written: Whether some entry point changes it.
+        trained: Whether it is a parameter that an optimizer updates.
+        why_untrained: For a parameter that is not trained, the reason in words.
     """
 
     role: StateRole
@@ -51,10 +57,14 @@ class State(Record, frozen=True):
 
 
 class Group(Record, frozen=True):
-    """A parameter group, with its ``torch.optim`` options as they stood at build time.
+    """One of the optimizers' parameter groups. The graphs hold all that an update needs, and this describes them.
 
-    ``parameters`` gives each trained parameter, with the number of updates it had taken before the build.
-    ``schedule_epoch`` is the scheduler's ``last_epoch`` at the build.
+    Attributes:
+        optimizer: The name of the class in ``torch.optim`` whose update it makes.
+        options: Its ``torch.optim`` options, as they stood at the build.
+        parameters: The key of each trained parameter, with the number of updates that it had taken before the build.
+        schedule: Its scheduler, in words. It is empty if there is none.
+        schedule_epoch: The scheduler's ``last_epoch`` at the build.
     """
 
     optimizer: str
@@ -65,6 +75,19 @@ class Group(Record, frozen=True):
 
 
 class Recipe(Record, frozen=True):
+    """How the artifact trains, as the build was told. The graphs do all of it, so a loader need not.
+
+    Attributes:
+        loss: The loss, in words.
+        groups: The parameter groups of all optimizers, in order. A group's position here is its number in state keys.
+        clip_grad_norm: The norm that all gradients together are clipped to.
+        clip_grad_value: The magnitude that each element of a gradient is clipped to, before the norm is.
+        accumulate: The number of batches whose mean gradient makes one update.
+        autocast: The dtype of mixed precision.
+        skip_nonfinite: Whether gradients that are not finite are skipped.
+        total_steps: The length of the schedule, in updates.
+    """
+
     loss: str
     groups: tuple[Group, ...]
     clip_grad_norm: float | None = None
@@ -76,7 +99,15 @@ class Recipe(Record, frozen=True):
 
 
 class Verification(Record, frozen=True):
-    """What the build compared the artifact with."""
+    """What the build compared the artifact with.
+
+    Attributes:
+        against: The eager "model", or the exported "program" if no model was at hand.
+        steps: The number of training steps that were compared.
+        sizes: The dynamic dimensions' sizes in the batches that were compared.
+        evaluation: How evaluation was checked, in words.
+        needed_float64: Whether rounding left a comparison in doubt, so that it was settled in float64.
+    """
 
     against: Literal["model", "program"]
     steps: Count
@@ -86,7 +117,13 @@ class Verification(Record, frozen=True):
 
 
 class Library(Record, frozen=True):
-    """A compiled entry point. It takes the batches whose dimensions meet all of its ``conditions``."""
+    """A compiled entry point.
+
+    Attributes:
+        entry: The entry point that it runs.
+        file: The path of its AOTInductor package in the artifact.
+        conditions: Expressions on the dimensions. It takes the batches that meet them all.
+    """
 
     entry: EntryName
     file: str
@@ -96,7 +133,13 @@ class Library(Record, frozen=True):
 class Native(Record, frozen=True):
     """Compiled entry points, and the only kind of machine that may load them.
 
-    They expect the ``channels_last`` state in that layout, and all other tensors contiguous.
+    Attributes:
+        libraries: The compiled code. An entry point may have several, for different sizes.
+        torch: The version of torch that compiled them.
+        platform: The operating system and the processor's architecture.
+        cpu_features: The instruction sets that the code may use.
+        gpu_capability: The GPU's compute capability, if the code is for one.
+        channels_last: The state that they expect in that layout. They expect all other tensors to be contiguous.
     """
 
     libraries: tuple[Library, ...]
@@ -108,9 +151,13 @@ class Native(Record, frozen=True):
 
 
 class OnnxModel(Record, frozen=True):
-    """An entry point in ONNX. Each of its inputs and outputs, by name, has a role and a key.
+    """An entry point in ONNX.
 
-    A ``state`` output is the next value of the ``state`` input with the same key; ``feeds`` pairs their names.
+    Attributes:
+        file: Its path in the artifact.
+        inputs: The role and the key of each input, by its ONNX name.
+        outputs: The same for each output. A ``state`` output is the next value of the input with the same key.
+        feeds: For the name of each ``state`` output, the name of that input.
     """
 
     file: str
@@ -120,17 +167,49 @@ class OnnxModel(Record, frozen=True):
 
 
 class Onnx(Record, frozen=True):
+    """The entry points in standard ONNX operators.
+
+    Attributes:
+        opset: The version of ONNX's operator set that they use.
+        models: One for each entry point.
+    """
+
     opset: Count
     models: dict[EntryName, OnnxModel]
 
 
 class File(Record, frozen=True):
+    """What a file must be. A ``.json`` or ``.py`` file is measured with CRLF read as LF.
+
+    Attributes:
+        size: Its length in bytes.
+        sha256: Its digest, in hexadecimal.
+    """
+
     size: Count
     sha256: Sha256
 
 
 class Manifest(Record, frozen=True):
-    """``id`` is a digest of the graphs and weights; a checkpoint carries the id of its artifact."""
+    """Everything about an artifact but its graphs and tensors.
+
+    Attributes:
+        format: Marks the folder as an artifact. Every version keeps this field and the next.
+        version: The lowest format version that has all that the artifact uses.
+        kind: A "trainer" takes whole steps. A "stage" is one part of a pipeline, with a forward and a backward pass.
+        id: A digest of the weights and the graphs. A checkpoint carries it, and adding a backend does not change it.
+        built_with: The versions of trainexport and torch that built it. They are for people, and not for loaders.
+        signatures: How a batch is passed: under "train", and under "evaluate" and "predict" if it has those.
+        entry_points: The graphs that it has. Each is in ``graphs/NAME.json``.
+        state: Every tensor that lives between calls, by key.
+        recipe: How it trains.
+        verification: What the build compared it with.
+        files: Every file but the manifest, by its path in the artifact.
+        unavailable: For an entry point that the build had to leave out, the reason in words.
+        warnings: What the build warned of.
+        native: Compiled entry points, by kind of device.
+        onnx: The entry points in ONNX, if they were added.
+    """
 
     format: Literal["trainexport"]
     version: int
@@ -154,6 +233,7 @@ SIGNATURE_OF = {"step": "train", "gradients": "train", "forward": "train", "eval
 
 
 def graph_path(entry: str) -> str:
+    """Where an entry point's graph is in the artifact."""
     return f"graphs/{entry}.json"
 
 

@@ -2,13 +2,14 @@
 
 import hashlib
 import os
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import msgspec
 
-from trainexport.artifact import limits, verifier
-from trainexport.artifact.manifest import FORMAT_VERSION, MANIFEST, WEIGHTS, File, Manifest, graph_path
+from trainexport.artifact import limits, verifier, versions
+from trainexport.artifact.manifest import MANIFEST, WEIGHTS, File, Manifest, graph_path
 from trainexport.artifact.state import typed_state
 from trainexport.artifact.tensors import TensorFile
 from trainexport.errors import ArtifactError, first_line
@@ -22,8 +23,8 @@ _TEXT = (".json", ".py")
 class _Header(msgspec.Struct):
     """The part of the manifest that every format version keeps."""
 
-    format: Any = None
-    version: Any = None
+    format: object = None
+    version: object = None
 
 
 def is_artifact(folder: Path) -> bool:
@@ -40,14 +41,24 @@ def describe_file(path: Path) -> File:
     with path.open("rb") as file:
         while chunk := file.read(1 << 20):
             if path.suffix in _TEXT:
-                chunk = (chunk + file.read(chunk.endswith(b"\r"))).replace(b"\r\n", b"\n")
+                if chunk.endswith(b"\r"):
+                    chunk += file.read(1)
+                chunk = chunk.replace(b"\r\n", b"\n")
             digest.update(chunk)
             size += len(chunk)
     return File(size, digest.hexdigest())
 
 
 class Artifact:
-    """An artifact on disk, as a folder or a zip. Opening it reads the manifest alone."""
+    """An artifact on disk, as a folder or a zip. Opening it reads the manifest alone.
+
+    Attributes:
+        path: What the caller named.
+        folder: Where the files are. For a zip it is a temporary folder.
+        manifest: In the newest version's form, as the graphs are. Its ``version`` stays that of the files.
+        stored_manifest: The manifest's file, as it is.
+        state: The manifest's state, with what each key stands for.
+    """
 
     def __init__(self, path: StrPath) -> None:
         if not isinstance(path, str | os.PathLike):
@@ -66,7 +77,9 @@ class Artifact:
             self.folder = self._zipped.folder
         if not os.path.isfile(self._locate(MANIFEST)):
             raise ArtifactError(f"{self.path} is not an artifact: it has no {MANIFEST}. {remedy}")
-        self.manifest = self._read_manifest()
+        self._require_within(MANIFEST, (self.folder / MANIFEST).stat().st_size, limits.MANIFEST_BYTES)
+        self.stored_manifest = self._read(MANIFEST)
+        self.manifest = self._parse_manifest(self.stored_manifest)
         self.state = typed_state(self.manifest)
 
     def _locate(self, name: str) -> Path:
@@ -75,26 +88,25 @@ class Artifact:
         return self.folder / name
 
     def damaged(self, name: str, problem: str) -> ArtifactError:
+        """The error to raise for one of its files."""
         return ArtifactError(f"{self.path / name}: {problem}. Copy or build the artifact again.")
 
-    def _read_manifest(self) -> Manifest:
-        self._require_within(MANIFEST, (self.folder / MANIFEST).stat().st_size, limits.MANIFEST_BYTES)
-        data = self._read(MANIFEST)
+    def _parse_manifest(self, data: bytes) -> Manifest:
         header = self._decode(MANIFEST, data, _Header)
         if header.format != "trainexport":
             raise ArtifactError(f"{self.path / MANIFEST} is not a trainexport manifest.")
-        if isinstance(header.version, int) and header.version > FORMAT_VERSION:
+        if not isinstance(header.version, int) or header.version < versions.OLDEST_READABLE:
+            raise self.damaged(MANIFEST, f"{header.version!r} is not a format version")
+        if header.version > versions.NEWEST_READABLE:
             raise ArtifactError(
                 f"{self.path / MANIFEST} has format version {header.version}, and this trainexport reads "
-                f"versions up to {FORMAT_VERSION}. Upgrade trainexport."
+                f"versions up to {versions.NEWEST_READABLE}. Upgrade trainexport."
             )
-        if header.version != FORMAT_VERSION:
-            raise self.damaged(MANIFEST, f"{header.version!r} is not a format version")
-        manifest = self._decode(MANIFEST, data, Manifest)
+        manifest = self._decode(MANIFEST, data, Manifest, versions.upgrades_from(header.version, "manifest"))
         try:
             verifier.check_manifest(manifest)
         except (ValueError, RecursionError) as error:
-            raise self.damaged(MANIFEST, str(error)) from None
+            raise self.damaged(MANIFEST, str(error)) from error
         return manifest
 
     def _require_within(self, name: str, size: int, limit: int) -> None:
@@ -105,13 +117,13 @@ class Artifact:
         try:
             return (self.folder / name).read_bytes()
         except OSError as error:
-            raise self.damaged(name, f"cannot read it ({error.strerror})") from None
+            raise self.damaged(name, f"cannot read it ({error.strerror})") from error
 
-    def _decode(self, name: str, data: bytes, kind: type[T]) -> T:
+    def _decode(self, name: str, data: bytes, kind: type[T], upgrades: Sequence[versions.Upgrade] = ()) -> T:
         try:
-            return msgspec.json.decode(data, type=kind)
+            return msgspec.json.decode(versions.upgraded(data, upgrades), type=kind)
         except (msgspec.DecodeError, ValueError, RecursionError) as error:
-            raise self.damaged(name, f"it is not valid ({first_line(error)})") from None
+            raise self.damaged(name, f"it is not valid ({first_line(error)})") from error
 
     def checked_path(self, name: str) -> Path:
         """Where a file is, once its size and checksum have proved to be the manifest's."""
@@ -119,12 +131,13 @@ class Artifact:
         try:
             if not path.is_file():
                 raise self.damaged(name, "the file is missing")
-            if not expected.size <= (size := path.stat().st_size) <= expected.size * (1 + (path.suffix in _TEXT)):
+            largest = 2 * expected.size if path.suffix in _TEXT else expected.size  # each LF may be a CRLF
+            if not expected.size <= (size := path.stat().st_size) <= largest:
                 raise self.damaged(name, f"expected {expected.size} bytes and found {size}")
             if describe_file(path) != expected:
                 raise self.damaged(name, "its checksum is not the manifest's, so it was altered or damaged")
         except OSError as error:
-            raise self.damaged(name, f"cannot read it ({error.strerror})") from None
+            raise self.damaged(name, f"cannot read it ({error.strerror})") from error
         self._checked.add(name)
         return path
 
@@ -135,21 +148,23 @@ class Artifact:
                 self.checked_path(name)
 
     def read(self, name: str) -> bytes:
+        """A listed file's bytes, once it has proved to be whole."""
         self.checked_path(name)
         return self._read(name)
 
     def graph(self, entry: str) -> Graph:
+        """An entry point's graph, upgraded and checked against the manifest."""
         if entry not in self._graphs:
             if entry not in self.manifest.entry_points:
                 why = next((text for name, text in self.manifest.unavailable.items() if name == entry), None)
                 raise ArtifactError(f"{self.path} cannot {entry}: {why or 'it has no such graph.'}")
             name = graph_path(entry)
             self._require_within(name, self.manifest.files[name].size, limits.GRAPH_BYTES)
-            graph = self._decode(name, self.read(name), Graph)
+            graph = self._decode(name, self.read(name), Graph, versions.upgrades_from(self.manifest.version, "graph"))
             try:
                 verifier.check_entry(entry, graph, self.manifest)
             except ValueError as error:
-                raise self.damaged(name, str(error)) from None
+                raise self.damaged(name, str(error)) from error
             self._graphs[entry] = graph
         return self._graphs[entry]
 

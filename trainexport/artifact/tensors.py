@@ -34,7 +34,7 @@ class TensorFile:
         try:
             self._file: Any = safe_open(path, framework=framework, backend="pread")
         except (SafetensorError, OSError) as error:
-            raise ArtifactError(f"{path} is not a whole safetensors file ({first_line(error)}).") from None
+            raise ArtifactError(f"{path} is not a whole safetensors file ({first_line(error)}).") from error
         self.metadata: dict[str, str] = self._file.metadata() or {}
         self.keys: list[str] = self._file.keys()
 
@@ -64,4 +64,4 @@ class TensorFile:
                 numpy_dtype(DTYPES[self._file.get_slice(key).get_dtype()])
             return self._file.get_tensor(key)
         except (SafetensorError, OSError, TypeError, ValueError) as error:
-            raise ArtifactError(f"{self.path}: cannot read {key!r} ({first_line(error)}).") from None
+            raise ArtifactError(f"{self.path}: cannot read {key!r} ({first_line(error)}).") from error

@@ -14,7 +14,7 @@ from trainexport.artifact.manifest import (
     graph_path,
     group_state,
 )
-from trainexport.artifact.signature import Fields, Items, Signature, Tree, leaves
+from trainexport.artifact.signature import Signature, Tree, children, leaves
 from trainexport.artifact.tensors import STORABLE
 from trainexport.ir.graph import Graph, Ref
 from trainexport.ir.verifier import check_graph, require, require_known
@@ -72,15 +72,13 @@ def _check_state(manifest: Manifest) -> None:
 
 
 def _depth(tree: Tree | None) -> int:
-    children = tree.items if isinstance(tree, Items) else tree.fields.values() if isinstance(tree, Fields) else ()
-    return 1 + max(map(_depth, children), default=0)
+    return 1 + max(map(_depth, children(tree)), default=0)
 
 
 def _check_signature(signature: Signature) -> None:
     trees = (signature.outputs, *(parameter.tree for parameter in signature.parameters))
-    require(
-        max(map(_depth, trees)) <= limits.NESTING, f"a signature is nested deeper than the limit of {limits.NESTING}"
-    )
+    depth = max(map(_depth, trees))
+    require(depth <= limits.NESTING, f"a signature is nested deeper than the limit of {limits.NESTING}")
     keys = [key for parameter in signature.parameters for key in leaves(parameter.tree)]
     require(keys == list(signature.tensors), "a signature's parameters and tensors disagree")
     names = [parameter.name for parameter in signature.parameters]
@@ -114,9 +112,8 @@ def check_entry(entry: str, graph: Graph, manifest: Manifest) -> None:
     if manifest.onnx:
         model = next(model for name, model in manifest.onnx.models.items() if name == entry)
         for listed, ports in ((model.inputs, graph.inputs), (model.outputs, graph.outputs)):
-            require(
-                [*listed.values()] == [(p.role, p.key) for p in ports], "it is not the graph that ONNX is listed for"
-            )
+            own = [(port.role, port.key) for port in ports]
+            require(list(listed.values()) == own, "it is not the graph that ONNX is listed for")
     if entry in SIGNATURE_OF:
         signature = manifest.signatures[SIGNATURE_OF[entry]]
         found = [(port.role, port.key, port.value.dtype, port.value.shape) for port in graph.arguments()]

@@ -6,10 +6,10 @@ from collections.abc import Iterator
 from pathlib import Path
 
 import msgspec
-from msgspec.structs import replace
+from msgspec.structs import asdict, replace
 from safetensors import SafetensorError
 
-from trainexport.artifact import atomic
+from trainexport.artifact import atomic, versions
 from trainexport.artifact.manifest import MANIFEST, Manifest, identity
 from trainexport.artifact.reader import Artifact, describe_file, is_artifact
 from trainexport.errors import BuildError, some
@@ -56,7 +56,7 @@ def amending(artifact: Artifact) -> Iterator[Path]:
         for name in artifact.manifest.files:
             (folder / name).parent.mkdir(parents=True, exist_ok=True)
             shutil.copyfile(artifact.checked_path(name), folder / name)
-        write_file(folder, MANIFEST, encode_manifest(artifact.manifest))
+        write_file(folder, MANIFEST, artifact.stored_manifest)
         yield folder
 
 
@@ -74,15 +74,20 @@ def encode_graph(graph: Graph) -> bytes:
     return b"{\n" + b",\n".join(sections) + b"\n}\n"
 
 
-def encode_manifest(manifest: Manifest) -> bytes:
-    return msgspec.json.format(msgspec.json.encode(manifest), indent=1) + b"\n"
+def _in_stored_version(folder: Path, manifest: Manifest) -> Manifest | dict[str, object]:
+    """Adding a backend leaves an older artifact in its own version, so only the fields that changed are replaced."""
+    if not versions.upgrades_from(manifest.version, "manifest") or not (folder / MANIFEST).exists():
+        return manifest
+    earlier = Artifact(folder)
+    changed = {name: value for name, value in asdict(manifest).items() if value != getattr(earlier.manifest, name)}
+    return msgspec.json.decode(earlier.stored_manifest, type=dict) | changed
 
 
-def seal(folder: Path, manifest: Manifest) -> Manifest:
-    """Write the manifest, with checksums for the folder's files that it does not list yet."""
+def seal(folder: Path, manifest: Manifest) -> None:
+    """Write the manifest, with its id, and with checksums for the folder's files that it does not list yet."""
     names = sorted(path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.is_file())
     files = {name: manifest.files.get(name) or describe_file(folder / name) for name in names if name != MANIFEST}
     manifest = replace(manifest, files=files)
     manifest = replace(manifest, id=identity(manifest))
-    write_file(folder, MANIFEST, encode_manifest(manifest))
-    return manifest
+    data = msgspec.json.encode(_in_stored_version(folder, manifest))
+    write_file(folder, MANIFEST, msgspec.json.format(data, indent=1) + b"\n")

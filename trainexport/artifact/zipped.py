@@ -11,18 +11,20 @@ from trainexport.artifact import limits
 from trainexport.artifact.manifest import MANIFEST
 from trainexport.errors import ArtifactError, first_line
 
+_BOUNDED = (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED)  # zipfile does not bound what other methods unpack to
 _DAMAGE = (OSError, EOFError, ValueError, RuntimeError, NotImplementedError, zipfile.BadZipFile, zlib.error)
 
 
 class Zipped:
+    """An open zip. ``folder`` receives its files, and is removed with this object."""
+
     def __init__(self, path: Path) -> None:
         self._path = path
         try:
             self._archive = zipfile.ZipFile(path)
         except _DAMAGE as error:
-            raise ArtifactError(
-                f"{path} is not an artifact's folder or a whole zip of one ({first_line(error)})."
-            ) from None
+            problem = first_line(error)
+            raise ArtifactError(f"{path} is not an artifact's folder or a whole zip of one ({problem}).") from error
         weakref.finalize(self, self._archive.close)
         named = {PurePosixPath(member.filename.replace("\\", "/")): member for member in self._archive.infolist()}
         tops = [name.parent for name in named if name.name == MANIFEST and "__MACOSX" not in name.parts]
@@ -46,13 +48,10 @@ class Zipped:
         if (member := self._members.get(name)) is None or (self.folder / name).exists():
             return
         try:
-            if member.compress_type not in (
-                zipfile.ZIP_STORED,
-                zipfile.ZIP_DEFLATED,
-            ):  # zipfile does not bound the others
+            if member.compress_type not in _BOUNDED:
                 raise ValueError("it is not stored or deflated")
             (self.folder / name).parent.mkdir(parents=True, exist_ok=True)
             with self._archive.open(member) as source, (self.folder / name).open("wb") as target:
                 shutil.copyfileobj(source, target, 1 << 20)
         except _DAMAGE as error:
-            raise ArtifactError(f"Cannot unpack {name} from {self._path}: {first_line(error)}.") from None
+            raise ArtifactError(f"Cannot unpack {name} from {self._path}: {first_line(error)}.") from error

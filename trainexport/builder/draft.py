@@ -12,7 +12,6 @@ from torch import Tensor
 from trainexport.artifact import writer
 from trainexport.artifact.manifest import (
     COUNTER,
-    FORMAT_VERSION,
     SEED,
     WEIGHTS,
     Manifest,
@@ -25,6 +24,7 @@ from trainexport.artifact.manifest import (
 from trainexport.artifact.reader import Artifact
 from trainexport.artifact.signature import Signature
 from trainexport.artifact.state import added_roles
+from trainexport.artifact.versions import lowest_for
 from trainexport.backends.fx.exporter import fx_code
 from trainexport.backends.fx.runner import checked_graph
 from trainexport.capture.encode import Constants
@@ -95,7 +95,8 @@ class ArtifactDraft:
         state, entries = self._describe(recipe), tuple(self.graphs)
         versions = {"trainexport": __version__, "torch": str(torch.__version__)}
         manifest = Manifest(
-            "trainexport", FORMAT_VERSION, "stage" if "backward" in entries else "trainer", "0" * 64, versions,
+            "trainexport", lowest_for(self.graphs.values()), "stage" if "backward" in entries else "trainer",
+            "0" * 64, versions,
             self.signatures, entries, state, recipe, verification, {}, self.unavailable, tuple(self.warnings),  # type: ignore[arg-type]
         )  # fmt: skip
         tensors = self.initial | self.constants.tensors
