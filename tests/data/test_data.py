@@ -31,7 +31,7 @@ CLEAN = "a,b,label\n1.5,-2.25,0\n1234.5,4e-3,2\n0,7,1\n"
 
 
 def assert_clean(*paths, chosen=None, decimal=None):
-    dataset = open_dataset(paths, signature(), chosen or {}, decimal)
+    dataset = open_dataset(paths, signature(), chosen or {}, CsvOptions(decimal))
     batch = dataset.batch(np.arange(len(dataset)))
     np.testing.assert_array_equal(batch["x"], X.astype(np.float32), strict=True)
     np.testing.assert_array_equal(batch["target"], Y.astype(np.int64), strict=True)
@@ -96,7 +96,7 @@ def test_tables_as_people_save_them(data, tmp_path):
 def test_a_doubtful_table_is_refused_with_its_place(text, message, tmp_path):
     (tmp_path / "data.csv").write_text(text)
     with pytest.raises(InputError, match=message):
-        open_dataset([tmp_path / "data.csv"], signature(), {})
+        open_dataset([tmp_path / "data.csv"], signature(), {}, CsvOptions())
 
 
 def test_columns_can_be_chosen(tmp_path):
@@ -124,14 +124,14 @@ def test_array_files(tmp_path):
     ]:
         np.savez(tmp_path / "bad.npz", **arrays)
         with pytest.raises(InputError, match=message):
-            open_dataset([tmp_path / "bad.npz"], signature(), {})
+            open_dataset([tmp_path / "bad.npz"], signature(), {}, CsvOptions())
 
 
 @pytest.mark.parametrize("save", [np.savez, np.savez_compressed])
 def test_a_large_file_is_never_loaded_whole(save, tmp_path):
     save(tmp_path / "large.npz", x=np.ones((20_000, 1000)), y=np.zeros(20_000, int))
     tracemalloc.start()
-    batch = open_dataset([tmp_path / "large.npz"], signature(1000), {}).batch(np.arange(19_968, 20_000))
+    batch = open_dataset([tmp_path / "large.npz"], signature(1000), {}, CsvOptions()).batch(np.arange(19_968, 20_000))
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert batch["x"].sum() == 32_000 and peak < 20e6
@@ -160,9 +160,7 @@ def read(tmp_path):
     def opened(content, chosen=None, name="data.csv", expected=None, earlier=None, **options):
         content = "".join(f"{line}\n" for line in content) if isinstance(content, list) else content
         (tmp_path / name).write_bytes(content.encode() if isinstance(content, str) else content)
-        return open_dataset(
-            [tmp_path / name], expected or signature(), chosen or {}, None, earlier, CsvOptions(**options)
-        )
+        return open_dataset([tmp_path / name], expected or signature(), chosen or {}, CsvOptions(**options), earlier)
 
     return opened
 
@@ -301,9 +299,12 @@ def test_a_column_feeds_two_inputs_only_when_asked(read, tmp_path):
     both = read("x,z\n1,2\n", {"x": "x", "target": "x"}, expected=signature(1))
     assert both.columns == {"x": ["x"], "target": ["x"]} and "more than one input" in warnings_of(both)[0]
     np.savez(tmp_path / "ids.npz", ids=Y)
-    assert len(open_dataset([tmp_path / "ids.npz"], inputs(ids=scalar, labels=scalar), {"labels": "ids"})) == 3
+    assert (
+        len(open_dataset([tmp_path / "ids.npz"], inputs(ids=scalar, labels=scalar), {"labels": "ids"}, CsvOptions()))
+        == 3
+    )
     with pytest.raises(InputError, match="'ids' would feed both"):
-        open_dataset([tmp_path / "ids.npz"], inputs(ids=scalar, mask=scalar), {"mask": "ids"})
+        open_dataset([tmp_path / "ids.npz"], inputs(ids=scalar, mask=scalar), {"mask": "ids"}, CsvOptions())
 
 
 def test_later_files_follow_the_first_by_name(read):

@@ -31,7 +31,6 @@ class Settings:
     validation: list[Path]
     chosen: dict[str, str]
     validation_chosen: dict[str, str]
-    decimal: str | None
     csv: CsvOptions
     epochs: int
     batch_size: int | None
@@ -93,7 +92,7 @@ class Run:
             say(text)
 
     def _open(self, paths: list[Path], signature: Signature, chosen: dict[str, str], earlier: Columns) -> Dataset:
-        dataset = open_dataset(paths, signature, chosen, self.settings.decimal, earlier, self.settings.csv)
+        dataset = open_dataset(paths, signature, chosen, self.settings.csv, earlier)
         for note in dataset.notes:
             self._say(note)
         return dataset

@@ -65,7 +65,7 @@ def train(
 
     settings = Settings(
         artifact, data, validation or [], pairs(map_, "--map"), pairs(validation_map, "--validation-map"),
-        decimal_mark(decimal), CsvOptions(header, quotes, keep_totals), epochs, batch_size,
+        CsvOptions(decimal_mark(decimal), header, quotes, keep_totals), epochs, batch_size,
         checkpoint or Path(f"{artifact.absolute().name.removesuffix('.zip')}.checkpoint.safetensors"),
         checkpoint_every, resume, log, lr, seed, shuffle, backend,
     )  # fmt: skip

@@ -120,8 +120,11 @@ def verify(
     print(f"files: all {len(opened.manifest.files)} match their checksums, and the graphs are valid")
     if not data:
         return
-    signature, options = opened.manifest.signatures["train"], CsvOptions(header, quotes, keep_totals)
-    dataset = open_dataset(data, signature, pairs(map_, "--map"), decimal_mark(decimal), options=options)
+    signature, options = (
+        opened.manifest.signatures["train"],
+        CsvOptions(decimal_mark(decimal), header, quotes, keep_totals),
+    )
+    dataset = open_dataset(data, signature, pairs(map_, "--map"), options)
     for note in dataset.notes:
         say(note)
     agreed = True

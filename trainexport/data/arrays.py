@@ -9,7 +9,7 @@ import tokenize
 import zipfile
 import zlib
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, Literal
 
 import numpy as np
 from numpy.lib import format as npy
@@ -17,25 +17,21 @@ from numpy.lib import format as npy
 from trainexport.artifact.tensors import DTYPES, TensorFile
 from trainexport.errors import ArtifactError, InputError, first_line
 
-_DAMAGE = (
-    OSError,
-    ValueError,
-    EOFError,
-    SyntaxError,
-    RuntimeError,
-    zipfile.BadZipFile,
-    zlib.error,
-    tokenize.TokenError,
-)
+_BAD_ARCHIVE = (zipfile.BadZipFile, zlib.error, EOFError, RuntimeError)
+_BAD_HEADER = (ValueError, SyntaxError, tokenize.TokenError, ArtifactError)
 
 
-def mapped(file: IO[bytes], dtype: Any, shape: tuple[int, ...], offset: int = 0, order: Any = "C") -> np.ndarray:
+def mapped(
+    file: IO[bytes], dtype: np.dtype | str, shape: tuple[int, ...], offset: int = 0, order: Literal["C", "F"] = "C"
+) -> np.ndarray:
+    """A read-only map of a file. Unlike ``np.memmap``, it takes an empty array and a scalar."""
     if not math.prod(shape):
         return np.empty(shape, dtype)
     return np.asarray(np.memmap(file, dtype, "r", offset, shape or (1,), order)).reshape(shape, order=order)
 
 
 def _npy_at(file: IO[bytes], name: str) -> np.ndarray:
+    """The array whose header starts at the file's position."""
     read_header = npy.read_array_header_1_0 if npy.read_magic(file) == (1, 0) else npy.read_array_header_2_0
     shape, fortran, dtype = read_header(file)
     if dtype.hasobject:
@@ -47,24 +43,25 @@ def _npy_at(file: IO[bytes], name: str) -> np.ndarray:
 
 
 def _npz(path: Path) -> dict[str, np.ndarray]:
+    """A stored array is mapped where it lies, and a compressed one from a temporary file."""
     found = {}
     with zipfile.ZipFile(path) as archive, path.open("rb") as file:
         for member in archive.infolist():
             name = member.filename.removesuffix(".npy")
             if name == member.filename or name.startswith("__MACOSX/"):
                 continue
-            if member.compress_type == zipfile.ZIP_STORED:
-                with archive.open(member) as packed:  # reading to the end checks the CRC
-                    while packed.read(1 << 22):
+            with archive.open(member) as packed:
+                if member.compress_type == zipfile.ZIP_STORED:
+                    while packed.read(1 << 22):  # reading to the end checks the CRC
                         pass
-                file.seek(member.header_offset + 26)  # the lengths of the local header's name and extra field
-                file.seek(sum(struct.unpack("<HH", file.read(4))), 1)
-                found[name] = _npy_at(file, name)
-                continue
-            with archive.open(member) as packed, tempfile.TemporaryFile() as unpacked:
-                shutil.copyfileobj(packed, unpacked)
-                unpacked.seek(0)
-                found[name] = _npy_at(unpacked, name)
+                    file.seek(member.header_offset + 26)  # the lengths of the local header's name and extra field
+                    file.seek(sum(struct.unpack("<HH", file.read(4))), 1)
+                    found[name] = _npy_at(file, name)
+                else:
+                    with tempfile.TemporaryFile() as unpacked:
+                        shutil.copyfileobj(packed, unpacked)
+                        unpacked.seek(0)
+                        found[name] = _npy_at(unpacked, name)
     if not found:
         raise ValueError("it is a zip archive with no arrays in it")
     return found
@@ -76,13 +73,12 @@ def _safetensors(path: Path) -> dict[str, np.ndarray]:
         start = 8 + int.from_bytes(file.read(8), "little")
         entries = json.loads(file.read(start - 8))
         entries.pop("__metadata__", None)
+        found = {}
         for name, entry in entries.items():
-            if DTYPES.get(entry["dtype"]) in (None, "bfloat16"):
+            if (dtype := DTYPES.get(entry["dtype"])) is None or dtype == "bfloat16":
                 raise ValueError(f"{name!r} is of type {entry['dtype']}, which NumPy lacks; save it as float32")
-        return {
-            name: mapped(file, DTYPES[entry["dtype"]], tuple(entry["shape"]), start + entry["data_offsets"][0])
-            for name, entry in entries.items()
-        }
+            found[name] = mapped(file, dtype, tuple(entry["shape"]), start + entry["data_offsets"][0])
+    return found
 
 
 def _npy(path: Path) -> dict[str, np.ndarray]:
@@ -98,6 +94,6 @@ def read_arrays(path: Path, kind: str) -> dict[str, np.ndarray]:
     """A .npy file's one array has the file's name."""
     try:
         return READERS[kind](path)
-    except (*_DAMAGE, ArtifactError) as error:
+    except (OSError, *_BAD_ARCHIVE, *_BAD_HEADER) as error:
         why = error.strerror if isinstance(error, OSError) and error.strerror else first_line(error).rstrip(".")
-        raise InputError(f"Cannot read {path} as {kind}: {why}.") from None
+        raise InputError(f"Cannot read {path} as {kind}: {why}.") from error

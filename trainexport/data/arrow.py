@@ -16,9 +16,8 @@ import pyarrow.json
 import pyarrow.parquet
 
 from trainexport.data import formats
-from trainexport.data.columns import Column
 from trainexport.data.text import DOS_END
-from trainexport.data.values import Spool
+from trainexport.data.values import Column, Spool
 from trainexport.errors import InputError, first_line, some
 
 _BLOCK_CHARACTERS = 1 << 21
@@ -26,6 +25,8 @@ _BLOCK_VALUES = 1 << 20
 
 
 class Block(NamedTuple):
+    """Some of a file's rows."""
+
     rows: Sequence[int]  # the numbers that messages give
     table: pa.Table
 
@@ -61,10 +62,6 @@ def _describe(name: str, array: pa.Array) -> Column:
     return Column(name, _is_numeric(array) or pa.types.is_null(array.type), math.prod(sizes) if sizes else None)
 
 
-def _first(flags: pa.Array) -> int:
-    return pc.index(flags, True).as_py()
-
-
 class ArrowTable:
     """Subclasses give the blocks of one format."""
 
@@ -91,9 +88,10 @@ class ArrowTable:
             yield
         except (pa.ArrowException, OSError, UnicodeError) as error:
             why = first_line(error).rstrip(".")
-            raise InputError(f"Cannot read {self.path} as {self.format_name}: {why}.") from None
+            raise InputError(f"Cannot read {self.path} as {self.format_name}: {why}.") from error
 
     def _values(self, block: Block, name: str, spool: Spool) -> np.ndarray:
+        """One column of a block, with an axis for each level of lists. Every row must have the first one's shape."""
         shape: list[int] = []
 
         def where(value: int) -> str:
@@ -107,13 +105,13 @@ class ArrowTable:
         while True:
             array = _plain(array)
             if array.null_count:
-                place = where(_first(array.is_null()))
+                place = where(pc.index(array.is_null(), True).as_py())
                 raise InputError(f"{place}: a value is null or missing. Fill it, or remove the row.")
             if not _is_list(array):
                 break
             lengths = pc.list_value_length(array)
             length = expected[len(shape)] if len(shape) < len(expected) else lengths[0].as_py()
-            if (odd := _first(pc.not_equal(lengths, length))) >= 0:
+            if (odd := pc.index(pc.not_equal(lengths, length), True).as_py()) >= 0:
                 raise InputError(
                     f"{where(odd)}: a list has {lengths[odd]} values, and the first row's has {length}. "
                     "Pad the lists to one length."
@@ -126,7 +124,9 @@ class ArrowTable:
             raise InputError(f"{where(0)}: expected the first row's shape, {expected}, and found {shape}.")
         if not _is_numeric(array):
             raise InputError(f"{where(0)}: expected a number, and found the {array.type} {str(array[0])[:40]!r}.")
-        values = self._numbers(array, spool.takes_whole_numbers)
+        if pa.types.is_decimal(array.type):
+            array = array.cast(pa.int64() if spool.takes_whole_numbers and array.type.scale == 0 else pa.float64())
+        values = array.to_numpy(zero_copy_only=False)
         if spool.takes_whole_numbers and values.dtype.kind == "f":
             inexact = np.flatnonzero(np.abs(values) >= 2.0 ** (np.finfo(values.dtype).nmant + 1))
             if len(inexact):
@@ -136,22 +136,16 @@ class ArrowTable:
                 )
         return spool.converted(values, lambda value, _: where(value)).reshape(len(block.rows), *shape)
 
-    @staticmethod
-    def _numbers(array: pa.Array, whole: bool) -> np.ndarray:
-        if pa.types.is_decimal(array.type):
-            array = array.cast(pa.int64() if whole and array.type.scale == 0 else pa.float64())
-        return array.to_numpy(zero_copy_only=False)
-
-    def read(self, wanted: Mapping[str, Sequence[int]], spools: Mapping[str, Spool]) -> None:
+    def read(self, spools: Sequence[Spool]) -> None:
         known, late = {column.name for column in self.columns}, dict[str, None]()
         with self._reading():
-            for block in self._blocks([self.columns[n] for positions in wanted.values() for n in positions]):
+            for block in self._blocks([self.columns[n] for spool in spools for n in spool.columns]):
                 late |= dict.fromkeys(name for name in block.table.column_names if name not in known)
-                for key, positions in wanted.items():
-                    parts = [self._values(block, self.columns[n].name, spools[key]) for n in positions]
+                for spool in spools:
+                    parts = [self._values(block, self.columns[n].name, spool) for n in spool.columns]
                     if len(parts) > 1:
                         parts = [np.hstack([part.reshape(len(part), -1) for part in parts])]
-                    spools[key].append(parts[0])
+                    spool.append(parts[0])
         if late:
             self.warnings.append(f"{self.path}: left out the columns that only later rows have: {some(late)}.")
 
@@ -199,7 +193,7 @@ class JsonLinesTable(ArrowTable):
         except pa.ArrowInvalid as error:
             last = bisect.bisect_left(range(len(texts) - 1), True, key=lambda end: _is_invalid(texts[: end + 1]))
             why = re.sub(r"\.?( in row \d+)?$", "", first_line(error))
-            raise InputError(f"{self.path}, row {rows[last]}: {why}.") from None
+            raise InputError(f"{self.path}, row {rows[last]}: {why}.") from error
         if len(table) != len(rows):
             raise InputError(
                 f"{self.path}: expected one object on each of the lines {rows[0]} to {rows[-1]}, "
@@ -220,6 +214,3 @@ class JsonLinesTable(ArrowTable):
                 lines, size = {}, 0
         if lines:
             yield self._parse(lines)
-
-
-TABLES = {"parquet": ParquetTable, "jsonl": JsonLinesTable}

@@ -1,5 +1,6 @@
 """Cutting an epoch into batches. The order depends on the seed and the epoch alone, so a run resumes exactly."""
 
+import math
 from dataclasses import dataclass
 
 import numpy as np
@@ -30,6 +31,7 @@ class Batches:
 
     @classmethod
     def of(cls, signature: Signature, rows: int, size: int | None, ranks: int = 1) -> "Batches":
+        """A rest that is too small to be a batch joins the last one, if the artifact takes a batch that large."""
         low, example, high = allowed_sizes(signature)
         size = size or (example if low == high else max(low, min(32, high or 32)))
         if size < low or size > (high or size):
@@ -40,7 +42,7 @@ class Batches:
         rest = rows % (size * ranks)
         if rest >= low * ranks:
             return cls(rows, size, ranks, range(0, rows, size * ranks), rows)
-        joins_last = high is None or size - (-rest // ranks) <= high
+        joins_last = high is None or size + math.ceil(rest / ranks) <= high
         return cls(rows, size, ranks, range(0, rows - rest, size * ranks), rows if joins_last else rows - rest)
 
     def __len__(self) -> int:
@@ -57,5 +59,6 @@ class Batches:
         return np.random.RandomState([seed % 2**32, seed // 2**32 % 2**32, epoch]).permutation(self.rows)
 
     def take(self, order: np.ndarray, number: int, rank: int = 0) -> np.ndarray:
+        """One rank's rows of the batch with this number."""
         end = self.starts[number + 1] if number + 1 < len(self) else self.end
         return order[self.starts[number] : end][rank :: self.ranks]

@@ -2,20 +2,20 @@
 
 import contextlib
 import math
+import tempfile
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
-from trainexport.artifact.signature import Signature, TensorType, fill
+from trainexport.artifact.signature import Signature, fill
 from trainexport.artifact.tensors import numpy_dtype
 from trainexport.data import formats, matching, names
 from trainexport.data.arrays import READERS, read_arrays
-from trainexport.data.columns import Table
 from trainexport.data.table import CsvOptions, CsvTable
-from trainexport.data.values import Spool, require_convertible
+from trainexport.data.values import Spool, Table, require_convertible
 from trainexport.errors import InputError, first_line, some
 from trainexport.ir.graph import shape_text
 
@@ -40,12 +40,13 @@ class Dataset:
         return next((len(array) for key, array in self.arrays.items() if has_rows(self.signature, key)), 1)
 
     def tensors(self, rows: np.ndarray) -> dict[str, np.ndarray]:
+        """The rows with these numbers, by input."""
         return {
             key: np.array(array[rows] if has_rows(self.signature, key) else array, numpy_dtype(tensor.dtype))
             for (key, array), tensor in zip(self.arrays.items(), self.signature.tensors.values(), strict=True)
         }
 
-    def batch(self, rows: np.ndarray) -> dict[str, Any]:
+    def batch(self, rows: np.ndarray) -> dict[str, object]:
         """Keyword arguments for a step."""
         tensors = self.tensors(rows)
         return {p.name: fill(p.tree, tensors.__getitem__) for p in self.signature.parameters if not p.optional}
@@ -59,29 +60,29 @@ def has_rows(signature: Signature, key: str) -> bool:
     return bool(own) and (own[0] == first or isinstance(own[0], str))
 
 
-def _shaped(array: np.ndarray, key: str, tensor: TensorType, by_rows: bool, source: str) -> np.ndarray:
+def _shaped(array: np.ndarray, key: str, signature: Signature, source: str) -> np.ndarray:
     """Flat rows are folded, and axes of size 1 come and go. Any other difference could scramble the values."""
-    lead = array.shape[:by_rows]
-    found, wanted = array.shape[by_rows:], tensor.shape[by_rows:]
-    same_rank = array.ndim == len(tensor.shape)
-    if same_rank and all(isinstance(b, str) or a == b for a, b in zip(found, wanted, strict=True)):
+    shape, row_axis = signature.tensors[key].shape, ("rows",) if has_rows(signature, key) else ()
+    start = len(row_axis)
+    found, wanted = array.shape[start:], shape[start:]
+    if array.ndim == len(shape) and all(isinstance(b, str) or a == b for a, b in zip(found, wanted, strict=True)):
         return array
-    core, wanted_core = ([size for size in shape if size != 1] for shape in (found, wanted))
+    core, wanted_core = ([size for size in each if size != 1] for each in (found, wanted))
     static = [size for size in wanted if isinstance(size, int)]
     count, known = math.prod(found), math.prod(static)
     fits = count == known if len(static) == len(wanted) else len(static) == len(wanted) - 1 and count % known == 0
-    if fits and len(lead) == by_rows and (len(core) <= 1 or core == wanted_core):
-        return array.reshape(*lead, *(size if isinstance(size, int) else count // known for size in wanted))
+    if fits and array.ndim >= start and (len(core) <= 1 or core == wanted_core):
+        return array.reshape(*array.shape[:start], *(n if isinstance(n, int) else count // known for n in wanted))
     raise InputError(
-        f"Expected {source} to have shape {shape_text(('rows',) * by_rows + wanted)} for the input {key!r}, "
+        f"Expected {source} to have shape {shape_text(row_axis + wanted)} for the input {key!r}, "
         f"and found {list(array.shape)}."
     )
 
 
 def _add(dataset: Dataset, key: str, array: np.ndarray, source: str, order: str = "") -> None:
-    signature = dataset.signature
-    dataset.arrays[key] = _shaped(array, key, signature.tensors[key], has_rows(signature, key), source)
-    role = " (the target)" if matching.is_target(signature, key) and key != "target" else ""
+    """Give an input its array, and note in words where that is from."""
+    dataset.arrays[key] = _shaped(array, key, dataset.signature, source)
+    role = " (the target)" if matching.is_target(dataset.signature, key) and key != "target" else ""
     dataset.notes.append(f"The input {key!r}{role} takes {source}{order}.")
 
 
@@ -91,21 +92,19 @@ def _listed(table: Table, positions: Sequence[int]) -> str:
     return ", ".join(labels if len(labels) <= _LISTED else [*labels[: _LISTED - 4], "...", *labels[-3:]])
 
 
-def _open_table(
-    path: Path, kind: str, signature: Signature, chosen: Mapping[str, str], decimal: str | None, options: CsvOptions
-) -> Table:
+def _open_table(path: Path, kind: str, signature: Signature, chosen: Mapping[str, str], options: CsvOptions) -> Table:
     if kind == "csv":
         mapped = (part for text in chosen.values() for part in text.replace(":", ",").split(","))
         sought = {names.simple(name) for name in (*signature.tensors, *mapped)}
-        return CsvTable(path, decimal, options, lambda word: names.simple(word) in sought or names.means_target(word))
+        return CsvTable(path, options, lambda word: names.simple(word) in sought or names.means_target(word))
     try:
-        from trainexport.data.arrow import TABLES
+        from trainexport.data.arrow import JsonLinesTable, ParquetTable
     except ImportError as error:
         raise InputError(
             f"{path} is {'Parquet' if kind == 'parquet' else 'JSON Lines'}, and reading that needs pyarrow "
             f"({first_line(error)}). Install the extra: pip install 'trainexport[tables]'."
-        ) from None
-    return TABLES[kind](path)
+        ) from error
+    return ParquetTable(path) if kind == "parquet" else JsonLinesTable(path)
 
 
 def _from_table(table: Table, signature: Signature, chosen: Mapping[str, str], earlier: Columns) -> Dataset:
@@ -114,8 +113,11 @@ def _from_table(table: Table, signature: Signature, chosen: Mapping[str, str], e
     except InputError as error:
         raise InputError(f"{table.path}: {error}") from None
     with contextlib.ExitStack() as stack:
-        spools = {key: stack.enter_context(Spool(table.path, key, signature.tensors[key].dtype)) for key in matched}
-        table.read(matched, spools)
+        spools = {}
+        for key, positions in matched.items():
+            file = stack.enter_context(tempfile.TemporaryFile(buffering=0))
+            spools[key] = Spool(file, table.path, positions, key, signature.tensors[key].dtype)
+        table.read(list(spools.values()))
         arrays = {key: spool.array() for key, spool in spools.items()}
     dataset, has_header = Dataset(signature), any(column.name for column in table.columns)
     for key, positions in matched.items():
@@ -138,6 +140,10 @@ def _from_table(table: Table, signature: Signature, chosen: Mapping[str, str], e
     return dataset
 
 
+def _in_array(name: str, path: Path, row: int, nth: int) -> str:
+    return f"{name!r} of {path}, row {row}"
+
+
 def _from_arrays(kinds: Sequence[tuple[Path, str]], signature: Signature, chosen: Mapping[str, str]) -> Dataset:
     arrays: dict[str, tuple[np.ndarray, Path]] = {}
     for path, kind in kinds:
@@ -150,13 +156,8 @@ def _from_arrays(kinds: Sequence[tuple[Path, str]], signature: Signature, chosen
     dataset, matched = Dataset(signature), matching.match_arrays(signature, list(arrays), chosen)
     for key, name in matched.items():
         array, path = arrays[name]
-        source = f"{name!r} of {path}"
-
-        def where(row: int, value: int, source: str = source) -> str:
-            return f"{source}, row {row}"
-
-        _add(dataset, key, array, source)
-        require_convertible(array, key, signature.tensors[key].dtype, where)
+        _add(dataset, key, array, f"{name!r} of {path}")
+        require_convertible(array, key, signature.tensors[key].dtype, partial(_in_array, name, path))
     if unused := [name for name in arrays if name not in matched.values()]:
         dataset.notes.append(f"No input takes these arrays: {some(unused, _LISTED)}.")
     return dataset
@@ -166,17 +167,17 @@ def open_dataset(
     paths: Sequence[Path],
     signature: Signature,
     chosen: Mapping[str, str],
-    decimal: str | None = None,
+    options: CsvOptions,
     earlier: Columns | None = None,
-    options: CsvOptions | None = None,
 ) -> Dataset:
-    """``chosen`` names the array or the columns for the inputs whose own names do not.
+    """The rows in one table, or in any number of files of arrays.
 
+    ``chosen`` is the user's --map: it names the array or the columns for the inputs whose own names do not.
     ``earlier`` is the ``columns`` of data that the model has trained on.
     """
     kinds = [(path, formats.identify(path)) for path in paths]
     if len(kinds) == 1 and kinds[0][1] not in READERS:
-        table = _open_table(*kinds[0], signature, chosen, decimal, options or CsvOptions())
+        table = _open_table(*kinds[0], signature, chosen, options)
         dataset = _from_table(table, signature, chosen, earlier or {})
     else:
         dataset = _from_arrays(kinds, signature, chosen)

@@ -52,24 +52,23 @@ def _refusal(path: Path, kind: str) -> InputError:
 
 @contextlib.contextmanager
 def _unpacked(path: Path) -> Iterator[IO[bytes]]:
+    """The file's bytes, out of gzip if need be. A failure to read them becomes an InputError."""
     try:
         with path.open("rb") as file:
             packed = file.read(2) == b"\x1f\x8b"
             file.seek(0)
             yield cast(IO[bytes], gzip.GzipFile(fileobj=file)) if packed else file
-    except UnicodeError:
-        raise _refusal(path, "a binary file of an unknown format") from None
+    except UnicodeError as error:
+        raise _refusal(path, "a binary file of an unknown format") from error
     except (OSError, EOFError, zlib.error, csv.Error) as error:
         why = getattr(error, "strerror", None) or first_line(error)
-        raise InputError(f"Cannot read {path}: {why}.") from None
+        raise InputError(f"Cannot read {path}: {why}.") from error
 
 
 def lines(path: Path) -> Iterator[str]:
     """The lines of a text file, which may be gzipped, with their ends."""
     with _unpacked(path) as file, as_text(file) as text:
-        number = 0
-        while line := text.readline(_LONGEST_LINE):
-            number += 1
+        for number, line in enumerate(iter(lambda: text.readline(_LONGEST_LINE), ""), 1):
             if len(line) == _LONGEST_LINE:
                 raise InputError(
                     f"{path}, line {number}: a single line has over {_LONGEST_LINE:,} characters. "

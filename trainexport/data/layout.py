@@ -37,11 +37,12 @@ def is_comment(row: Row, delimiter: str) -> bool:
 
 
 def _integers(row: Row, columns: Sequence[int]) -> list[int] | None:
-    cells = [row.cells[column].strip() if column < len(row.cells) else "" for column in columns]
+    """The row's cells in these columns, if all of them are whole numbers that could be labels."""
+    cells = [row.cell(column).strip() for column in columns]
     return [*map(int, cells)] if all(re.fullmatch("[0-9]{1,9}", cell) for cell in cells) else None
 
 
-def _counts(labels: Sequence[int] | None) -> bool:
+def _counts_up(labels: Sequence[int] | None) -> bool:
     """As 0,1,2,3,0 and 2021,2022,2023 do."""
     if labels is None or len(labels) < 3:
         return False
@@ -50,6 +51,7 @@ def _counts(labels: Sequence[int] | None) -> bool:
 
 
 def _stands_above_fractions(first: Row, below: Sequence[Row], columns: Sequence[int]) -> bool:
+    """Whether at least half of these columns have no whole number in any of the rows below."""
     others = [row for row in below if row.cells != first.cells]
     fractional = [column for column in columns if all(_integers(row, [column]) is None for row in others)]
     return len(others) >= _ENOUGH_ROWS and 2 * len(fractional) >= len(columns)
@@ -66,8 +68,8 @@ def _numbers_are_names(first: Row, below: Sequence[Row], columns: Sequence[int])
     from_zero = len(labels) > 2 and labels == [*range(len(labels))]
     if from_zero and unlike_the_rest:
         return True
-    counting_is_usual = 4 * sum(_counts(_integers(row, columns)) for row in below) > len(below)
-    counts_alone = _counts(labels) and any(a + 2 == c for a, c in zip(labels, labels[2:], strict=False))
+    counting_is_usual = 4 * sum(_counts_up(_integers(row, columns)) for row in below) > len(below)
+    counts_alone = _counts_up(labels) and any(a + 2 == c for a, c in zip(labels, labels[2:], strict=False))
     return None if from_zero or unlike_the_rest or (counts_alone and not counting_is_usual) else False
 
 
@@ -100,7 +102,7 @@ def _header_above(above: Sequence[Row], width: int, delimiter: str) -> tuple[Row
 def _refuse_second_header(path: Path, below: Sequence[Row]) -> None:
     """Pandas writes one for columns with two levels of names."""
     columns = sorted(below[0].numeric()) if below else []
-    if columns and _counts(_integers(below[0], columns)) and _stands_above_fractions(below[0], below, columns):
+    if columns and _counts_up(_integers(below[0], columns)) and _stands_above_fractions(below[0], below, columns):
         raise InputError(
             f"{path}, row {below[0].line}: {some(below[0].cells, 6)} look like a second row of names. "
             "Remove the row, or pass --header if the header is the one row above it."

@@ -6,100 +6,98 @@ from collections.abc import Mapping, Sequence
 
 from trainexport.artifact.signature import Signature
 from trainexport.data import names as naming
-from trainexport.data.columns import Column
 from trainexport.data.names import simple
+from trainexport.data.values import Column
 from trainexport.errors import InputError, some
 from trainexport.ir.graph import shape_text
 
-Found = dict[str, list[int]]  # positions, by input
-
 
 def is_target(signature: Signature, key: str) -> bool:
+    """Whether an input is the loss's target or, if the model has its own loss, is named like one."""
     return key == signature.target or (signature.target is None and naming.mentions_target(key))
 
 
-def _chosen(signature: Signature, names: Sequence[str], chosen: Mapping[str, str]) -> Found:
-    if unknown := [key for key in chosen if key not in signature.tensors]:
-        raise InputError(f"The artifact has no input {unknown[0]!r}. Its inputs are {some(signature.tensors, 20)}.")
-    return {key: naming.selected(text, names, key) for key, text in chosen.items()}
+class _Matcher:
+    """What arrays and columns share. ``found`` has the positions in ``names`` that each input has taken so far."""
 
+    def __init__(self, signature: Signature, names: Sequence[str], chosen: Mapping[str, str]) -> None:
+        if unknown := [key for key in chosen if key not in signature.tensors]:
+            raise InputError(f"The artifact has no input {unknown[0]!r}. Its inputs are {some(signature.tensors, 20)}.")
+        self.signature, self.names, self.chosen = signature, names, chosen
+        self.found = {key: naming.selected(text, names, key) for key, text in chosen.items()}
 
-def _own_name(key: str, names: Sequence[str]) -> list[int]:
-    return naming.named(key, names, key) or naming.named(key.rpartition(".")[2], names, key)
+    def open(self) -> list[str]:
+        """The inputs that have taken nothing yet."""
+        return [key for key in self.signature.tensors if key not in self.found]
 
+    def free(self) -> list[int]:
+        """The positions that no input has taken yet."""
+        taken = {position for positions in self.found.values() for position in positions}
+        return [position for position in range(len(self.names)) if position not in taken]
 
-def _free(names: Sequence[str], found: Found) -> list[int]:
-    taken = {position for positions in found.values() for position in positions}
-    return [position for position in range(len(names)) if position not in taken]
+    def own_name(self, key: str) -> list[int]:
+        return naming.named(key, self.names, key) or naming.named(key.rpartition(".")[2], self.names, key)
 
+    def open_target(self) -> str | None:
+        targets = [key for key in self.open() if is_target(self.signature, key)]
+        return targets[0] if len(targets) == 1 else None
 
-def _open_target(signature: Signature, found: Found) -> str | None:
-    targets = [key for key in signature.tensors if key not in found and is_target(signature, key)]
-    return targets[0] if len(targets) == 1 else None
+    def usual_target(self, key: str, among: Sequence[int]) -> list[int]:
+        plain = [n for n in among if simple(self.names[n]) in naming.TARGETS]
+        return naming.only(plain or [n for n in among if naming.means_target(self.names[n])], self.names, key)
 
+    def refuse_sharing(self, *, spare: bool) -> None:
+        """Sharing is asked for by mapping both inputs, or, if nothing is ``spare``, as in --map labels=input_ids."""
+        owners: dict[int, str] = {}
+        for key, positions in self.found.items():
+            for position in positions:
+                other = owners.setdefault(position, key)
+                asked = key in self.chosen or (is_target(self.signature, other) and not spare)
+                if other != key and not (other in self.chosen and asked):
+                    raise InputError(
+                        f"{self.names[position]!r} would feed both of the inputs {other!r} and {key!r}. "
+                        f"Say what each takes, with --map {other}=NAME and --map {key}=NAME."
+                    )
 
-def _usual_target(key: str, names: Sequence[str], free: Sequence[int]) -> list[int]:
-    plain = [n for n in free if simple(names[n]) in naming.TARGETS]
-    return naming.only(plain or [n for n in free if naming.means_target(names[n])], names, key)
-
-
-def _refuse_sharing(
-    signature: Signature, names: Sequence[str], found: Found, chosen: Mapping[str, str], spare: bool
-) -> None:
-    """Sharing is asked for by mapping both inputs, or, if nothing is ``spare``, as in --map labels=input_ids."""
-    owners: dict[int, str] = {}
-    for key, positions in found.items():
-        for position in positions:
-            other = owners.setdefault(position, key)
-            asked = other in chosen and (key in chosen or (is_target(signature, other) and not spare))
-            if other != key and not asked:
-                raise InputError(
-                    f"{names[position]!r} would feed both of the inputs {other!r} and {key!r}. "
-                    f"Say what each takes, with --map {other}=NAME and --map {key}=NAME."
-                )
-
-
-def _unmatched(signature: Signature, key: str, names: Sequence[str], what: str, example: str) -> InputError:
-    tensor = signature.tensors[key]
-    held = f"The data has {some(filter(None, names), 12)}" if any(names) else "The file has no header"
-    return InputError(
-        f"Cannot tell which {what} the input {key!r} ({tensor.dtype}{shape_text(tensor.shape)}). {held}. "
-        f"Use the input's name in the file, or pass --map {key}={example}."
-    )
+    def unmatched(
+        self, key: str, what: str = "columns make", example: str = "COLUMN (a name or a number)"
+    ) -> InputError:
+        tensor = self.signature.tensors[key]
+        held = f"The data has {some(filter(None, self.names), 12)}" if any(self.names) else "The file has no header"
+        return InputError(
+            f"Cannot tell which {what} the input {key!r} ({tensor.dtype}{shape_text(tensor.shape)}). {held}. "
+            f"Use the input's name in the file, or pass --map {key}={example}."
+        )
 
 
 def match_arrays(signature: Signature, names: Sequence[str], chosen: Mapping[str, str]) -> dict[str, str]:
     """By name; the target by a usual name; a last input by the last array; and np.savez's arr_N by order."""
     if not chosen and list(names) == [f"arr_{n}" for n in range(len(signature.tensors))]:
         return dict(zip(signature.tensors, names, strict=True))
-    found = _chosen(signature, names, chosen)
-    found |= {key: own for key in signature.tensors if key not in found and (own := _own_name(key, names))}
-    if target := _open_target(signature, found):
-        free = _free(names, found)
-        usual = _usual_target(target, names, free)
+    matcher = _Matcher(signature, names, chosen)
+    found = matcher.found
+    found |= {key: own for key in matcher.open() if (own := matcher.own_name(key))}
+    if target := matcher.open_target():
+        usual = matcher.usual_target(target, matcher.free())
         if not usual and len(names) == len(signature.tensors):  # each array is some input's, as mnist_labels.npy is
-            usual = naming.only([n for n in free if naming.mentions_target(names[n])], names, target)
+            usual = naming.only([n for n in matcher.free() if naming.mentions_target(names[n])], names, target)
         found |= {target: usual} if usual else {}
     missing = [key for key in signature.tensors if len(found.get(key, ())) != 1]
-    if len(missing) == 1 and missing[0] not in found and len(free := _free(names, found)) == 1:
-        found[missing.pop()] = free
+    if len(missing) == 1 and missing[0] not in found and len(matcher.free()) == 1:
+        found[missing.pop()] = matcher.free()
     if missing:
-        raise _unmatched(signature, missing[0], names, "array is", "ARRAY")
-    _refuse_sharing(signature, names, found, chosen, spare=bool(_free(names, found)))
+        raise matcher.unmatched(missing[0], "array is", "ARRAY")
+    matcher.refuse_sharing(spare=bool(matcher.free()))
     return {key: names[found[key][0]] for key in signature.tensors}
 
 
-class _ColumnMatcher:
+class _ColumnMatcher(_Matcher):
     """Each ``take_`` method settles some of the inputs that are still open."""
 
     def __init__(self, signature: Signature, columns: Sequence[Column], chosen: Mapping[str, str]) -> None:
-        self.signature, self.columns = signature, columns
-        self.names = [column.name for column in columns]
-        self.found = _chosen(signature, self.names, chosen)
+        super().__init__(signature, [column.name for column in columns], chosen)
+        self.columns = columns
         self.inferred_target: str | None = None
-
-    def open(self) -> list[str]:
-        return [key for key in self.signature.tensors if key not in self.found]
 
     def width(self, key: str) -> int | None:
         """The values in a row of the input, if that is fixed."""
@@ -115,7 +113,7 @@ class _ColumnMatcher:
     def spare(self) -> list[int]:
         """The free columns, less those with no name under a header, which are an index or padding."""
         has_header = any(self.names)
-        return [n for n in _free(self.names, self.found) if not (has_header and naming.is_index(self.names[n]))]
+        return [n for n in self.free() if not (has_header and naming.is_index(self.names[n]))]
 
     def take_as_before(self, earlier: Mapping[str, Sequence[str]]) -> None:
         counts = Counter(map(simple, self.names))
@@ -127,13 +125,13 @@ class _ColumnMatcher:
 
     def take_own_names(self) -> None:
         for key in self.open():
-            own = _own_name(key, self.names)
+            own = self.own_name(key)
             if own and (self.is_list(own[0]) or self.width(key) == 1):
                 self.found[key] = own
 
     def take_numbered(self) -> None:
         for key in self.open():
-            free = [n for n in _free(self.names, self.found) if not self.is_list(n)]
+            free = [n for n in self.free() if not self.is_list(n)]
             stems = [simple(key), *(sorted(naming.TARGETS) if is_target(self.signature, key) else ())]
             for stem in stems:
                 series = naming.numbered(stem, self.names, free, key)
@@ -143,9 +141,9 @@ class _ColumnMatcher:
                     break
 
     def take_target(self) -> None:
-        if key := _open_target(self.signature, self.found):
-            free = [n for n in _free(self.names, self.found) if self.is_list(n) or self.width(key) == 1]
-            if usual := _usual_target(key, self.names, free):
+        if key := self.open_target():
+            free = [n for n in self.free() if self.is_list(n) or self.width(key) == 1]
+            if usual := self.usual_target(key, free):
                 self.found[key], self.inferred_target = usual, key
 
     def doubt_target(self, features: Sequence[int]) -> None:
@@ -204,13 +202,10 @@ class _ColumnMatcher:
             f"training with --map {key}=A,B,C (for validation data, --validation-map)."
         )
 
-    def unmatched(self, key: str) -> InputError:
-        return _unmatched(self.signature, key, self.names, "columns make", "COLUMN (a name or a number)")
-
 
 def match_columns(
     signature: Signature, columns: Sequence[Column], chosen: Mapping[str, str], earlier: Mapping[str, Sequence[str]]
-) -> Found:
+) -> dict[str, list[int]]:
     """As for arrays. An input with several values a row takes a list column, KEY0, KEY1, ..., or else all that is left.
 
     ``earlier`` has the names of the columns that the model has trained on.
@@ -224,8 +219,7 @@ def match_columns(
         raise matcher.unmatched(missing[-1])
     if missing:
         matcher.take_rest(missing[0])
-    spare = any(columns[n].numeric for n in matcher.spare())
-    _refuse_sharing(signature, matcher.names, matcher.found, chosen, spare)
+    matcher.refuse_sharing(spare=any(columns[n].numeric for n in matcher.spare()))
     for key in signature.tensors:
         matcher.check_width(key)
         matcher.keep_order(key, earlier.get(key, ()))

@@ -36,6 +36,7 @@ def is_index(name: str) -> bool:
 
 
 def only(candidates: list[int], names: Sequence[str], key: str) -> list[int]:
+    """The candidates for the input ``key``, unless there are several."""
     if len(candidates) > 1:
         listed = some(names[position] for position in candidates)
         raise InputError(f"The input {key!r} could be any of {listed}. Choose with --map {key}=NAME.")

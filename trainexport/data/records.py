@@ -16,9 +16,15 @@ _SAMPLE_CHARACTERS = 1 << 17
 
 
 class Row(NamedTuple):
+    """One record of a file. ``filled`` and ``numeric`` give the positions of its cells that are so."""
+
     line: int  # the first, if a quoted cell has line breaks
     cells: list[str]
     lines: Sequence[str]  # as the file has them
+
+    def cell(self, position: int) -> str:
+        """A cell beyond the row's end is empty."""
+        return self.cells[position] if position < len(self.cells) else ""
 
     def filled(self) -> set[int]:
         return {position for position, cell in enumerate(self.cells) if numbers.tidy(cell)}
@@ -30,11 +36,6 @@ class Row(NamedTuple):
         return not numbers.tidy("".join(self.cells)).strip(DOS_END)
 
 
-def split(line: str, delimiter: str) -> list[str]:
-    """With no regard for quotes."""
-    return line.split() if delimiter == SPACES else line.split(delimiter)
-
-
 def stray_quote(path: Path, row: Row) -> InputError:
     return InputError(
         f"{path}, row {row.line}: a quote opens a cell that swallows the lines up to {row.line + len(row.lines) - 1}. "
@@ -42,7 +43,8 @@ def stray_quote(path: Path, row: Row) -> InputError:
     )
 
 
-def rows(path: Path, delimiter: str, quotes: bool = True) -> Iterator[Row]:
+def rows(path: Path, delimiter: str, quotes: bool) -> Iterator[Row]:
+    """Every row of the file, blank ones too."""
     taken: list[str] = []
 
     def feed() -> Iterator[str]:
@@ -59,8 +61,8 @@ def rows(path: Path, delimiter: str, quotes: bool = True) -> Iterator[Row]:
             taken.clear()
     except csv.Error as error:
         if len(taken) > 1:
-            raise stray_quote(path, Row(line, [], taken)) from None
-        raise InputError(f"{path}, row {line}: {first_line(error)}.") from None
+            raise stray_quote(path, Row(line, [], taken)) from error
+        raise InputError(f"{path}, row {line}: {first_line(error)}.") from error
 
 
 def sample(path: Path, delimiter: str, quotes: bool, count: int) -> list[Row]:

@@ -1,8 +1,9 @@
 """A CSV file as people save it, read as a stream. Whatever is not taken as an example is reported."""
 
+import itertools
 import math
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from decimal import Decimal
 from pathlib import Path
@@ -10,11 +11,10 @@ from pathlib import Path
 import numpy as np
 
 from trainexport.data import numbers, records
-from trainexport.data.columns import Column
 from trainexport.data.layout import find_layout, is_comment
 from trainexport.data.records import SPACES, Row
 from trainexport.data.totals import Totals
-from trainexport.data.values import Spool
+from trainexport.data.values import Column, Spool
 from trainexport.errors import InputError
 
 _SAMPLE_ROWS = 200
@@ -25,14 +25,17 @@ _BLOCK_VALUES = 1 << 16
 class CsvOptions:
     """The user's answers to the doubts that a file can raise. None leaves it to the file."""
 
+    decimal: str | None = None
     header: bool | None = None
     quotes: bool | None = None
     keep_totals: bool = False
 
 
 class CsvTable:
-    def __init__(self, path: Path, decimal: str | None, options: CsvOptions, known: Callable[[str], bool]) -> None:
-        self.path, self._decimal, self._options = path, decimal, options
+    """A ``Table`` of delimited text. ``known`` says whether a word is a name that we seek, and so marks a header."""
+
+    def __init__(self, path: Path, options: CsvOptions, known: Callable[[str], bool]) -> None:
+        self.path, self._options = path, options
         self.warnings: list[str] = []
         self._quotes = options.quotes is not False
         self._delimiter = records.find_delimiter(path, self._quotes)
@@ -53,7 +56,7 @@ class CsvTable:
                 "If it is an example, pass --no-header."
             )
 
-    def where(self, line: int, column: int) -> str:
+    def _where(self, line: int, column: int) -> str:
         name = self.columns[column].name if column < len(self.columns) else ""
         return f"{self.path}, row {line}, column {column + 1}" + (f" ({name!r})" if name else "")
 
@@ -61,7 +64,8 @@ class CsvTable:
         """A cell may have line breaks, but one that holds whole rows more likely starts at a stray quote."""
         if len(row.lines) == 1 or self._options.quotes:
             return
-        first, *others = (records.split(line.replace('"', ""), self._delimiter) for line in row.lines)
+        separator = None if self._delimiter == SPACES else self._delimiter
+        first, *others = (line.replace('"', "").split(separator) for line in row.lines)
         swallowed = sum(
             len(cells) >= self._shortest and 2 * sum(map(numbers.is_number, cells)) >= len(self._layout.full)
             for cells in others
@@ -77,7 +81,7 @@ class CsvTable:
             number_in_notes = width - 1 not in self._layout.full and numbers.is_number(cells[width - 1])
             if extra or (number_in_notes and len(cells) > self._longest):
                 raise InputError(
-                    f"{self.where(row.line, min(extra, default=width))}: the row has more cells than the "
+                    f"{self._where(row.line, min(extra, default=width))}: the row has more cells than the "
                     f"{width} columns. Is a number with a comma in it unquoted?"
                 )
         elif len(cells) < self._shortest:
@@ -96,7 +100,8 @@ class CsvTable:
             return "that are comments"
         return "above the table" if row.line < self._layout.first_line else None
 
-    def _examples(self, passed_over: Callable[[str, int], None]) -> Iterator[Row]:
+    def _examples(self, left_out: Callable[[str, int], None]) -> Iterator[Row]:
+        """The rows that are examples. ``left_out`` is told of each other row, with the reason and its line."""
         header_line = self._layout.header.line if self._layout.header else None
         for row in records.rows(self.path, self._delimiter, self._quotes):
             self._check_quotes(row)
@@ -104,20 +109,21 @@ class CsvTable:
             if row.line == header_line or only_spacing:
                 continue
             if why := self._why_no_example(row):
-                passed_over(why, row.line)
+                left_out(why, row.line)
             else:
                 yield row
 
     def _find_decimal_mark(self, columns: Sequence[int]) -> str:
         """The first number that reads with one mark only settles it. Numbers such as 1,234 read with both."""
         doubt = None
-        for line, cells, _ in self._examples(lambda why, line: None):
+        for row in self._examples(lambda why, line: None):
             for column in columns:
-                if column < len(cells) and ("." in (cell := cells[column]) or "," in cell):
+                if "." in (cell := row.cell(column)) or "," in cell:
                     marks = [mark for mark in ".," if numbers.spelling(cell, mark) is not None]
                     if len(marks) == 1 or (marks and "," not in cell and self._delimiter in (",", SPACES)):
                         return marks[0]
-                    doubt = doubt or (marks and f"{self.where(line, column)}: {cell.strip()!r}")
+                    if marks and not doubt:
+                        doubt = f"{self._where(row.line, column)}: {cell.strip()!r}"
         if doubt:
             raise InputError(
                 f"{doubt} may have a decimal mark or a thousands separator. Pass --decimal . or --decimal ,"
@@ -126,7 +132,7 @@ class CsvTable:
 
     def _number(self, row: Row, column: int, mark: str, whole: bool) -> float:
         """With ``whole``, an exact int."""
-        cell = row.cells[column] if column < len(row.cells) else ""
+        cell = row.cell(column)
         text = numbers.spelling(cell, mark)
         if text is not None and math.isfinite(value := float(text)):
             if not whole:
@@ -142,51 +148,47 @@ class CsvTable:
             problem = f"expected a number, and found {cell.strip()[:40]!r}"
             if text is None and numbers.is_number(cell):
                 problem += f", but the file's decimal mark is {mark!r}"
-        raise InputError(f"{self.where(row.line, column)}: {problem}.")
+        raise InputError(f"{self._where(row.line, column)}: {problem}.")
 
     def _blocks(self) -> Iterator[list[Row]]:
+        """The examples, some at a time. After the last, ``warnings`` tells of the rows that were left out."""
         first, counts = defaultdict[str, list[int]](list), defaultdict[str, int](int)
 
-        def passed_over(why: str, line: int) -> None:
+        def left_out(why: str, line: int) -> None:
             counts[why] += 1
             if len(first[why]) < 5:
                 first[why].append(line)
 
-        block: list[Row] = []
-        for row in self._examples(passed_over):
-            block.append(row)
-            if len(block) * (len(self.columns) + 8) >= _BLOCK_VALUES:
-                yield block
-                block = []
-        if block:
+        examples, size = self._examples(left_out), math.ceil(_BLOCK_VALUES / (len(self.columns) + 8))
+        while block := list(itertools.islice(examples, size)):
             yield block
         for why, lines in first.items():
             more = f" and {counts[why] - len(lines)} more" if counts[why] > len(lines) else ""
             self.warnings.append(f"{self.path}: left out the rows {why}: {', '.join(map(str, lines))}{more}.")
 
-    def _values(self, block: Sequence[Row], columns: Sequence[int], mark: str, spool: Spool) -> np.ndarray:
-        whole = spool.takes_whole_numbers
+    def _values(self, block: Sequence[Row], spool: Spool, mark: str) -> np.ndarray:
+        """A block's cells in a spool's columns. Only if some are not plain is each one read by itself."""
+        columns, whole = spool.columns, spool.takes_whole_numbers
         cells = [row.cells[column] if column < len(row.cells) else "" for row in block for column in columns]
         values = numbers.plain_values(cells, mark)
         if values is None or (whole and np.abs(values).max() >= 2**53):
             exact = [self._number(row, column, mark, whole) for row in block for column in columns]
             values = np.array(exact, np.int64 if whole else np.float64)
         values = values.reshape(len(block), len(columns))
-        return spool.converted(values, lambda row, n: self.where(block[row].line, columns[n]))
+        return spool.converted(values, lambda row, n: self._where(block[row].line, columns[n]))
 
-    def read(self, wanted: Mapping[str, Sequence[int]], spools: Mapping[str, Spool]) -> None:
-        used = sorted({column for columns in wanted.values() for column in columns})
+    def read(self, spools: Sequence[Spool]) -> None:
+        used = sorted({column for spool in spools for column in spool.columns})
         unused = sorted(set(range(len(self.columns))).difference(used))
-        mark, totals = self._decimal or self._find_decimal_mark(used), Totals()
+        mark, totals = self._options.decimal or self._find_decimal_mark(used), Totals()
         for block in self._blocks():
             for row in block:
                 self._check_length(row)
-                labels = (row.cells[n] for n in unused if n < len(row.cells) and row.cells[n].strip())
-                totals.see_label(row.line, next(labels, ""))
-            parts = {key: self._values(block, columns, mark, spools[key]) for key, columns in wanted.items()}
-            for key, values in parts.items():
-                spools[key].append(values)
-            totals.see_values([row.line for row in block], np.hstack([*parts.values()]).real.astype(np.float64))
+                totals.see_label(row.line, next(filter(str.strip, map(row.cell, unused)), ""))
+            parts = [self._values(block, spool, mark) for spool in spools]
+            for spool, values in zip(spools, parts, strict=True):
+                spool.append(values)
+            totals.see_values([row.line for row in block], np.hstack(parts).real.astype(np.float64))
         if not self._options.keep_totals and (suspect := totals.suspect()):
             raise InputError(
                 f"{self.path}, row {suspect[0]} looks like a row of totals: {suspect[1]}. "

@@ -27,6 +27,7 @@ class Totals:
         self._sum, self._largest = np.zeros(1), np.zeros(1)
 
     def see_label(self, line: int, label: str) -> None:
+        """``label`` is the row's first cell that no input takes."""
         word = numbers.tidy(label).casefold().strip(":.* ")
         if _STATISTIC.fullmatch(word):  # it may be a category instead, and then it comes again
             self._statistics[word] += 1
@@ -35,6 +36,7 @@ class Totals:
             self._suspect = line, f"it is labelled {label.strip()!r}"
 
     def see_values(self, lines: list[int], values: np.ndarray) -> None:
+        """Takes the next rows. Only the file's two ``_ends`` may be sums; ``_largest`` is over the rows between."""
         first = self._ends[0] if self._ends else (lines[0], values[0])
         others = values if self._ends else values[1:]
         if len(self._ends) > 1:
