@@ -11,14 +11,14 @@ from trainexport.artifact.signature import Signature
 from trainexport.capture.encode import number
 from trainexport.execution import operators
 from trainexport.ir.graph import Argument, Graph, Input, Node, Output, Ref, Size, Special, Value
+from trainexport.ops import describe
 
 NO_SIGNATURE = Signature((), {})
-_COUNTED = ("nonzero", "masked_select", "repeat_interleave", "bincount", "_unique2")  # the data decide their length
 
 
 def _result(sample: Sample, name: str, tensor: Tensor) -> Value:
     shape: tuple[int | str, ...] = tuple(tensor.shape)
-    if sample.operator in _COUNTED and (sample.operator != "_unique2" or tensor.dim() == 1):
+    if describe(sample.op).sized_by_data and tensor.dim() > 0 and (sample.operator != "_unique2" or tensor.dim() == 1):
         shape = (f"{name.rpartition('_')[0]}_count", *shape[1:])
     return Value(name, operators.dtype_name(tensor.dtype), shape)
 

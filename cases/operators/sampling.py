@@ -15,6 +15,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from cases.operators.operands import KINDS
 from cases.operators.table import CALLS, Call
 from trainexport.execution import operators
+from trainexport.ops import is_storable
 
 Arguments = dict[str, Any]
 
@@ -45,7 +46,7 @@ def _copied(tree: Any) -> Any:
 
 
 def _by_name(op: str, args: Any, kwargs: Any) -> Arguments:
-    return dict(zip(operators.resolve(op).arguments, args, strict=False)) | kwargs
+    return dict(zip(operators.resolve(op).row.parameters, args, strict=False)) | kwargs
 
 
 def _run(op: str, arguments: Arguments) -> list[Any]:
@@ -64,7 +65,7 @@ class _BackwardCalls(TorchDispatchMode):
 
     def __torch_dispatch__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         op = str(function)
-        if "backward" in op and operators.is_allowed(op):
+        if "backward" in op and is_storable(op):
             self.calls.setdefault(op, _copied(_by_name(op, args, kwargs or {})))
         return function(*args, **kwargs or {})
 

@@ -15,12 +15,12 @@ from pathlib import Path
 
 import pytest
 
-from trainexport.ops.allowlist import ALLOWED
+from trainexport.ops import rows
 
 PACKAGE = Path(__file__).parents[2] / "trainexport"
 HOME = PACKAGE / "_torch"
 
-STORED_OPERATORS = {name.partition(".")[0] for name in ALLOWED} | {"_assert_async"}
+STORED_OPERATORS = {row.name for row in rows("aten")} | {"_assert_async"}
 DOCUMENTED_BY_PYTHON = {"_asdict", "_field_defaults", "_fields", "_getframe", "_make", "_replace", "_thread"}
 UNSTABLE_MODULES = ("torch.fx.experimental", "torchgen", "functorch")
 PROCESS_WIDE = """

@@ -48,10 +48,6 @@ def schema_of(overload: Any) -> Schema:
     return overload._schema
 
 
-def parse_schema(text: str) -> Schema:
-    return _C.parse_schema(text)
-
-
 def direct_call(overload: Any) -> Callable[..., Any]:
     """The overload without its Python wrapper."""
     return overload._op

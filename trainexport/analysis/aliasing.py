@@ -2,34 +2,19 @@
 
 from collections.abc import Iterable
 
-import torch
 from msgspec.structs import replace
 
-from trainexport.execution import operators
+from trainexport import ops
 from trainexport.ir import edit
 from trainexport.ir.graph import Graph, Node, Output, Ref, Value
-
-
-def own_copy(tensor: torch.Tensor) -> torch.Tensor:
-    return tensor.clone(memory_format=torch.contiguous_format)
-
-
-OWN_COPY = operators.kernel(own_copy)
-_PASS_THROUGH: set[str] = set()
-
-
-def passes_through(op: str) -> str:
-    """Declare that a kernel's first result may be, or view, its first argument."""
-    _PASS_THROUGH.add(op)
-    return op
+from trainexport.ops import OWN_COPY
 
 
 def viewed(node: Node) -> str | None:
     """The value whose memory the node's results may share."""
-    if node.op in _PASS_THROUGH or operators.resolve(node.op).is_view:
-        first = node.args.get("self", next(iter(node.args.values())))
-        return first.name if isinstance(first, Ref) else None
-    return None
+    argument = ops.traits(node.op).view_of
+    base = node.args.get(argument) if argument else None
+    return base.name if isinstance(base, Ref) else None
 
 
 def owners(nodes: Iterable[Node]) -> dict[str, str]:
@@ -50,7 +35,7 @@ def own_outputs(graph: Graph, shared: Iterable[str] = ()) -> Graph:
     owner, values, namer = owners(graph.nodes), graph.values(), edit.Namer(edit.names_in(graph))
     overlapping: set[str] = set()
     for node in graph.nodes:
-        if node.op in ("aten.expand.default", "aten.unfold.default") or viewed(node) in overlapping:
+        if ops.traits(node.op).overlapping or viewed(node) in overlapping:
             overlapping.update(value.name for value in node.values())
     taken = {*shared, *(port.value.name for port in graph.inputs)}
     saved = {owner.get(port.value, port.value) for port in graph.outputs if port.role == "saved"}

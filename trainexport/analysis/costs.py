@@ -1,25 +1,15 @@
 """Arithmetic and memory traffic, counted from a stored graph's shapes."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 
+from trainexport import ops
 from trainexport.ir import sizes
 from trainexport.ir.graph import Graph, Node, Ref, Value, bare_dims
 
-_VIEWS = """
-    t transpose permute reshape expand unsqueeze squeeze select slice split split_with_sizes unbind diagonal unfold
-    view view_as_real view_as_complex contiguous
-""".split()
-_FREE = frozenset({"commit"})  # a backend writes state in place
-_MATRICES = {"mm": "self", "bmm": "self", "mv": "self", "addmm": "mat1", "addmv": "mat", "baddbmm": "batch1"}
-
-
-def operator_name(node: Node) -> str:
-    return [*node.op.split("."), node.op][1]
-
 
 def is_view(node: Node) -> bool:
-    return operator_name(node) in _VIEWS
+    return ops.traits(node.op).view_of is not None
 
 
 class Sizes:
@@ -42,19 +32,25 @@ class Sizes:
 
     def flops(self, node: Node) -> int:
         """Exact for products, convolutions and attention. Any other operator counts one for each element."""
-        name, count = operator_name(node), _COUNTS.get(operator_name(node))
-        if name in _VIEWS or name in _FREE:
-            return 0
-        if name in _MATRICES:
-            return 2 * node.result.size(self.dims) * self.of(node, _MATRICES[name])[-1]
-        if count:
-            return count(self, node)
-        touched = node.values() if name in ("embedding", "index", "gather") else [*node.values(), *self.operands(node)]
-        return max(value.size(self.dims) for value in touched)
+        row = ops.traits(node.op)
+        match row.cost:
+            case "free":
+                return 0
+            case "product":
+                *_, left, _right = (name for name, each in row.parameters.items() if each.kind == "Tensor")
+                return 2 * node.result.size(self.dims) * self.of(node, left)[-1]
+            case "convolution":
+                return _convolution(self, node)
+            case "attention":
+                return _attention(self, node)
+            case "lookup":
+                return node.result.size(self.dims)
+            case "elements" | "heavy":
+                return max(value.size(self.dims) for value in (*node.values(), *self.operands(node)))
 
     def traffic(self, node: Node) -> int:
         """The bytes of its operands and results."""
-        if is_view(node) or operator_name(node) in _FREE:
+        if ops.traits(node.op).cost == "free":
             return 0
         return sum(value.bytes(self.dims) for value in (*node.values(), *self.operands(node)))
 
@@ -62,17 +58,12 @@ class Sizes:
 def _convolution(at: Sizes, node: Node) -> int:
     backward = "grad_output" in node.args
     output = at.of(node, "grad_output") if backward else at.shape(node.result)
-    once = 2 * math.prod(at.of(node, "input") if node.args["transposed"] else output)
-    return once * math.prod(at.of(node, "weight")[1:]) * (sum(map(bool, node.results[:2])) if backward else 1)
+    places = math.prod(at.of(node, "input") if node.args["transposed"] else output)
+    # The gradients of the input and of the weight each cost as much as the forward pass.
+    passes = sum(result is not None for result in node.results[:2]) if backward else 1
+    return 2 * passes * places * math.prod(at.of(node, "weight")[1:])
 
 
 def _attention(at: Sizes, node: Node) -> int:
-    return (10 if "grad" in node.args else 4) * math.prod(at.of(node, "query")) * at.of(node, "key")[2]
-
-
-_COUNTS: dict[str, Callable[[Sizes, Node], int]] = {
-    "convolution": _convolution,
-    "convolution_backward": _convolution,
-    "attention": _attention,
-    "attention_backward": _attention,
-}
+    products = 5 if "grad" in node.args else 2
+    return 2 * products * math.prod(at.of(node, "query")) * at.of(node, "key")[2]

@@ -108,7 +108,8 @@ class ArtifactDraft:
         try:
             artifact = Artifact(folder)
             for entry, graph in self.graphs.items():
-                if checked_graph(artifact, entry) != graph:
+                checked_graph(artifact, entry)
+                if artifact.graph(entry) != graph:
                     raise ArtifactError(f"the graph {entry!r} changed when it was written")
         except ArtifactError as error:
             raise BuildError(

@@ -13,13 +13,12 @@ from trainexport._torch.running import schema_of
 from trainexport.capture.expressions import print_size
 from trainexport.capture.layers import TAG
 from trainexport.errors import BuildError, layer_in_words
-from trainexport.execution.operators import dtype_name
+from trainexport.execution.operators import PLACEMENT, dtype_name, resolve
 from trainexport.ir import edit
 from trainexport.ir.graph import Graph, Input, Node, Output, Phase, Ref, Role, Size, Special, Value
-from trainexport.ops import ASSERT
+from trainexport.ops import ASSERT, is_storable
 
 Port = tuple[Role, str]
-_PLACEMENT = {"device", "layout", "pin_memory", "memory_format", "non_blocking", "requires_grad"}
 _SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 
 
@@ -149,7 +148,7 @@ class Encoder:
         given = dispatch.by_name(target, node.args, node.kwargs)
         args = {}
         for argument in schema_of(target).arguments:
-            if argument.name in given and argument.name not in _PLACEMENT:
+            if argument.name in given and argument.name not in PLACEMENT:
                 value = self._argument(given[argument.name])
                 if argument.N and not isinstance(value, tuple | None):
                     value = (value,) * argument.N
@@ -159,6 +158,7 @@ class Encoder:
         results = tuple(self._value(node.name, each) for each in (found if several else [found]))  # type: ignore[union-attr]
         if op == ASSERT or any(results):
             op = op.removesuffix(".default") if op.startswith("trainexport.") else op
+            args = resolve(op).as_stored(args) if is_storable(op) else args
             self._nodes.append(Node(op, args, () if op == ASSERT else results, *self._tag))
         refs = [value and Ref(value.name) for value in results]
         if not isinstance(found, (*_SYMBOLIC, int, float)):

@@ -11,8 +11,9 @@ import torch
 from trainexport import errors
 from trainexport._torch import fakes, tracing
 from trainexport.errors import BuildError, first_line, layer_in_words
-from trainexport.execution import operators
+from trainexport.ir.calls import check_call
 from trainexport.ir.graph import Graph
+from trainexport.ops import is_storable
 
 _LIBRARIES = (*(str(Path(module.__file__ or "").parent) for module in (torch, errors, traceback)), "<")
 _EXPERTS = "For a Hugging Face mixture of experts, make the model with experts_implementation='batched_mm'."
@@ -87,9 +88,9 @@ def require_storable(graph: Graph) -> None:
     problems: dict[str, str] = {}
     for node in graph.nodes:
         try:
-            operators.check_node(node)
+            check_call(node)
         except ValueError as error:
-            why = str(error) if operators.is_allowed(node.op) else node.op.removesuffix(".default")
+            why = str(error) if is_storable(node.op) else node.op.removesuffix(".default")
             problems.setdefault(why, node.layer)
     if not problems:
         return

@@ -5,10 +5,9 @@ from typing import Any
 
 import torch
 
-from trainexport.execution import operators
+from trainexport._torch import library
+from trainexport.ops import describe
 from trainexport.ops.definitions import DEFINITIONS, OPTIMIZERS
-
-_LIBRARY = torch.library.Library("trainexport", "DEF")
 
 
 def _drawn(dtype: torch.dtype) -> Callable[..., torch.Tensor]:
@@ -16,24 +15,22 @@ def _drawn(dtype: torch.dtype) -> Callable[..., torch.Tensor]:
 
 
 def _updated(op: str) -> Callable[..., list[torch.Tensor]]:
-    def shapes(*args: Any) -> list[torch.Tensor]:
-        given = zip(operators.resolve(op).arguments, args, strict=True)
-        updated = [value for name, value in given if name not in ("grad", "step", "lr", "momentum")]
+    def shapes(*args: object) -> list[torch.Tensor]:
+        given = zip(describe(op).parameters, args, strict=True)
+        updated = [value for name, value in given if name == "param" or name in OPTIMIZERS[op].slots]
         return [torch.empty_like(value) for value in updated if isinstance(value, torch.Tensor)]
 
     return shapes
 
 
 # Shapes alone, where running the definition on fake tensors would be slow or would constrain a size.
-_SHAPES: dict[str, Callable[..., Any]] = {
+_SHAPES: dict[str, Callable[..., object]] = {
     "trainexport.uniform": _drawn(torch.float32),
     "trainexport.bernoulli": _drawn(torch.bool),
 }
 _SHAPES |= {op: _updated(op) for op in OPTIMIZERS}
 
 for _op, _function in DEFINITIONS.items():
-    _LIBRARY.define(operators.definition_schema(_op))
-    _LIBRARY.impl(_op.partition(".")[2], _function, "CPU")
-    torch.library.register_fake(_op.replace(".", "::"), _SHAPES.get(_op, _function), lib=_LIBRARY)
+    library.define(describe(_op).name, _function, _SHAPES.get(_op, _function))
 
 ops: Any = torch.ops.trainexport

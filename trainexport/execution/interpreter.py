@@ -1,5 +1,6 @@
 """Running a graph node by node: the meaning of a stored graph, and the way to trace one."""
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -7,52 +8,58 @@ import torch
 
 from trainexport.execution import operators
 from trainexport.ir import sizes
-from trainexport.ir.graph import Argument, Graph, Node, Ref, Size, Special, Value, bare_dims
-
-
-def _symbolic(pair: Callable[[Any, Any], Any]) -> Callable[..., Any]:
-    return lambda first, *rest: _symbolic(pair)(pair(first, rest[0]), *rest[1:]) if rest else first
-
+from trainexport.ir.graph import Argument, Constant, Graph, Node, Size, Special
+from trainexport.ir.walker import Walker
 
 # These accept symbolic sizes too, without pinning them.
 _FUNCTIONS = sizes.FUNCTIONS | {
     "float": torch.sym_float,
     "int": torch.sym_int,
-    "max": _symbolic(torch.sym_max),
-    "min": _symbolic(torch.sym_min),
+    "max": lambda *numbers: functools.reduce(torch.sym_max, numbers),
+    "min": lambda *numbers: functools.reduce(torch.sym_min, numbers),
     "pow": lambda base, exponent: torch.sym_float(base) ** exponent,
     "sqrt": torch.sym_sqrt,
 }
 
 
-def bind(scope: dict[str, Any], value: Value, found: Any) -> None:
-    scope[value.name] = found
-    for axis, name in bare_dims(value):
-        if name not in scope:
-            scope[name] = found.shape[axis]
+class _Interpreter(Walker[Any]):
+    """A walk over tensors and numbers, real or fake."""
+
+    def __init__(self, scope: dict[str, Any], device: torch.device) -> None:
+        super().__init__(scope)
+        self.device = device
+
+    def dimension(self, name: str, tensor: torch.Tensor, axis: int) -> int:
+        return tensor.shape[axis]
+
+    def size(self, size: Size) -> object:
+        return sizes.evaluate(size.expression, self.scope, _FUNCTIONS)
+
+    def constant(self, constant: Constant) -> object:
+        return operators.special_value(constant) if isinstance(constant, Special) else constant
+
+    def sequence(self, items: list[object]) -> list[object]:
+        return items
+
+    def call(self, node: Node, arguments: dict[str, object]) -> Sequence[object]:
+        callee = operators.resolve(node.op)
+        args, kwargs = callee.split(arguments)
+        if callee.is_factory:
+            kwargs["device"] = self.device
+        found = callee.function(*args, **kwargs)
+        if not node.results:
+            return []
+        return found if callee.returns_sequence(node) else [found]
 
 
 def evaluate(argument: Argument, scope: dict[str, Any]) -> Any:
-    if isinstance(argument, tuple):
-        return [evaluate(item, scope) for item in argument]
-    if isinstance(argument, Ref):
-        return scope[argument.name]
-    if isinstance(argument, Size):
-        return sizes.evaluate(argument.expression, scope, _FUNCTIONS)
-    return operators.special_value(argument) if isinstance(argument, Special) else argument
+    """An argument as a tensor, a number or a list, given the values and dimensions in ``scope``."""
+    return _Interpreter(scope, torch.device("cpu")).argument(argument)
 
 
 def run_node(node: Node, scope: dict[str, Any], device: torch.device) -> None:
     """Run one node on the values and dimensions in ``scope``, and add its results there."""
-    operator = operators.resolve(node.op)
-    args, kwargs = operator.split({name: evaluate(argument, scope) for name, argument in node.args.items()})
-    if operator.is_factory:
-        kwargs["device"] = device
-    found = operator.function(*args, **kwargs)
-    if node.results:
-        for value, item in zip(node.results, found if operator.returns_sequence(node) else [found], strict=True):
-            if value is not None:
-                bind(scope, value, item)
+    _Interpreter(scope, device).visit(node)
 
 
 def run(
@@ -61,12 +68,12 @@ def run(
     device: torch.device,
     after_node: Callable[[Node, dict[str, Any]], None] | None = None,
 ) -> list[torch.Tensor]:
-    """The graph's outputs. Inputs and outputs include state."""
-    scope: dict[str, Any] = {}
+    """The graph's outputs. Inputs and outputs include state. ``after_node`` sees each node and the scope."""
+    interpreter = _Interpreter({}, device)
     for port, tensor in zip(graph.inputs, inputs, strict=True):
-        bind(scope, port.value, tensor)
+        interpreter.bind(port.value, tensor)
     for node in graph.nodes:
-        run_node(node, scope, device)
+        interpreter.visit(node)
         if after_node:
-            after_node(node, scope)
-    return [scope[port.value] for port in graph.outputs]
+            after_node(node, interpreter.scope)
+    return [interpreter.scope[port.value] for port in graph.outputs]

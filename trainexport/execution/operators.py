@@ -1,146 +1,156 @@
-"""From an operator's name in a graph to its schema and function, and the check of a node against both."""
+"""From an operator's row to the function that runs it in the installed torch."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar, cast
 
 import torch
+from msgspec.structs import replace
 
+from trainexport import ops
 from trainexport._torch import running
-from trainexport.ir.graph import Argument, Node, Ref, Size, Special
-from trainexport.ops import allowlist
+from trainexport.ir.calls import check_call, default_of
+from trainexport.ir.graph import Argument, DType, Node, Special
 from trainexport.ops.definitions import DEFINITIONS
 
-_KERNELS: dict[str, Callable[..., Any]] = {}
+T = TypeVar("T")
+F = TypeVar("F", bound=Callable[..., object])
+
+PLACEMENT = frozenset({"device", "layout", "pin_memory", "memory_format", "non_blocking", "requires_grad"})
+"""The arguments that say where and how a tensor is held. No row or graph has them."""
+
+_INT64 = 4  # as a default in a schema
+_KERNELS: dict[str, Callable[..., object]] = {}
 
 
-def kernel(function: Callable[..., Any]) -> str:
-    """Register a function that a lowering pass may call, and return its operator name. No stored graph can."""
-    name = f"kernel.{function.__name__}"
-    _KERNELS[name] = function
-    return name
+def implements(op: str) -> Callable[[F], F]:
+    """Mark the function that runs a kernel, which ``ops.declare_kernel`` has declared."""
+
+    def register(function: F) -> F:
+        _KERNELS[op] = function
+        return function
+
+    return register
+
+
+def kernel(function: Callable[..., object]) -> str:
+    """Declare a kernel that has no traits, with the function that runs it, and give its name in nodes."""
+    op = ops.declare_kernel(function.__name__)
+    _KERNELS[op] = function
+    return op
 
 
 @dataclass(frozen=True)
-class Operator:
+class Callee:
+    """An operator, ready to be called."""
+
     function: Callable[..., Any]
-    schema: running.Schema | None  # a kernel has none, and takes its arguments by name
+    row: ops.Operator
+    installed: ops.Operator
+    """The row as the installed torch would write it. A release may have other names and defaults, in the same order."""
 
-    @functools.cached_property
-    def arguments(self) -> dict[str, Any]:
-        return {argument.name: argument for argument in self.schema.arguments} if self.schema else {}
-
-    @functools.cached_property
+    @property
     def is_factory(self) -> bool:
-        """Whether it makes a tensor from numbers alone, and so must be told the device."""
-        return "device" in self.arguments and "self" not in self.arguments
-
-    @functools.cached_property
-    def is_view(self) -> bool:
-        """Whether its results may share memory with its first argument."""
-        return self.schema is not None and any(result.alias_info is not None for result in self.schema.returns)
+        return self.row.factory
 
     def returns_sequence(self, node: Node) -> bool:
-        if self.schema is None:
+        if not self.row.results:  # a kernel
             return len(node.results) > 1
-        return len(self.schema.returns) > 1 or str(self.schema.returns[0].real_type).startswith("List")
+        return len(self.row.results) > 1 or self.row.results[0].startswith("List")
 
-    def under_own_names(self, args: dict[str, Any]) -> dict[str, Any]:
-        """A node's arguments as this torch calls them. Releases rename arguments, but never move them.
+    @functools.cached_property
+    def _torch_names(self) -> dict[str, str]:
+        """Each argument that the installed torch calls otherwise, with the name that it has there."""
+        pairs = zip(self.row.parameters, self.installed.parameters, strict=False)
+        return {own: theirs for own, theirs in pairs if own not in self.installed.parameters}
 
-        A graph lists them in the schema's order, so an unknown name in the place of a missing one is that argument.
-        """
-        if self.schema is None or args.keys() <= self.arguments.keys():
-            return args
-        renamed = {}
-        for stored, (own, declared) in zip(args, self.arguments.items(), strict=False):
-            is_missing = own not in args and not declared.has_default_value()
-            if is_missing and stored.isidentifier() and stored not in self.arguments:
-                renamed[stored] = own
-        return {renamed.get(name, name): value for name, value in args.items()}
-
-    def split(self, args: dict[str, Any]) -> tuple[list[Any], dict[str, Any]]:
-        """Named arguments as positional ones, as far as the schema allows, and the rest."""
-        rest, positional = dict(self.under_own_names(args)), []
-        for name, argument in self.arguments.items():
-            if argument.kwarg_only or name not in rest:
+    def split(self, args: Mapping[str, T]) -> tuple[list[T], dict[str, T]]:
+        """A node's arguments for a call of ``function``: as many as can go by position, and the rest by name."""
+        rest = {self._torch_names.get(name, name): each for name, each in self.row.under_own_names(args).items()}
+        positional = []
+        for name, parameter in self.installed.parameters.items():
+            if parameter.keyword_only or name not in rest:
                 break
             positional.append(rest.pop(name))
         return positional, rest
 
+    @functools.cached_property
+    def other_defaults(self) -> dict[str, Argument]:
+        """Each argument that the installed torch would not give the row's default, with torch's own."""
+        found = {}
+        for name, own in self.row.parameters.items():
+            theirs = self.installed.parameters.get(self._torch_names.get(name, name), own)
+            if not own.required and (theirs.required or theirs.default != own.default):
+                found[name] = default_of(theirs)
+        return found
 
-def definition_schema(op: str) -> str:
-    return op.partition(".")[2] + torch.library.infer_schema(DEFINITIONS[op], mutates_args=())
+    def as_stored(self, args: Mapping[str, Argument]) -> dict[str, Argument]:
+        """The arguments of a call that the installed torch made, as a node holds them."""
+        own_names = {theirs: own for own, theirs in self._torch_names.items()}
+        given = {own_names.get(name, name): argument for name, argument in args.items()}
+        return given | {name: default for name, default in self.other_defaults.items() if name not in given}
+
+
+def installed_row(op: str, schema: running.Schema) -> ops.Operator:
+    """As much of an operator's row as a schema of torch's says."""
+    parameters = {}
+    for declared in schema.arguments:
+        kind, default = str(declared.real_type), declared.default_value
+        if isinstance(default, list):
+            default = tuple(default)
+        elif "ScalarType" in kind and default == _INT64:
+            default = "int64"
+        if declared.name not in PLACEMENT:
+            parameters[declared.name] = ops.Parameter(
+                kind, not declared.has_default_value(), default, declared.kwarg_only
+            )
+    names = [declared.name for declared in schema.arguments]
+    return ops.Operator(
+        op,
+        parameters,
+        tuple(str(result.real_type) for result in schema.returns),
+        view_of=names[0] if any(result.alias_info is not None for result in schema.returns) else None,
+        factory="device" in names and "self" not in names,
+    )
 
 
 @functools.cache
-def resolve(op: str) -> Operator:
-    if op in _KERNELS:
-        return Operator(_KERNELS[op], None)
-    if op in DEFINITIONS:
-        return Operator(DEFINITIONS[op], running.parse_schema(definition_schema(op)))
-    _, name, overload = op.split(".")
-    function = getattr(getattr(torch.ops.aten, name), overload)
-    return Operator(function, running.schema_of(function))
+def resolve(op: str) -> Callee:
+    """A backend's passes may also call ATen operators that have no row. torch's schema stands in for it."""
+    if function := _KERNELS.get(op) or DEFINITIONS.get(op):
+        return Callee(function, ops.describe(op), ops.describe(op))
+    namespace, name, overload = op.split(".")
+    function = getattr(getattr(getattr(torch.ops, namespace), name), overload)
+    installed = installed_row(op, running.schema_of(function))
+    return Callee(function, ops.describe(op) if ops.is_storable(op) else installed, installed)
 
 
-@functools.cache
-def is_allowed(op: str) -> bool:
-    if op in DEFINITIONS:
-        return True
-    if not allowlist.is_listed(op):
-        return False
-    _, name, overload = op.split(".")
-    if not hasattr(torch.ops.aten, name) or overload not in getattr(torch.ops.aten, name).overloads():
-        return False
-    schema = resolve(op).schema
-    assert schema is not None
-    gives_tensors = bool(schema.returns) and all("Tensor" in str(result.real_type) for result in schema.returns)
-    return not schema.is_mutable and (gives_tensors or name == "_local_scalar_dense")
+def checked_node(node: Node) -> Node:
+    """A stored node, with its row's names, and with any default that the installed torch lacks written out.
+
+    Raises ValueError if it does not fit its row, or if the installed torch cannot run it.
+    """
+    check_call(node)
+    try:
+        callee = resolve(node.op)
+    except AttributeError as error:
+        raise ValueError(f"the operator {node.op!r} is unknown to torch {torch.__version__}") from error
+    given = callee.row.under_own_names(node.args)
+    defaults = {name: default_of(callee.row.parameters[name]) for name in callee.other_defaults if name not in given}
+    return replace(node, args=given | defaults)
 
 
-def _fits(value: Argument, kind: str) -> bool:
-    if kind.startswith("Optional["):
-        return value is None or _fits(value, kind[9:-1])
-    if kind.startswith("List["):
-        return isinstance(value, tuple) and all(_fits(item, kind[5:-1]) for item in value)
-    if isinstance(value, Special):
-        return kind == "ScalarType" if value.kind == "dtype" else kind in ("Tensor", "number", "float")
-    number = (int, float, Size)
-    accepted: dict[str, tuple[type, ...]] = {
-        "Tensor": (Ref, *number), "number": number, "float": number, "int": (int, Size), "SymInt": (int, Size),
-        "bool": (bool,), "str": (str,),
-    }  # fmt: skip
-    return isinstance(value, accepted.get(kind, ()))
-
-
-def check_node(node: Node) -> None:
-    """Raise ValueError unless the operator is allowed and the arguments and results fit its schema."""
-    if not is_allowed(node.op):
-        raise ValueError(f"the operator {node.op!r} is unknown or not allowed")
-    operator = resolve(node.op)
-    args = operator.under_own_names(node.args)
-    for name, value in args.items():
-        if name not in operator.arguments:
-            raise ValueError(f"{node.op} has no argument {name!r}")
-        if not _fits(value, kind := str(operator.arguments[name].real_type)):
-            raise ValueError(f"the argument {name!r} of {node.op} is not a valid {kind}")
-    for name, argument in operator.arguments.items():
-        if name not in args and not argument.has_default_value():
-            raise ValueError(f"{node.op} lacks its argument {name!r}")
-    returns: Any = operator.schema.returns if operator.schema else ()
-    if not str(returns[0].real_type).startswith("List") and len(returns) != len(node.results):
-        raise ValueError(f"{node.op} has {len(returns)} results, not {len(node.results)}")
-    if any((value.shape is None) != (node.op == "aten._local_scalar_dense.default") for value in node.values()):
-        raise ValueError(f"a result of {node.op} is of the wrong kind")
-
-
-def special_value(special: Special) -> Any:
+def special_value(special: Special) -> torch.dtype | float | complex:
     if special.kind == "dtype":
         return getattr(torch, special.text)
     return float(special.text) if special.kind == "float" else complex(special.text)
 
 
-def dtype_name(dtype: torch.dtype) -> Any:
-    return str(dtype).removeprefix("torch.")
+def dtype_name(dtype: torch.dtype) -> DType:
+    return cast(DType, str(dtype).removeprefix("torch."))
+
+
+@implements(ops.OWN_COPY)
+def _own_copy(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.clone(memory_format=torch.contiguous_format)

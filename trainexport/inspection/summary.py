@@ -9,6 +9,7 @@ from typing import Any
 import msgspec
 import numpy as np
 
+from trainexport import ops
 from trainexport.analysis import costs, memory
 from trainexport.artifact import checkpoint as checkpoints
 from trainexport.artifact.manifest import (
@@ -157,7 +158,7 @@ def _totals(graph: Graph, at: costs.Sizes) -> list[dict[str, Cost]]:
     tables: list[dict[str, Cost]] = [defaultdict(Cost) for _ in range(3)]
     for node in graph.nodes:
         flops, traffic = at.flops(node), at.traffic(node)
-        for table, name in zip(tables, (node.phase, node.layer, costs.operator_name(node)), strict=True):
+        for table, name in zip(tables, (node.phase, node.layer, ops.traits(node.op).name), strict=True):
             cost = table[name]
             cost.operators, cost.flops, cost.bytes = cost.operators + 1, cost.flops + flops, cost.bytes + traffic
     return [dict(table) for table in tables]

@@ -19,6 +19,7 @@ class Parameter:
     """Tensor, number, int, float, bool, str or ScalarType, or a ``List[...]`` or ``Optional[...]`` of these."""
     required: bool = True
     default: Default = None
+    """A list is a tuple here, and a dtype is its name."""
     keyword_only: bool = False
 
 
@@ -54,13 +55,18 @@ class Operator:
     @property
     def name(self) -> str:
         """The name that all its overloads share, such as ``add``."""
-        return self.op.split(".")[1]
+        return self.op.split(".")[1] if "." in self.op else self.op
 
     @property
     def in_place_op(self) -> str:
         """The ATen overload that writes the same result over the argument ``self``."""
         assert self.in_place, self.op
         return self.op.replace(f".{self.name}.", f".{self.name}_.")
+
+    def bind(self, args: Mapping[str, T]) -> dict[str, T | Default]:
+        """Every argument of a node, in order and under this row's names, with defaults for those that are left out."""
+        given = self.under_own_names(args)
+        return {name: given.get(name, parameter.default) for name, parameter in self.parameters.items()}
 
     def under_own_names(self, args: Mapping[str, T]) -> dict[str, T]:
         """A node's arguments, as this row calls them. Releases of torch rename arguments, but never move them.

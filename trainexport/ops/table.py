@@ -23,9 +23,9 @@ def describe(op: str) -> Operator:
     return _KERNELS.get(op) or _parse(_LINES[op])
 
 
-def find(op: str) -> Operator | None:
-    """As ``describe``, for a graph whose operators have not been checked."""
-    return describe(op) if op in _LINES or op in _KERNELS else None
+def traits(op: str) -> Operator:
+    """As ``describe``, for a graph whose operators may not have been checked. An unknown one has no traits."""
+    return describe(op) if op in _LINES or op in _KERNELS else Operator(op)
 
 
 def rows(namespace: str = "") -> list[Operator]:

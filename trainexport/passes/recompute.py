@@ -4,35 +4,26 @@ import math
 
 import networkx
 
+from trainexport import ops
 from trainexport.analysis import aliasing
 from trainexport.ir import edit
 from trainexport.ir.graph import Graph, Node, Value, bare_dims
 
 _NOMINAL_SIZE = 32  # stands for every dynamic dimension
-_COSTLY = (
-    "mm",
-    "conv",
-    "attention",
-    "linalg",
-    "fft",
-    "dist",
-    "sort",
-    "topk",
-    "nonzero",
-    "unique",
-    "masked_select",
-    "moving_avg",
-)
+_CHEAP = ("free", "elements", "lookup")
 
 
 def _is_cheap(node: Node, defined: list[str]) -> bool:
     """Passes over memory are; matrix products are not, nor is anything that decides a size."""
-    name = node.op.split(".")[1]
-    return len(defined) == len(node.values()) and not any(word in name for word in _COSTLY)
+    return len(defined) == len(node.values()) and ops.traits(node.op).cost in _CHEAP
 
 
 def cheapest_to_recompute(joint: Graph) -> set[str]:
-    """The forward values that the backward pass should compute again and not save."""
+    """The forward values that the backward pass should compute again and not save.
+
+    Each value is an edge from (name, "made") to (name, "saved"), and to cut that edge is to save the value. The source
+    feeds all that cannot be computed again, and all that the backward pass reads feeds the sink.
+    """
     values = joint.values()
     dims = {name: _NOMINAL_SIZE for value in values.values() for _, name in bare_dims(value)}
     dims |= {name: _NOMINAL_SIZE for name, value in values.items() if value.shape is None}
@@ -57,9 +48,8 @@ def cheapest_to_recompute(joint: Graph) -> set[str]:
         for value in node.values():
             # A view would keep all of its base alive, so the base is saved in its place.
             add(value, math.inf if aliasing.viewed(node) or value.shape is None else value.bytes(dims) + 1)
-            flow.add_edges_from(
-                (each, (value.name, "made")) for each in (read if _is_cheap(node, defined) else ["source"])
-            )
+            origins = read if _is_cheap(node, defined) else ["source"]
+            flow.add_edges_from((origin, (value.name, "made")) for origin in origins)
     try:
         _, (_, backward) = networkx.minimum_cut(flow, "source", "sink")
     except networkx.NetworkXUnbounded:

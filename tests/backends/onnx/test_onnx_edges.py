@@ -14,7 +14,7 @@ from trainexport.backends.onnx.emitter import Untranslatable
 from trainexport.backends.onnx.model import translate
 from trainexport.ir import sizes
 from trainexport.ir.graph import Graph, Input, Node, Output, Ref, Size, Special, Value
-from trainexport.ops import allowlist
+from trainexport.ops import table
 
 # These have no translation, for all or some of their samples. Every other operator must match on every sample.
 REFUSED = """
@@ -100,7 +100,7 @@ def without_kernel(sample):
     return sample.dtype == torch.int64 and sample.operator == "max_pool2d_with_indices"
 
 
-@pytest.mark.parametrize("operator", sorted({name.partition(".")[0] for name in allowlist.ALLOWED}))
+@pytest.mark.parametrize("operator", sorted({row.name for row in table.rows("aten")}))
 def test_an_operator_matches_aten_or_is_listed(operator, monkeypatch):
     def too_slow(*arguments):
         raise Untranslatable

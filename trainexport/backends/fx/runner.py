@@ -29,11 +29,9 @@ def checked_graph(artifact: Artifact, entry: str) -> Graph:
     """The entry point's graph, once every operator and argument in it has proved to be allowed."""
     graph = artifact.graph(entry)
     try:
-        for node in graph.nodes:
-            operators.check_node(node)
+        return Graph(graph.inputs, tuple(map(operators.checked_node, graph.nodes)), graph.outputs)
     except ValueError as error:
         raise artifact.damaged(graph_path(entry), str(error)) from None
-    return graph
 
 
 def preferred_channels_last(artifact: Artifact, device: torch.device) -> tuple[str, ...]:
@@ -70,7 +68,7 @@ class FxRunner:
 
     def generated(self, name: str) -> Run:
         """The entry point as generated Python that is bound to the state."""
-        graph = self.artifact.graph(name)
+        graph = checked_graph(self.artifact, name)
         try:
             with running.kernels_only():
                 function = pipeline.for_fx(graph, self.state, self.device)

@@ -246,7 +246,7 @@ def stock(op: str) -> Decomposition | None:
         return None
 
     def call(*given: object) -> Tensor | Sequence[Tensor]:
-        args, kwargs = operator.split(dict(zip(operator.arguments, given, strict=True)))
+        args, kwargs = operator.split(dict(zip(operator.row.parameters, given, strict=True)))
         return function(*args, **{name: value for name, value in kwargs.items() if value is not None})
 
     return call

@@ -17,6 +17,7 @@ from trainexport.capture.encode import Constants, Encoder, Port
 from trainexport.execution import interpreter, operators
 from trainexport.ir import edit, sizes
 from trainexport.ir.builder import Builder
+from trainexport.ir.calls import default_of
 from trainexport.ir.graph import Graph, Node, Ref, Size, Value, shape_argument
 from trainexport.ops import ASSERT
 
@@ -26,7 +27,9 @@ _log = logging.getLogger("trainexport.onnx")
 
 def in_schema_order(op: str, arguments: Mapping[str, object]) -> list[object]:
     """All of an operator's arguments, with defaults for those that are not given."""
-    return [arguments.get(name, each.default_value) for name, each in operators.resolve(op).arguments.items()]
+    row = operators.resolve(op).row
+    defaults = {name: interpreter.evaluate(default_of(parameter), {}) for name, parameter in row.parameters.items()}
+    return [*(defaults | row.under_own_names(arguments)).values()]
 
 
 def operand_names(node: Node) -> list[str]:

@@ -65,7 +65,7 @@ class Translator(Walker[object]):
 
     def _result(self, node: Node, value: Value, made: ir.Value) -> Tensor:
         """A 16-bit result is rounded to its dtype, and then held as float32."""
-        if value.dtype != held_as(value.dtype) and not operators.resolve(node.op).is_view:
+        if value.dtype != held_as(value.dtype) and not operators.resolve(node.op).row.view_of:
             made = self.e.Cast(self.e.Cast(made, to=int(onnx_type(value.dtype))), to=int(onnx_type("float32")))
         return as_tensor(value, made, node)
 

@@ -10,7 +10,7 @@ from torch import Tensor
 from trainexport._torch import dispatch, traced_operators, tracing
 from trainexport.capture import canonical
 from trainexport.errors import BuildError
-from trainexport.ops import allowlist
+from trainexport.ops import is_storable
 
 aten = torch.ops.aten
 
@@ -59,7 +59,7 @@ _OWN: tracing.Decompositions = {
 def table() -> tracing.Decompositions:
     def is_foreign(overload: dispatch.Overload) -> bool:
         name = str(overload)
-        kept = allowlist.is_listed(name) or canonical.handles(name) or dispatch.is_mutable(overload)
+        kept = is_storable(name) or canonical.handles(name) or dispatch.is_mutable(overload)
         return name.startswith("aten.") and not kept and not dispatch.is_random(overload)
 
     stock = tracing.all_decompositions()

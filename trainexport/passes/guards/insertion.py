@@ -3,7 +3,7 @@
 from msgspec.structs import replace
 
 from trainexport.artifact.signature import Guard
-from trainexport.ir.graph import Graph, Node, Output, Ref, Special, Value
+from trainexport.ir.graph import Argument, Graph, Node, Output, Phase, Ref, Special, Value
 from trainexport.ops import ASSERT
 from trainexport.passes.guards.guarder import INTEGERS, Guarder
 from trainexport.passes.guards.rules import guarded_arguments
@@ -24,17 +24,13 @@ def add_guards(graph: Graph) -> tuple[Graph, tuple[Guard, ...]]:
     for node in graph.nodes:
         _visit(guarder, node)
     fault = Value(guarder.namer("fault"), "int64", ())
-    phase = (
-        "backward"
-        if any(n.phase == "backward" for n in guarder.nodes for v in n.values() if v.name in guarder.flags)
-        else "forward"
-    )
+    checks = [node for node in guarder.nodes if any(value.name in guarder.flags for value in node.values())]
+    phase: Phase = "backward" if any(node.phase == "backward" for node in checks) else "forward"
     if guarder.flags:
-        summary = Node("trainexport.first_fault", {"passed": tuple(map(Ref, guarder.flags))}, (fault,), phase)  # type: ignore[arg-type]
+        summary = Node("trainexport.first_fault", {"passed": tuple(map(Ref, guarder.flags))}, (fault,), phase)
     else:
-        summary = Node(
-            "aten.full.default", {"size": (), "fill_value": 0, "dtype": Special("dtype", "int64")}, (fault,), "forward"
-        )
+        zero: dict[str, Argument] = {"size": (), "fill_value": 0, "dtype": Special("dtype", "int64")}
+        summary = Node("aten.full.default", zero, (fault,), phase)
     graph = Graph(graph.inputs, (*guarder.nodes, summary), (*graph.outputs, Output("fault", "fault", fault.name)))
     integers = [port for port in graph.inputs if port.role == "batch" and port.value.dtype in INTEGERS]
     reached = {port.key: _reached_as_integers(graph, port.value.name) for port in integers}

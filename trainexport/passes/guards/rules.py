@@ -1,89 +1,34 @@
 """For each operator whose kernel raises or crashes on some values: the check, and arguments that do no harm.
 
-A rule gives the arguments that it replaces. A compiled kernel or ONNX Runtime might go on where eager raises.
+A compiled kernel or ONNX Runtime might go on where eager raises. A row of the operator table names its rules, and each
+gives the arguments that it replaces.
 """
 
 import ast
 from collections.abc import Callable, Iterator, Mapping
 
-import torch
 from msgspec.structs import replace
 
 from trainexport.ir import sizes
-from trainexport.ir.graph import Argument, Ref, Size, Value, shape_argument
-from trainexport.passes.guards.guarder import INTEGERS, Bound, Guarder, as_argument, as_bound, product
+from trainexport.ir.graph import ITEM_SIZE, Argument, Ref, Size, Value, shape_argument
+from trainexport.passes.guards.guarder import INTEGERS, MASKS, Guarder, as_argument, as_bound, length_of, product
+from trainexport.passes.guards.indices import INDEX_RULES
 
 Replaced = Mapping[str, Argument]
 Rule = Callable[[Guarder], Replaced]
-_RULES: dict[str, list[Rule]] = {}
-_MASKS = ("bool", "uint8")
+RULES: dict[str, Rule] = {}
 
 
-def _guards(names: str) -> Callable[[Rule], Rule]:
-    def register(rule: Rule) -> Rule:
-        for name in names.split():
-            _RULES.setdefault(name, []).append(rule)
-        return rule
-
-    return register
+def _rule(function: Rule) -> Rule:
+    """Enter a rule under its name, for the table's ``guard=NAME``."""
+    RULES[function.__name__] = function
+    return function
 
 
-def _name(g: Guarder) -> str:
-    return g.at.op.split(".")[1]
-
-
-def _length(value: Value, axis: Argument) -> Bound:
-    assert isinstance(axis, int)
-    return value.dims[axis] if value.dims else 1
-
-
-@_guards("embedding embedding_dense_backward")
-def _ids(g: Guarder) -> Replaced:
-    rows = as_bound(g.at.args["num_weights"]) if "num_weights" in g.at.args else g.operand("weight").dims[0]
-    return {"indices": g.index(g.at.args["indices"], "ids", rows)}
-
-
-@_guards("nll_loss_forward nll_loss_backward nll_loss2d_forward nll_loss2d_backward")
-@_guards("multi_margin_loss multi_margin_loss_backward")
-def _labels(g: Guarder) -> Replaced:
-    scores = g.operand("self")
-    classes = _length(scores, 1 if len(scores.dims) > 1 else 0)
-    return {"target": g.index(g.at.args["target"], "class labels", classes, ignore=g.at.args.get("ignore_index"))}
-
-
-@_guards("gather index_select index_add index_copy index_fill index_reduce scatter scatter_add scatter_reduce")
-def _index_along_axis(g: Guarder) -> Replaced:
-    length = _length(g.operand("self"), g.at.args["dim"])
-    return {"index": g.index(g.at.args["index"], "indices", length, wraps=_name(g) == "index_fill")}
-
-
-def _indices(g: Guarder) -> list[Value | None]:
-    indices = g.at.args["indices"]
-    assert isinstance(indices, tuple)
-    return [g.values[index.name] if isinstance(index, Ref) else None for index in indices]
-
-
-@_guards("index index_put")
-def _advanced_indices(g: Guarder) -> Replaced:
-    found: list[Ref | None] = []
-    shape, axis = g.operand("self").dims, 0
-    for index in _indices(g):
-        if index is None:
-            found.append(None)
-            axis += 1
-        elif index.dtype in _MASKS:
-            found.append(Ref(index.name))
-            axis += len(index.dims)
-        else:
-            found.append(g.index(Ref(index.name), "indices", shape[axis], wraps=True))
-            axis += 1
-    return {"indices": tuple(found)}
-
-
-@_guards("index_put")
-def _values_for_a_mask(g: Guarder) -> Replaced:
-    *skipped, mask = _indices(g)
-    if mask is None or mask.dtype not in _MASKS or any(skipped) or g.at.phase == "backward":
+@_rule
+def values_for_a_mask(g: Guarder) -> Replaced:
+    *skipped, mask = g.operands("indices")
+    if mask is None or mask.dtype not in MASKS or any(skipped) or g.at.phase == "backward":
         return {}
     trailing = len(g.operand("self").dims) - len(skipped) - len(mask.dims)
     shape = g.operand("values").dims
@@ -93,39 +38,21 @@ def _values_for_a_mask(g: Guarder) -> Replaced:
     passed = g.test("eq.Scalar", g.total(g.cast(mask, "bool")), other=as_argument(given))
     if isinstance(given, str):  # a single value is broadcast
         single = g.scalar(Size(f"({given}) == 1"), "bool")
-        passed = g.call("logical_or.default", passed, other=Ref(single.name))
+        passed = g.call("logical_or.default", passed, other=single)
     g.require(passed, "Expected as many values as the mask that they are assigned to selects")
     return {}
 
 
-@_guards("take put")
-def _flat_index(g: Guarder) -> Replaced:
-    return {"index": g.index(g.at.args["index"], "indices", product(g.operand("self").dims), wraps=True)}
-
-
-@_guards("max_unpool2d max_unpool3d")
-def _places_in_a_plane(g: Guarder) -> Replaced:
-    plane = g.at.result.dims[-2:] if _name(g) == "max_unpool2d" else g.at.result.dims[-3:]
-    return {"indices": g.index(g.at.args["indices"], "indices", product(plane))}
-
-
-@_guards("searchsorted")
-def _sorter(g: Guarder) -> Replaced:
-    if "sorter" not in g.at.args:
-        return {}
-    return {"sorter": g.index(g.at.args["sorter"], "the sorter's indices", g.operand("sorter").dims[-1])}
-
-
-@_guards("binary_cross_entropy binary_cross_entropy_backward")
-def _probabilities(g: Guarder) -> Replaced:
+@_rule
+def probabilities(g: Guarder) -> Replaced:
     problem = "Expected the inputs and targets of binary cross-entropy to be from 0 to 1"
     return {
         name: g.or_else(g.operand(name), g.between(g.operand(name), 0, 1), 0, problem) for name in ("self", "target")
     }
 
 
-@_guards("div floor_divide remainder fmod")
-def _divisor(g: Guarder) -> Replaced:
+@_rule
+def nonzero_divisor(g: Guarder) -> Replaced:
     dtype, other, problem = g.at.result.dtype, g.at.args["other"], "An integer is divided by zero"
     if dtype not in INTEGERS:
         return {}
@@ -141,8 +68,8 @@ def _divisor(g: Guarder) -> Replaced:
     return {"other": safe}
 
 
-@_guards("div")
-def _quotient_fits(g: Guarder) -> Replaced:
+@_rule
+def quotient_fits(g: Guarder) -> Replaced:
     """Eager ends the process here."""
     result, other = g.at.result, g.at.args["other"]
     if result.dtype not in ("int32", "int64") or g.at.args.get("rounding_mode") != "trunc":
@@ -153,7 +80,7 @@ def _quotient_fits(g: Guarder) -> Replaced:
     passed = g.test("ne.Scalar", dividend, other=_held_range(result.dtype)[0])
     if isinstance(other, Ref):
         usable = g.test("ne.Scalar", g.cast(g.operand("other"), result.dtype), other=-1)
-        passed = g.call("logical_or.default", passed, replace(result, dtype="bool"), other=Ref(usable.name))
+        passed = g.call("logical_or.default", passed, replace(result, dtype="bool"), other=usable)
     return {"self": g.or_else(dividend, passed, 0, f"The lowest {result.dtype} is divided by -1")}
 
 
@@ -161,14 +88,14 @@ def _with_tensor(op: str) -> str:
     return "aten.floor_divide.default" if "floor_divide" in op else op.replace("Scalar", "Tensor")
 
 
-@_guards("bincount")
-def _counted_values(g: Guarder) -> Replaced:
+@_rule
+def counted_values(g: Guarder) -> Replaced:
     values = g.operand("self")
     return {"self": g.or_else(values, g.test("ge.Scalar", values, other=0), 0, "bincount was given a negative number")}
 
 
-@_guards("repeat_interleave")
-def _repeats(g: Guarder) -> Replaced:
+@_rule
+def repeat_counts(g: Guarder) -> Replaced:
     repeats = g.operand("repeats")
     safe = g.or_else(repeats, g.test("ge.Scalar", repeats, other=0), 0, "repeat_interleave was given a negative count")
     if "output_size" in g.at.args:
@@ -177,9 +104,9 @@ def _repeats(g: Guarder) -> Replaced:
     return {"repeats": safe}
 
 
-@_guards("masked_scatter masked_scatter_backward")
-def _enough_source(g: Guarder) -> Replaced:
-    forward = _name(g) == "masked_scatter"
+@_rule
+def enough_source(g: Guarder) -> Replaced:
+    forward = g.row.name == "masked_scatter"
     whole = g.at.result if forward else g.operand("grad_output")
     source = g.operand("source") if forward else g.at.result
     spread = mask = g.operand("mask")
@@ -191,46 +118,37 @@ def _enough_source(g: Guarder) -> Replaced:
 
 def _finite(g: Guarder, tensor: Value, read: Value, problem: str) -> Ref:
     """``read`` is the part of the tensor that the operator looks at. x - x is 0 for finite numbers only."""
-    passed = g.test("eq.Scalar", g.call("sub.Tensor", read, other=Ref(read.name)), other=0)
+    passed = g.test("eq.Scalar", g.call("sub.Tensor", read, other=read), other=0)
     return g.or_else(tensor, passed, 0, problem)
 
 
-@_guards("histc")
-def _range_from_data(g: Guarder) -> Replaced:
+@_rule
+def range_from_data(g: Guarder) -> Replaced:
     if g.at.args.get("min", 0) != g.at.args.get("max", 0):
         return {}
     values = g.operand("self")
     return {"self": _finite(g, values, values, "histc needs min and max for values that are not finite")}
 
 
-@_guards("_linalg_svd _linalg_eigh linalg_pinv")
-def _finite_matrix(g: Guarder) -> Replaced:
+@_rule
+def finite_matrix(g: Guarder) -> Replaced:
     name = "A" if "A" in g.at.args else "self"
     read = matrix = g.operand(name)
-    if _name(g) == "_linalg_eigh" or g.at.args.get("hermitian"):
+    if g.row.name == "_linalg_eigh" or g.at.args.get("hermitian"):
         read = g.call("triu.default" if g.at.args.get("UPLO") in ("U", "u") else "tril.default", matrix)
     return {name: _finite(g, matrix, read, "A matrix to be decomposed holds NaN or an infinity")}
 
 
-@_guards("cholesky_inverse")
-def _invertible_factor(g: Guarder) -> Replaced:
+@_rule
+def invertible_factor(g: Guarder) -> Replaced:
     factor = g.operand("self")
     diagonal = g.call("diagonal.default", factor, replace(factor, shape=factor.dims[:-1]), dim1=-2, dim2=-1)
     problem = "cholesky_inverse was given a factor with a zero on its diagonal"
     return {"self": g.or_else(factor, g.test("ne.Scalar", diagonal, other=0), 1, problem)}
 
 
-@_guards("linalg_lu_solve lu_unpack")
-def _pivots(g: Guarder) -> Replaced:
-    matrix, name = ("LU", "pivots") if "LU" in g.at.args else ("LU_data", "LU_pivots")
-    if g.at.args.get("unpack_pivots") is False or g.at.phase == "backward":  # those come from a factorisation
-        return {}
-    rows, pivots = g.operand(matrix).dims[-2], g.operand(name)
-    return {name: g.or_else(pivots, g.between(pivots, 1, as_argument(rows)), 1, f"Expected pivots from 1 to {rows}")}
-
-
-@_guards("fake_quantize_per_channel_affine_cachemask")
-def _zero_points(g: Guarder) -> Replaced:
+@_rule
+def zero_points(g: Guarder) -> Replaced:
     points, low, high = g.operand("zero_point"), g.at.args["quant_min"], g.at.args["quant_max"]
     assert isinstance(low, int) and isinstance(high, int)
     if points.dtype not in INTEGERS:
@@ -239,9 +157,9 @@ def _zero_points(g: Guarder) -> Replaced:
     return {"zero_point": g.or_else(points, g.between(points, low, high), low, problem)}
 
 
-@_guards("amax amin aminmax argmax argmin max min median nanmedian mode kthvalue topk linalg_vector_norm")
-def _enough_elements(g: Guarder) -> Replaced:
-    name, args, shape = _name(g), g.at.args, g.operand("self").dims
+@_rule
+def enough_elements(g: Guarder) -> Replaced:
+    name, args, shape = g.row.name, g.at.args, g.operand("self").dims
     order = args.get("ord", 2)
     has_identity = name == "linalg_vector_norm" and isinstance(order, int | float) and order >= 0
     if has_identity or "other" in args or (name.endswith("median") and "dim" not in args) or not shape:
@@ -249,7 +167,7 @@ def _enough_elements(g: Guarder) -> Replaced:
     axes = args.get("dim", -1 if name in ("mode", "kthvalue", "topk") else None)
     listed = (axes,) if isinstance(axes, int) else axes or range(len(shape))
     least = as_bound(args.get("k", 1))
-    for length in (_length(g.operand("self"), axis) for axis in listed):  # type: ignore[union-attr]
+    for length in (length_of(g.operand("self"), axis) for axis in listed):  # type: ignore[union-attr]
         if g.depends_on_data(length) or g.depends_on_data(least):
             found = "no elements" if least == 1 else "too few elements"
             g.require_size(f"({length}) >= ({least})", f"{name.removeprefix('linalg_')} was given {found}")
@@ -258,12 +176,12 @@ def _enough_elements(g: Guarder) -> Replaced:
 
 def _held_range(dtype: str) -> tuple[int, int]:
     """torch lets a negative number wrap around in an unsigned dtype."""
-    info = torch.iinfo(getattr(torch, dtype))
-    return info.min or -info.max, info.max
+    count = 256 ** ITEM_SIZE[dtype]
+    return (1 - count, count - 1) if dtype == "uint8" else (-count // 2, count // 2 - 1)
 
 
-@_guards("full masked_fill index_fill scatter constant_pad_nd clamp clamp_min clamp_max add sub rsub pow")
-def _scalars_fit(g: Guarder) -> Replaced:
+@_rule
+def scalars_fit(g: Guarder) -> Replaced:
     dtype = g.at.result.dtype
     replaced: dict[str, Argument] = {}
     if dtype not in INTEGERS:
@@ -311,5 +229,8 @@ def guarded_arguments(g: Guarder) -> Replaced:
             for condition, problem in _conditions(g, sizes.tree(atom.expression)):
                 if g.depends_on_data(condition):
                     g.require_size(condition, problem)
-    rules = _RULES.get(_name(g), []) if g.at.op.startswith("aten.") else []
-    return {name: argument for rule in rules for name, argument in rule(g).items()}
+    row = g.row
+    replaced = {name: INDEX_RULES[rule](g, name) for name, rule in row.indices.items() if g.at.args.get(name)}
+    for rule in row.guards:
+        replaced |= RULES[rule](g)
+    return replaced

@@ -6,26 +6,26 @@ Normalisation and pooling keep that layout, and are several times faster in it.
 import torch
 from msgspec.structs import replace
 
-from trainexport.analysis import aliasing
+from trainexport import ops
 from trainexport.artifact.manifest import Manifest
 from trainexport.execution import operators
 from trainexport.ir import edit
 from trainexport.ir.graph import Graph, Node, Ref
 
 _CONVOLUTIONS = ("aten.convolution.default", "aten.convolution_backward.default")
+_CHANNELS_INNERMOST = ops.declare_kernel("channels_innermost", view_of="tensor")
+_IN_LAYOUT_OF = ops.declare_kernel("in_layout_of", view_of="tensor")
 
 
+@operators.implements(_CHANNELS_INNERMOST)
 def channels_innermost(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.contiguous(memory_format=torch.channels_last)
 
 
+@operators.implements(_IN_LAYOUT_OF)
 def in_layout_of(tensor: torch.Tensor, other: torch.Tensor) -> torch.Tensor:
     """BatchNorm's backward leaves its fast path if its operands' layouts differ."""
     return channels_innermost(tensor) if other.stride(1) == 1 else tensor
-
-
-_CHANNELS_INNERMOST = aliasing.passes_through(operators.kernel(channels_innermost))
-_IN_LAYOUT_OF = aliasing.passes_through(operators.kernel(in_layout_of))
 
 
 def channels_last(graph: Graph) -> Graph:

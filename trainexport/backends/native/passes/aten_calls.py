@@ -47,7 +47,7 @@ _DATA_DEPENDENT = frozenset(
 
 def _as_declared(value: Any, declared: Any, given: Mapping[str, Any]) -> Any:
     """The library passes an argument on only if it has the very type that the schema names."""
-    kind = str(declared.real_type)
+    kind = declared.kind
     if not isinstance(value, int | float | torch.SymInt | torch.SymFloat):
         return value
     if kind == "Tensor":
@@ -59,10 +59,12 @@ def _as_declared(value: Any, declared: Any, given: Mapping[str, Any]) -> Any:
 
 def call_aten(operator_name: str, device_name: str, **given: Any) -> Any:
     operator = operators.resolve(operator_name)
-    arguments = {name: _as_declared(value, operator.arguments[name], given) for name, value in given.items()}
-    for name, declared in operator.arguments.items():  # the library loses numbers and lists that are left at a default
-        if str(declared.real_type) in ("number", "int", "SymInt") or isinstance(declared.default_value, list):
-            arguments.setdefault(name, declared.default_value)
+    arguments = {name: _as_declared(value, operator.row.parameters[name], given) for name, value in given.items()}
+    for name, declared in operator.row.parameters.items():  # the library loses numbers and lists left at a default
+        if isinstance(declared.default, tuple):
+            arguments.setdefault(name, list(declared.default))
+        elif declared.kind in ("number", "int"):
+            arguments.setdefault(name, declared.default)
     if arguments.get("stride") == []:  # a pooling, whose stride is then its window
         arguments["stride"] = arguments["kernel_size"]
     if operator.is_factory:
@@ -99,7 +101,7 @@ def _has_faulty_options(node: Node, name: str) -> bool:
 
 def is_left_to_inductor(node: Node) -> bool:
     namespace, name = node.op.split(".")[:2]
-    if namespace != "aten" or name in _DATA_DEPENDENT or operators.resolve(node.op).is_view:
+    if namespace != "aten" or name in _DATA_DEPENDENT or operators.resolve(node.op).row.view_of:
         return True
     return name in _GENERATED and not _has_faulty_options(node, name)
 
