@@ -1,4 +1,18 @@
-"""Export a PyTorch model's whole training step, and train from it without the model's code."""
+"""Export a PyTorch model's whole training step, and train from it without the model's code.
+
+``build`` captures a model, its loss and its optimizer, checks the result against PyTorch, and writes a folder called an
+artifact. ``load`` opens that folder, on any machine, as a ``Trainer``::
+
+    trainexport.build(model, "artifact", args=(x,), loss="cross_entropy", target=y, optimizer=optimizer)
+
+    trainer = trainexport.load("artifact")
+    for x, y in batches:
+        print(float(trainer.step(x, y).loss))
+    trainer.save_checkpoint("run.safetensors")
+
+``build_stage`` and ``load_stage`` do the same for a model whose loss is computed elsewhere. ``inspect`` and ``graphs``
+show what an artifact holds.
+"""
 
 from importlib import import_module
 from typing import TYPE_CHECKING, Any

@@ -4,23 +4,41 @@ from collections.abc import Iterable
 
 
 class Error(Exception):
-    """Base class of every error that trainexport raises on purpose."""
+    """The base class of every error that trainexport raises on purpose. Catch it to handle them all.
+
+    The message says what was wrong and, where there is one, the remedy.
+    """
 
 
 class BuildError(Error):
-    """The model or recipe cannot be turned into an artifact that trains as PyTorch does."""
+    """The model or recipe cannot be turned into an artifact that trains as PyTorch does.
+
+    A build refuses rather than write an artifact that would train differently. An earlier artifact at the same path is
+    unchanged.
+    """
 
 
 class ArtifactError(Error):
-    """An artifact or checkpoint is damaged, or cannot do what was asked on this machine."""
+    """An artifact or checkpoint is missing or damaged, or cannot do what was asked on this machine.
+
+    For example, it is of a newer format, it lacks the backend that was asked for, or a checkpoint belongs to another
+    artifact.
+    """
 
 
 class InputError(Error):
-    """A batch, data file or argument is not what the artifact takes. No state has changed."""
+    """A batch, data file or argument is not what the artifact takes.
+
+    No state has changed, so a training loop may leave the batch out and go on.
+    """
 
 
 class BuildWarning(UserWarning):
-    """The build succeeded, but the artifact may not do what its author expects."""
+    """The build succeeded, but the artifact may not do what its author expects.
+
+    The artifact keeps the text, and ``trainexport inspect`` shows it. To make it an error, use
+    ``warnings.simplefilter("error", trainexport.BuildWarning)``.
+    """
 
 
 class Fault(Exception):

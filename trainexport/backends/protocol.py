@@ -55,7 +55,7 @@ class Backend(ABC):
     """
 
     name: str
-    """What ``load(backend=)`` calls it. Its files in an artifact are those in the folder of this name."""
+    """Its folder's name, and what ``load(backend=)`` calls it. In an artifact, its files are under this name too."""
 
     needs: str
     """The package that must be installed for it to run."""
@@ -81,8 +81,8 @@ class Backend(ABC):
         return not self.adds or any(file.startswith(f"{self.name}/") for file in manifest.files)
 
     def why_not(self, manifest: Manifest, device: str) -> str:
-        """Why it cannot run this artifact here even with its package installed, or an empty text if it can."""
-        return "" if self.is_in(manifest) else f"it has no {self.adds}; add them with `trainexport {self.name}`"
+        """Why it cannot run this artifact here even with its files and its package, or an empty text if it can."""
+        return ""
 
     def has_own_code(self, manifest: Manifest, device: str, entry: str, dims: Mapping[str, int]) -> bool:
         """Whether it runs the entry point itself at these sizes. The check chooses only batches at which it does."""
@@ -91,18 +91,15 @@ class Backend(ABC):
     def require_tools(self) -> None:  # noqa: B027  (most exporters need nothing)
         """Raise BuildError if ``export`` needs something that this machine lacks. It is asked before any work."""
 
-    def export_folder(self, device_type: str) -> str:
-        """The folder in an artifact that an export for "cpu" or "cuda" fills. It is removed first."""
+    def export_folder(self, device: str) -> str:
+        """The folder in an artifact that an export for this device fills. It is removed first."""
         return f"{self.name}/"
 
-    def export(self, artifact: Artifact, device: "torch.device", parallel: bool) -> Manifest:
-        """Write its files under ``artifact.folder``, and return the manifest with its record, if it keeps one there.
+    def export(self, artifact: Artifact, device: str, parallel: bool) -> Manifest:
+        """Write its files under ``artifact.folder``, and return the manifest.
 
+        If it keeps a record in the manifest, that is the field of its own name. ``device`` is "cpu" or "cuda:N".
         The caller lists the new files in the manifest, and checks the result against the stored graphs. ``parallel``
         asks for the entry points ``gradients`` and ``update`` from a backend that would otherwise leave them out.
         """
         return artifact.manifest
-
-    def without_record(self, manifest: Manifest) -> Manifest:
-        """The manifest, less what ``export`` recorded in it."""
-        return manifest

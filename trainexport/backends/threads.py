@@ -1,33 +1,13 @@
 """One thread for a call whose tensors are all small: waking a second costs more than such an operator does."""
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 
-from trainexport._torch import process
-from trainexport.backends.protocol import Array, Run
+from trainexport.backends.protocol import Run
 from trainexport.ir import sizes
 from trainexport.ir.graph import Graph, bare_dims
 
 _SMALL = 8192  # elements
-
-
-def with_serial_blas(run: Run, library: str, thread_count: Callable[[], int]) -> Run:
-    """``run``, with MKL held to one thread. ``library`` is the file that links to MKL, if anything does.
-
-    torch copies MKL's count on its first use in a thread, and keeps it. ``thread_count`` makes that happen first.
-    """
-    if (set_threads := process.blas_thread_setter(library)) is None:
-        return run
-
-    def serial(*tensors: Array) -> Sequence[Array]:
-        before = thread_count()  # stands in if an interrupt loses the next line's result
-        try:
-            before = set_threads(1)
-            return run(*tensors)
-        finally:
-            set_threads(before)
-
-    return serial
 
 
 def by_size(graph: Graph, on_cpu: bool, choose: Callable[[dict[str, int], bool], Run]) -> Run:

@@ -4,12 +4,12 @@ import logging
 import os
 import shutil
 import tempfile
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 
 import numpy as np
-import torch
-from msgspec.structs import replace
+from msgspec.structs import asdict, replace
+from torch import Tensor
 
 from trainexport.artifact import writer
 from trainexport.artifact.manifest import Manifest, graph_path
@@ -27,36 +27,26 @@ from trainexport.verify.sides import Call, Refused, with_role
 from trainexport.verify.tensors import as_arrays
 
 
-def require_tools(names: Iterable[str]) -> None:
-    """Raise BuildError unless this machine can export to each of these backends."""
-    for name in names:
-        registry.find(name).require_tools()
-
-
 def add_backend(path: StrPath, name: str, device: DeviceLike = "cpu", parallel: bool = False) -> None:
     """Add a backend to an existing artifact, which is unchanged if that fails. This needs no model."""
-    device, artifact = find_device(device), Artifact(path)
-    require_tools([name])
+    backend, device, artifact = registry.find(name), str(find_device(device)), Artifact(path)
+    backend.require_tools()
     with writer.amending(artifact) as folder:
-        export_and_check(folder, name, None, device, parallel)
+        export_and_check(folder, backend, None, device, parallel)
 
 
 def export_and_check(
-    folder: Path,
-    name: str,
-    example: Mapping[str, torch.Tensor] | None,
-    device: DeviceLike = "cpu",
-    parallel: bool = False,
+    folder: Path, backend: Backend, example: Mapping[str, Tensor] | None, device: str = "cpu", parallel: bool = False
 ) -> None:
     """Add a backend to an artifact that is not in place yet. Raises BuildError unless it trains as the graphs do.
 
     Without an ``example`` batch, the check makes one up.
     """
-    backend, found = registry.find(name), find_device(device)
+    name = backend.name
 
     def exported(into: Path) -> BackendSide:
-        _export(into, backend, found, parallel)
-        return BackendSide(Artifact(into), backend, str(found))
+        _export(into, backend, device, parallel)
+        return BackendSide(Artifact(into), backend, device)
 
     def witness(graph: Graph, call: Call) -> Mapping[str, bool]:
         assert isinstance(comparison.reference, GraphSide)
@@ -66,10 +56,10 @@ def export_and_check(
             logging.getLogger(__name__).debug("Cannot see the values inside %s on %s", call.entry, name, exc_info=True)
             return {}
 
-    _export(folder, backend, found, parallel)
+    _export(folder, backend, device, parallel)
     artifact = Artifact(folder)
     try:
-        comparison = backends.open_comparison(artifact, name, str(found))
+        comparison = backends.open_comparison(artifact, name, device)
         backends.check_backend(artifact, comparison, [as_arrays(example)] if example else [])
     except Mismatch as mismatch:
         raise BuildError(
@@ -85,14 +75,15 @@ def export_and_check(
         ) from error
 
 
-def _unlisted(manifest: Manifest, prefix: str) -> Manifest:
-    """The manifest, less the files whose paths start so."""
-    return replace(manifest, files={name: file for name, file in manifest.files.items() if not name.startswith(prefix)})
+def _unlisted(manifest: Manifest, *prefixes: str) -> Manifest:
+    """The manifest, less the files whose paths start with one of the prefixes."""
+    kept = {name: file for name, file in manifest.files.items() if not name.startswith(prefixes)}
+    return replace(manifest, files=kept)
 
 
-def _export(folder: Path, backend: Backend, device: torch.device, parallel: bool) -> None:
+def _export(folder: Path, backend: Backend, device: str, parallel: bool) -> None:
     """Write the backend's files in place of any earlier ones, and list them in the manifest."""
-    artifact, own = Artifact(folder), backend.export_folder(device.type)
+    artifact, own = Artifact(folder), backend.export_folder(device)
     if artifact.manifest.kind == "stage":
         raise BuildError(backend.stage_refusal)
     shutil.rmtree(folder / own, ignore_errors=True)
@@ -100,7 +91,10 @@ def _export(folder: Path, backend: Backend, device: torch.device, parallel: bool
 
 
 def _inner_values(artifact: Artifact, exported: Callable[[Path], BackendSide], call: Call) -> Mapping[str, np.ndarray]:
-    """A backend's values inside a graph, from a copy of the artifact in which that graph returns them all."""
+    """A backend's values inside a graph, from a copy of the artifact in which that graph returns them all.
+
+    The copy starts without any backend's files or record, as those were made for the graph as it was.
+    """
     graph, name = artifact.graph(call.entry), graph_path(call.entry)
     returned = {port.value for port in graph.outputs}
     inner = [
@@ -109,9 +103,8 @@ def _inner_values(artifact: Artifact, exported: Callable[[Path], BackendSide], c
         for value in node.values()
         if value.shape is not None and "float" in value.dtype and value.name not in returned
     ]
-    plain = _unlisted(artifact.manifest, name)
-    for backend in registry.BACKENDS:
-        plain = _unlisted(backend.without_record(plain), f"{backend.name}/")
+    fields = {field: value for field, value in asdict(artifact.manifest).items() if field not in registry.NAMES}
+    plain = _unlisted(Manifest(**fields), name, *(f"{backend}/" for backend in registry.NAMES))
     with tempfile.TemporaryDirectory(dir=artifact.folder.parent) as scratch:
         folder = Path(scratch)
         writer.write_file(folder, name, writer.encode_graph(replace(graph, outputs=(*graph.outputs, *inner))))

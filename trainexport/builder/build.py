@@ -13,6 +13,7 @@ from trainexport._torch.building import default_modes
 from trainexport._torch.versions import explaining_missing_names
 from trainexport.artifact import writer
 from trainexport.artifact.reader import StrPath
+from trainexport.backends import registry
 from trainexport.builder import advice, backend_check
 from trainexport.builder.draft import ArtifactDraft
 from trainexport.builder.evaluation import add_evaluation
@@ -145,8 +146,9 @@ def _build(
         raise BuildError("A target needs a loss to go with it. If the model takes the target itself, put it in args.")
     if target is None and loss is not None and loss_name not in losses.NAMED:
         raise BuildError("A callable loss needs an example target: pass target=.")
-    added_backends = [name for name in ("onnx", "native") if options.get(name)]
-    backend_check.require_tools(added_backends)
+    added_backends = [registry.find(name) for name in ("onnx", "native") if options.get(name)]
+    for backend in added_backends:
+        backend.require_tools()
     if not isinstance(out, str | os.PathLike):
         raise BuildError(f"Expected out to be the path of a folder, and found a {type(out).__name__}.")
     with (
@@ -170,8 +172,8 @@ def _build(
                 verification = replace(verification, evaluation=add_evaluation(request, draft, state))
             del state  # it is as large as the model and its optimizer
         draft.write(folder, plan.recipe(loss_name), verification)
-        for name in added_backends:
-            backend_check.export_and_check(folder, name, shapes.widened(batch.tensors, axes))
+        for backend in added_backends:
+            backend_check.export_and_check(folder, backend, shapes.widened(batch.tensors, axes))
         for text in draft.warnings:
             warnings.warn(text, BuildWarning, stacklevel=3)
     return Path(out)

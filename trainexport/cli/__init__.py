@@ -8,14 +8,14 @@ import typer
 
 import trainexport
 from trainexport._torch.versions import explaining_missing_names
-from trainexport.backends.registry import BACKENDS
-from trainexport.cli import add_backend, build, compile, inspect, train, verify, weights
+from trainexport.backends import registry
+from trainexport.cli import add_backend, build, inspect, train, verify, weights
 from trainexport.cli.terminal import say
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
-for _command in (build.build, train.train, inspect.inspect, verify.verify, compile.compile, weights.weights):
+for _command in (build.build, train.train, inspect.inspect, verify.verify, add_backend.compile, weights.weights):
     app.command()(_command)
-for _backend in BACKENDS:
+for _backend in registry.all_backends():
     if _backend.adds:
         app.command(_backend.name)(add_backend.command_for(_backend))
 
@@ -32,10 +32,11 @@ def main() -> None:
     """Exits with 1 after one of our own errors, and with 2 after a mistake in the command line."""
     usual = warnings.showwarning
 
-    def show(message: Any, category: type[Warning], *rest: Any, **named: Any) -> None:
+    def show(message: Warning | str, category: type[Warning], *rest: Any, **named: Any) -> None:
         if issubclass(category, trainexport.BuildWarning):
-            return say(f"Warning: {message}")
-        usual(message, category, *rest, **named)
+            say(f"Warning: {message}")
+        else:
+            usual(message, category, *rest, **named)
 
     with warnings.catch_warnings():
         warnings.showwarning = show

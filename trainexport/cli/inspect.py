@@ -18,6 +18,7 @@ _ROWS = 24
 
 
 def _show(tables: Iterable["Table"], everything: bool) -> None:
+    """Print the tables. Unless ``everything`` is asked for, one with columns is cut to its first rows."""
     import rich.table
     from rich.console import Console
     from rich.text import Text
@@ -35,9 +36,9 @@ def _show(tables: Iterable["Table"], everything: bool) -> None:
         with console.capture() as captured:
             console.print(Text(table.title, "bold"), shown)
         print(*(line.rstrip() for line in captured.get().splitlines()), sep="\n")
-        print(
-            f"  ... and {len(table.rows) - len(rows)} more (--all lists them)\n" if len(rows) < len(table.rows) else ""
-        )
+        if hidden := len(table.rows) - len(rows):
+            print(f"  ... and {hidden} more (--all lists them)")
+        print()
 
 
 def inspect(
@@ -62,8 +63,8 @@ def inspect(
         raise InputError(f"Expected --dim to give whole numbers, and found {dims}.")
     if graph:
         print(printing.listing(graph, views.view(opened, graph)), end="")
-    if graph and not html:
-        return
+        if not html:
+            return
     found = summary.summarize(opened, checkpoint, batch_size, {name: int(size) for name, size in dims.items()})
     if html:
         report.write(html, artifact.absolute().name, found, log)

@@ -6,9 +6,10 @@ import signal
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from types import FrameType
 
 import msgspec
+import numpy as np
 
 from trainexport.artifact import checkpoint
 from trainexport.artifact.reader import Artifact
@@ -25,7 +26,9 @@ from trainexport.runtime.loading import load
 
 
 @dataclass(frozen=True)
-class Settings:
+class TrainSettings:
+    """The command's options. ``chosen`` is ``--map``: for an input, the array or the columns that it takes."""
+
     artifact: Path
     data: list[Path]
     validation: list[Path]
@@ -61,16 +64,17 @@ class Position(msgspec.Struct):
     chosen: dict[str, str] = {}  # the --map that gave those columns
 
 
-class Run:
-    def __init__(self, settings: Settings, ranks: Ranks) -> None:
-        self.settings, self.ranks, self.first = settings, ranks, ranks.rank == 0
+class TrainingRun:
+    """One ``trainexport train`` on one rank. Making it loads, resumes and opens the data; ``at`` is its position."""
+
+    def __init__(self, settings: TrainSettings, ranks: Ranks) -> None:
+        self.settings, self.ranks, self.is_first = settings, ranks, ranks.rank == 0
         artifact = Artifact(settings.artifact)
-        signatures, self.skips = artifact.manifest.signatures, artifact.manifest.recipe.skip_nonfinite
+        signatures, self.skips_nonfinite = artifact.manifest.signatures, artifact.manifest.recipe.skip_nonfinite
         self._check_paths(artifact)
-        self.trainer = load(
-            artifact.path, ranks.device, settings.backend, settings.seed or 0, process_group=ranks.group
-        )
-        self.saver = Saver(self.trainer, settings.checkpoint, settings.resume, self.first)
+        seed = settings.seed or 0
+        self.trainer = load(artifact.path, ranks.device, settings.backend, seed, process_group=ranks.group)
+        self.saver = Saver(self.trainer, settings.checkpoint, settings.resume, self.is_first)
         earlier = self._resumed()
         self.data = self._training_data(signatures["train"], earlier)
         size = settings.batch_size or (earlier.batch_size if earlier else None)
@@ -79,7 +83,7 @@ class Run:
         self.at = self._position(earlier)
         self.at.columns, self.at.chosen = self.at.columns | self.data.columns, settings.chosen
         if settings.validation:
-            artifact.graph("evaluate")
+            artifact.graph("evaluate")  # raises, with the build's reason, if the artifact cannot evaluate
             self.held_out = self._validation_data(signatures["evaluate"])
             self.held_out_batches = Batches.of(signatures["evaluate"], len(self.held_out), self.batches.size)
             self._report_rows("Validation", self.held_out_batches)
@@ -88,7 +92,7 @@ class Run:
         self._signal, self._skipped = 0, 0
 
     def _say(self, text: str) -> None:
-        if self.first:
+        if self.is_first:
             say(text)
 
     def _open(self, paths: list[Path], signature: Signature, chosen: dict[str, str], earlier: Columns) -> Dataset:
@@ -115,10 +119,8 @@ class Run:
 
     def _report_rows(self, purpose: str, batches: Batches) -> None:
         self._say(f"{purpose} on {batches.rows} rows.")
-        if batches.dropped:
-            self._say(
-                f"Warning: each epoch leaves out {batches.dropped} of them: the artifact takes no batch of that size."
-            )
+        if dropped := batches.dropped:
+            self._say(f"Warning: each epoch leaves out {dropped} of them: the artifact takes no batch of that size.")
 
     def _check_paths(self, artifact: Artifact) -> None:
         settings = self.settings
@@ -129,6 +131,7 @@ class Run:
             raise InputError("The checkpoint and the log need files of their own, apart from the data and each other.")
 
     def _resumed(self) -> Position | None:
+        """With ``--resume``, load the checkpoint and return the position that it was saved at."""
         path = self.settings.checkpoint
         if not self.settings.resume:
             return None
@@ -139,12 +142,15 @@ class Run:
         try:
             position = msgspec.convert(notes.get("position"), Position | None)
         except msgspec.ValidationError as error:
-            raise InputError(f"{path} has no valid place in the data: {error}.") from None
+            raise InputError(f"{path} has no valid place in the data: {error}.") from error
         self.saver.resumed(position.step if position else 0)
         return position
 
     def _position(self, earlier: Position | None) -> Position:
-        seed = self.settings.seed if self.settings.seed is not None else earlier.seed if earlier else 0
+        """Where to start. What decides the order of batches may change between epochs, but not inside one."""
+        seed = self.settings.seed
+        if seed is None:
+            seed = earlier.seed if earlier else 0
         now = Position(seed, self.settings.shuffle, len(self.data), self.batches.size, self.ranks.count)
         if earlier is None:
             return now
@@ -173,7 +179,7 @@ class Run:
     def _catching_signals(self) -> Iterator[None]:
         """The step in hand is finished and saved. A second Ctrl-C stops at once."""
 
-        def stop(number: int, frame: Any) -> None:
+        def stop(number: int, frame: FrameType | None) -> None:
             if self._signal == number == signal.SIGINT and self.ranks.count == 1:
                 raise KeyboardInterrupt
             self._signal = number
@@ -185,16 +191,17 @@ class Run:
             for number, handler in previous.items():
                 signal.signal(number, handler)
 
-    def _step(self, rows: Any, reporter: Reporter) -> tuple[bool, bool]:
+    def _step(self, rows: np.ndarray, reporter: Reporter) -> tuple[bool, bool]:
         """Returns whether any rank has been asked to stop, and whether any finds it time to save."""
-        at, rate = self.at, self.trainer.lr if reporter.log else None
+        at = self.at
+        rate = self.trainer.lr if reporter.log else None
         try:
             result = self.trainer.step(**self.data.batch(rows))
         except Error as error:
             raise self._stopped_by(error, f"Batch {at.batch + 1} of epoch {at.epoch + 1}") from error
         own = [float(result.loss) * len(rows), len(rows), self._signal, self.saver.has_waited()]
         total, count, stops, waited = self.ranks.total(own)
-        if not math.isfinite(total) and not self.skips:
+        if not math.isfinite(total) and not self.skips_nonfinite:
             raise InputError(
                 f"The loss is {total} at step {at.step + 1}, so this state was not saved. "
                 f"{self.saver.on_disk()} {ADVICE}"
@@ -203,9 +210,10 @@ class Run:
         at.step, at.batch = at.step + 1, at.batch + 1
         if math.isfinite(total):
             at.loss_sum, at.rows_seen = at.loss_sum + total, at.rows_seen + count
-        extra: dict[str, Any] = {"skipped": True} if result.skipped else {}
-        extra |= {} if result.grad_norm is None else {"grad_norm": float(result.grad_norm)}
-        reporter.step(step=at.step, epoch=at.epoch + 1, loss=total / count, lr=rate, **extra)
+        details = {"lr": rate, "skipped": True} if result.skipped else {"lr": rate}
+        if result.grad_norm is not None:
+            details["grad_norm"] = float(result.grad_norm)
+        reporter.step(at.step, at.epoch + 1, total / count, details)
         return bool(stops), bool(waited)
 
     def _validation_loss(self) -> float:
@@ -215,23 +223,24 @@ class Run:
             rows = batches.take(order, number)
             total += float(self.trainer.evaluate(**self.held_out.batch(rows)).loss) * len(rows)
             count += len(rows)
-        everyone = self.ranks.total([total, count])
-        return everyone[0] / everyone[1]
+        all_losses, all_rows = self.ranks.total([total, count])
+        return all_losses / all_rows
 
     def _end_epoch(self, reporter: Reporter) -> None:
         at = self.at
         self.trainer.flush()
-        figures = {"train_loss": at.loss_sum / at.rows_seen if at.rows_seen else math.nan}
+        losses = {"train_loss": at.loss_sum / at.rows_seen if at.rows_seen else math.nan}
         at.epoch, at.batch, at.loss_sum, at.rows_seen = at.epoch + 1, 0, 0.0, 0.0
         try:
-            figures |= {"validation_loss": self._validation_loss()} if self.settings.validation else {}
+            if self.settings.validation:
+                losses["validation_loss"] = self._validation_loss()
         except Error as error:
             raise self._stopped_by(error, "In the validation data") from error
         if self._skipped:
             self._say(f"Warning: epoch {at.epoch} skipped {self._skipped} batches, whose gradients were not finite.")
             self._skipped = 0
-        if self.first:
-            reporter.epoch(step=at.step, epoch=at.epoch, **figures)
+        if self.is_first:
+            reporter.epoch(at.step, at.epoch, losses)
 
     def train(self) -> int:
         """Returns the signal that stopped the run, or 0."""
@@ -240,7 +249,7 @@ class Run:
         if steps == at.step:
             say(f"{settings.checkpoint} has finished {at.epoch} epochs. Raise --epochs to go on.")
             return 0
-        with self._catching_signals(), reporting(settings.log, steps, at.step, self.first) as reporter:
+        with self._catching_signals(), reporting(settings.log, steps, at.step, self.is_first) as reporter:
             while at.epoch < settings.epochs and not stop:
                 epoch, order = at.epoch, self.batches.order(at.seed if at.shuffle else None, at.epoch)
                 while at.epoch == epoch and not stop:

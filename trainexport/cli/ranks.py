@@ -5,17 +5,22 @@ import os
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from datetime import timedelta
-from typing import Any
+from typing import TYPE_CHECKING
 
 from trainexport.errors import Error, first_line
+
+if TYPE_CHECKING:
+    from torch.distributed import ProcessGroup
 
 _PATIENCE = timedelta(minutes=10)  # for a rank that is alive but silent; a dead one closes its connections
 
 
 @dataclass(frozen=True)
 class Ranks:
+    """This process's device and place in the job. Alone, it is rank 0 of 1 and has no group."""
+
     device: str
-    group: Any = None
+    group: "ProcessGroup | None" = None
     rank: int = 0
     count: int = 1
 
@@ -25,16 +30,17 @@ class Ranks:
             return list(numbers)
         import torch
 
-        from trainexport.runtime.parallel import talking
+        from trainexport.runtime.parallel import explaining_lost_ranks
 
         tensor = torch.tensor(numbers, dtype=torch.float64, device=self.device)
-        with talking():
+        with explaining_lost_ranks():
             torch.distributed.all_reduce(tensor, group=self.group)
         return tensor.tolist()
 
 
 @contextlib.contextmanager
 def joined(device: str) -> Iterator[Ranks]:
+    """Meet the other ranks, if the environment says that there are any, and leave them at the end."""
     if int(os.environ.get("WORLD_SIZE", "1")) < 2:
         yield Ranks(device)
         return

@@ -3,9 +3,9 @@
 import contextlib
 import json
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import IO, Any
+from typing import IO
 
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
@@ -14,6 +14,7 @@ from trainexport.errors import InputError
 
 
 def _is_before(line: bytes, step: int) -> bool:
+    """Whether a line of the log is a whole record of this step or an earlier one."""
     try:
         return line.endswith(b"\n") and json.loads(line)["step"] <= step
     except (ValueError, LookupError, TypeError):
@@ -35,37 +36,37 @@ def _open_log(path: Path, step: int) -> IO[str]:
                 path.replace(path.with_name(f"{path.name}.previous"))
         return path.open("a", buffering=1)
     except OSError as error:
-        raise InputError(f"Cannot write the log {path}: {error.strerror}.") from None
+        raise InputError(f"Cannot write the log {path}: {error.strerror}.") from error
 
 
 class Reporter:
+    """Shows each step and epoch, and writes it to the log if there is one."""
+
     def __init__(self, progress: Progress, log: IO[str] | None, steps: int, done: int) -> None:
         self._progress, self.log = progress, log
         self._task = progress.add_task("", total=steps, completed=done)
 
-    def _record(self, record: dict[str, Any]) -> None:
+    def _record(self, record: Mapping[str, object]) -> None:
         if self.log:
             finite = {k: None if isinstance(v, float) and not math.isfinite(v) else v for k, v in record.items()}
             try:
                 self.log.write(json.dumps(finite) + "\n")
             except OSError as error:
-                raise InputError(f"Cannot write the log {self.log.name}: {error.strerror}.") from None
+                raise InputError(f"Cannot write the log {self.log.name}: {error.strerror}.") from error
 
-    def step(self, **record: Any) -> None:
-        self._record(record)
-        text = f"epoch {record['epoch']}  loss {record['loss']:.4f}"
-        self._progress.update(self._task, completed=record["step"], description=text)
+    def step(self, step: int, epoch: int, loss: float, details: Mapping[str, object]) -> None:
+        self._record({"step": step, "epoch": epoch, "loss": loss, **details})
+        self._progress.update(self._task, completed=step, description=f"epoch {epoch}  loss {loss:.4f}")
 
-    def epoch(self, **record: Any) -> None:
-        self._record(record)
-        figures = (
-            f"{name.replace('_', ' ')} {value:.4f}" for name, value in record.items() if isinstance(value, float)
-        )
-        print(f"epoch {record['epoch']}: {', '.join(figures)}", flush=True)
+    def epoch(self, step: int, epoch: int, losses: Mapping[str, float]) -> None:
+        self._record({"step": step, "epoch": epoch, **losses})
+        figures = ", ".join(f"{name.replace('_', ' ')} {value:.4f}" for name, value in losses.items())
+        print(f"epoch {epoch}: {figures}", flush=True)
 
 
 @contextlib.contextmanager
 def reporting(log: Path | None, steps: int, done: int, shown: bool) -> Iterator[Reporter]:
+    """A reporter for a run of ``steps``, of which some are ``done``. Only one rank's is ``shown`` and logs."""
     columns = (TextColumn("{task.description}"), BarColumn(), MofNCompleteColumn(), TimeRemainingColumn())
     console = Console(stderr=True)
     with contextlib.ExitStack() as stack:

@@ -8,7 +8,6 @@ from pathlib import Path
 import numpy as np
 
 from trainexport.artifact import checkpoint
-from trainexport.backends.protocol import Array
 from trainexport.cli.terminal import say
 from trainexport.errors import InputError, some
 from trainexport.runtime.trainer import Trainer
@@ -22,7 +21,7 @@ def _nonfinite(trainer: Trainer) -> Iterator[tuple[str, np.ndarray]]:
     """Each changing tensor that is not all finite, and which of the three grades each of its elements has."""
     for key in checkpoint.changing_keys(trainer._manifest):
         if trainer._manifest.state[key].dtype.startswith(("float", "bfloat", "complex")):
-            values: Array = trainer._runner.read(key)
+            values = trainer._runner.read(key)
             with np.errstate(all="ignore"):
                 finite = np.asarray(abs(values) < math.inf)
                 if not finite.all():
@@ -49,9 +48,11 @@ class Saver:
             self._allowed[key] = np.maximum(grades, self._allowed.get(key, _FINITE))
 
     def has_waited(self) -> bool:
+        """Whether it is time to save again, where the user has not said how often."""
         return time.monotonic() - self._saved_at > _SECONDS_BETWEEN_SAVES
 
     def on_disk(self) -> str:
+        """A sentence for an error, on what the checkpoint file holds now."""
         if self._saved_step is not None:
             return f"{self._path} holds step {self._saved_step}."
         if self._path.exists():
@@ -59,10 +60,11 @@ class Saver:
         return "No checkpoint has been written."
 
     def _spoilt(self) -> list[str]:
-        """Parameters come first, under the model's own names."""
+        """The tensors that are less finite than when the run began. Parameters come first, under their own names."""
         states = self._trainer._manifest.state
         keys = [key for key, grades in _nonfinite(self._trainer) if (grades > self._allowed.get(key, _FINITE)).any()]
-        return [next(iter(states[key].keys), key) for key in sorted(keys, key=lambda key: not states[key].trained)]
+        keys.sort(key=lambda key: not states[key].trained)
+        return [states[key].keys[0] if states[key].keys else key for key in keys]
 
     def _move_earlier_run_aside(self) -> None:
         """A forgotten --resume must not cost the earlier run."""
@@ -71,7 +73,7 @@ class Saver:
             try:
                 say(f"Moved the earlier {path} to {path.replace(path.with_name(f'{path.name}.previous'))}.")
             except OSError as error:
-                raise InputError(f"Cannot replace {path}: {error.strerror}.") from None
+                raise InputError(f"Cannot replace {path}: {error.strerror}.") from error
         self._owns_file = True
 
     def save(self, step: int, notes: Mapping[str, object]) -> None:

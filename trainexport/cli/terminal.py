@@ -34,12 +34,14 @@ def say(text: str) -> None:
 
 
 def pairs(items: Iterable[str] | None, option: str) -> dict[str, str]:
+    """The values of a repeated NAME=VALUE option, by name."""
     if bare := [item for item in items or () if "=" not in item]:
         raise InputError(f"Expected {option} to be NAME=VALUE, and found {bare[0]!r}.")
     return {name.strip(): value for name, _, value in (item.partition("=") for item in items or ())}
 
 
 def decimal_mark(given: str | None) -> str | None:
+    """The value of ``--decimal``, once it has proved valid."""
     if given not in (None, ".", ","):
         raise InputError(f"Expected --decimal to be '.' or ',', and found {given!r}.")
     return given

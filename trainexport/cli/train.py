@@ -7,17 +7,8 @@ import typer
 from typer import Option
 
 from trainexport.backends import registry
-from trainexport.cli.terminal import (
-    ArtifactPath,
-    Decimal,
-    Device,
-    Header,
-    KeepTotals,
-    Mapped,
-    Quotes,
-    decimal_mark,
-    pairs,
-)
+from trainexport.cli import terminal
+from trainexport.cli.terminal import ArtifactPath, Device, decimal_mark, pairs
 
 
 def train(
@@ -47,29 +38,29 @@ def train(
     lr: Annotated[float | None, Option(help="Set the learning rate before the first step.")] = None,
     seed: Annotated[int | None, Option(help="For dropout and the order of the rows. 0 by default.")] = None,
     shuffle: Annotated[bool, Option(help="Take the rows in a new order in each epoch.")] = True,
-    backend: Annotated[str, Option(help=f"{registry.in_words(registry.BACKENDS)}.")] = registry.DEFAULT,
+    backend: Annotated[str, Option(help=f"{registry.in_words(registry.NAMES)}.")] = registry.DEFAULT,
     device: Device = "cpu",
-    map_: Mapped = None,
-    decimal: Decimal = None,
+    map_: terminal.Mapped = None,
+    decimal: terminal.Decimal = None,
     validation_map: Annotated[
         list[str] | None, Option(metavar="INPUT=NAME", help="As --map, where the validation data has other names.")
     ] = None,
-    header: Header = None,
-    quotes: Quotes = None,
-    keep_totals: KeepTotals = False,
+    header: terminal.Header = None,
+    quotes: terminal.Quotes = None,
+    keep_totals: terminal.KeepTotals = False,
 ) -> None:
     """Train an artifact on a data file. Under torchrun, each rank takes its share of every batch."""
-    from trainexport.cli.loop import Run, Settings
+    from trainexport.cli.loop import TrainingRun, TrainSettings
     from trainexport.cli.ranks import joined
     from trainexport.data.table import CsvOptions
 
-    settings = Settings(
+    settings = TrainSettings(
         artifact, data, validation or [], pairs(map_, "--map"), pairs(validation_map, "--validation-map"),
         CsvOptions(decimal_mark(decimal), header, quotes, keep_totals), epochs, batch_size,
         checkpoint or Path(f"{artifact.absolute().name.removesuffix('.zip')}.checkpoint.safetensors"),
         checkpoint_every, resume, log, lr, seed, shuffle, backend,
     )  # fmt: skip
     with joined(device) as ranks:
-        stopped_by = Run(settings, ranks).train()
+        stopped_by = TrainingRun(settings, ranks).train()
     if stopped_by:
         raise typer.Exit(128 + stopped_by)

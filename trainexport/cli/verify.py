@@ -2,8 +2,9 @@
 
 import math
 from collections.abc import Iterator
+from importlib.util import find_spec
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 from typer import Option
@@ -11,50 +12,46 @@ from typer import Option
 from trainexport.artifact.reader import Artifact
 from trainexport.artifact.signature import Signature
 from trainexport.backends import registry
-from trainexport.cli.terminal import (
-    ArtifactPath,
-    Decimal,
-    Device,
-    Header,
-    KeepTotals,
-    Mapped,
-    Quotes,
-    decimal_mark,
-    pairs,
-    say,
-)
+from trainexport.cli import terminal
+from trainexport.cli.terminal import ArtifactPath, Device, decimal_mark, pairs, say
 from trainexport.errors import InputError
 from trainexport.ir.printing import plain
 
 if TYPE_CHECKING:
+    import numpy as np
+
     from trainexport.data.dataset import Dataset
 
 DISAGREES = 3
 _BATCHES = 3
 
 
-def _check_files(artifact: Artifact, has_torch: bool) -> None:
+def _check_files(artifact: Artifact, device: str) -> None:
+    """Raises unless every file is whole. With torch, the graphs' operators and the device are checked too."""
     artifact.weights("numpy")
     artifact.check_files()
     for entry in artifact.manifest.entry_points:
         artifact.graph(entry)
-        if has_torch:
-            from trainexport.backends.fx.runner import checked_graph
+    if find_spec("torch"):
+        from trainexport.backends.devices import find_device
+        from trainexport.backends.fx.runner import checked_graph
 
+        for entry in artifact.manifest.entry_points:
             checked_graph(artifact, entry)
+        find_device(device)
 
 
-def _batches(signature: Signature, dataset: "Dataset") -> list[Any]:
-    """The first few, as tensors by input and as a step's arguments."""
+def _first_batches(signature: Signature, rows: int) -> "list[np.ndarray]":
+    """The row numbers of the first few batches, at the size of the build's example if there are enough rows."""
     from trainexport.data.batches import Batches, allowed_sizes
 
     smallest, example, _ = allowed_sizes(signature)
-    batches = Batches.of(signature, len(dataset), max(smallest, min(example, len(dataset))))
-    rows = [batches.take(batches.order(None, 0), number) for number in range(min(_BATCHES, len(batches)))]
-    return [(dataset.tensors(each), dataset.batch(each)) for each in rows]
+    batches = Batches.of(signature, rows, max(smallest, min(example, rows)))
+    return [batches.take(batches.order(None, 0), number) for number in range(min(_BATCHES, len(batches)))]
 
 
-def _disagreement(artifact: Artifact, backend: str, device: str, examples: list[Any]) -> str | None:
+def _disagreement(artifact: Artifact, backend: str, device: str, examples: "list[dict[str, np.ndarray]]") -> str | None:
+    """Where a backend departs from the stored graphs on these batches, or None if it does not."""
     from trainexport.verify import backends, locate
     from trainexport.verify.comparison import Mismatch
     from trainexport.verify.sides import Refused
@@ -69,13 +66,15 @@ def _disagreement(artifact: Artifact, backend: str, device: str, examples: list[
     return None
 
 
-def _verdicts(artifact: Artifact, batches: list[Any], device: str, native: bool) -> Iterator[tuple[str, bool, str]]:
+def _verdicts(artifact: Artifact, dataset: "Dataset", device: str, native: bool) -> Iterator[tuple[str, bool, str]]:
+    """For each backend: its name and device, whether it passed, and the verdict in words."""
     from trainexport.runtime.loading import load
 
+    batches = _first_batches(artifact.manifest.signatures["train"], len(dataset))
     first = registry.first_usable(artifact).name
-    loss = float(load(artifact.path, backend=first).step(**batches[0][1]).loss)
+    loss = float(load(artifact.path, backend=first).step(**dataset.batch(batches[0])).loss)
     yield f"{first} on cpu", math.isfinite(loss), f"the reference, with a loss of {loss:.6g}"
-    for backend in registry.BACKENDS:
+    for backend in registry.all_backends():
         name, reason = backend.name, registry.why_not(backend, artifact.manifest, device)
         if (name, device) == (first, "cpu"):
             continue
@@ -84,7 +83,7 @@ def _verdicts(artifact: Artifact, batches: list[Any], device: str, native: bool)
         if reason:
             yield f"{name} on {device}", True, f"skipped: {reason}"
             continue
-        problem = _disagreement(artifact, name, device, [tensors for tensors, _ in batches])
+        problem = _disagreement(artifact, name, device, [dataset.tensors(rows) for rows in batches])
         yield f"{name} on {device}", problem is None, f"DISAGREES: {problem}" if problem else "agrees"
 
 
@@ -97,11 +96,11 @@ def verify(
     native: Annotated[
         bool, Option(help="With --data, run the native library too. It is code from the artifact.")
     ] = True,
-    map_: Mapped = None,
-    decimal: Decimal = None,
-    header: Header = None,
-    quotes: Quotes = None,
-    keep_totals: KeepTotals = False,
+    map_: terminal.Mapped = None,
+    decimal: terminal.Decimal = None,
+    header: terminal.Header = None,
+    quotes: terminal.Quotes = None,
+    keep_totals: terminal.KeepTotals = False,
 ) -> None:
     """Check an artifact's files and, given a batch, that its backends agree.
 
@@ -111,12 +110,7 @@ def verify(
     from trainexport.data.table import CsvOptions
 
     opened = Artifact(artifact)
-    has_torch = registry.is_installed("torch")
-    _check_files(opened, has_torch)
-    if has_torch:
-        from trainexport.backends.devices import find_device
-
-        find_device(device)
+    _check_files(opened, device)
     print(f"files: all {len(opened.manifest.files)} match their checksums, and the graphs are valid")
     if not data:
         return
@@ -128,7 +122,7 @@ def verify(
     for note in dataset.notes:
         say(note)
     agreed = True
-    for where, passed, verdict in _verdicts(opened, _batches(signature, dataset), device, native):
+    for where, passed, verdict in _verdicts(opened, dataset, device, native):
         print(plain(f"{where}: {verdict}"))
         agreed = agreed and passed
     if not agreed:

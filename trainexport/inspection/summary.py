@@ -208,7 +208,7 @@ def summarize(
         raise artifact.damaged(graph_path(entry), f"its shapes make no sense ({first_line(error)})") from error
     resting = sum(state.bytes for state in manifest.state.values())
     calls = [name for name in (entry, "evaluate", "predict") if name in manifest.entry_points]
-    reasons = {backend.name: registry.why_not(backend, manifest) for backend in registry.BACKENDS}
+    reasons = {backend.name: registry.why_not(backend, manifest) for backend in registry.all_backends()}
     return Summary(
         manifest.id, manifest.kind, manifest.version, manifest.built_with,
         {name: _call(artifact, name) for name in calls}, {str(k): why for k, why in manifest.unavailable.items()},

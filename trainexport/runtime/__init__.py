@@ -1,1 +1,1 @@
-"""Running an artifact: the Trainer, its input checks, and one small backend for each way to run a graph."""
+"""Running an artifact: loading it, the Trainer and the Stage, their input checks, and data parallelism."""

@@ -2,7 +2,6 @@
 
 import functools
 from collections.abc import Mapping, Sequence
-from typing import Any
 
 from trainexport._torch.versions import explaining_missing_names
 from trainexport.artifact.manifest import SEED, SIGNATURE_OF
@@ -14,6 +13,12 @@ from trainexport.runtime.result import Layout
 
 
 class Entry:
+    """One entry point on one runner.
+
+    ``check`` turns a call's arguments into tensors, ``run`` runs the graph on them, and ``layout`` names the results.
+    ``draws`` says whether the graph makes random draws.
+    """
+
     def __init__(self, artifact: Artifact, runner: Runner, name: str) -> None:
         self.graph = artifact.graph(name)
         self._runner, self._name = runner, name
@@ -33,7 +38,7 @@ class Entry:
         with explaining_missing_names(ArtifactError):
             return self._runner.entry(self._name)
 
-    def __call__(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Sequence[Array]:
+    def __call__(self, args: Sequence[object], kwargs: Mapping[str, object]) -> Sequence[Array]:
         """Run the graph on a caller's batch."""
         tensors, run = self.check(args, kwargs), self.run
         try:
@@ -49,6 +54,7 @@ class Entry:
         return results
 
     def _explain(self, number: int, tensors: Sequence[Array]) -> InputError:
+        """The error for the guard of this number, with the range of each input that it tests."""
         if not 0 < number <= len(self.signature.guards):
             return InputError("The graph refused this batch. Nothing has changed.")
         guard = self.signature.guards[number - 1]

@@ -1,7 +1,6 @@
 """Checking a call against a signature: structure, dtypes, shapes and the ranges of dynamic dimensions."""
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
 
 import numpy as np
 
@@ -14,11 +13,12 @@ from trainexport.ir.graph import shape_text
 _REMEMBERED_SHAPES = 1024
 
 
-def _kind(value: Any) -> str:
+def _kind(value: object) -> str:
+    """What an error calls a value: a plain one by itself, and any other by its type."""
     return repr(value) if value is None or isinstance(value, bool | int | float | str) else f"a {type(value).__name__}"
 
 
-def flatten(tree: Tree, value: Any, where: str, found: dict[str, Any]) -> None:
+def _collect(tree: Tree, value: object, where: str, found: dict[str, object]) -> None:
     """Put the value's tensors into ``found`` by key, or raise InputError if its structure is not the tree's."""
     if isinstance(tree, Leaf):
         found[tree.key] = value
@@ -34,14 +34,14 @@ def flatten(tree: Tree, value: Any, where: str, found: dict[str, Any]) -> None:
             seen = f"{len(value)} items" if isinstance(value, list | tuple) else _kind(value)
             raise InputError(f"Expected {where} to be a list or tuple of {len(tree.items)} items, and found {seen}.")
         for position, (item, child) in enumerate(zip(value, tree.items, strict=True)):
-            flatten(child, item, f"{where}[{position}]", found)
+            _collect(child, item, f"{where}[{position}]", found)
     elif isinstance(tree, Fields):
         fields = fields_of(value)
         if fields is None or set(fields) != set(tree.fields):
             seen = _kind(value) if fields is None else f"the keys {some(fields, 20)}"
             raise InputError(f"Expected {where} to be a mapping of {some(tree.fields, 20)}, and found {seen}.")
         for name, child in tree.fields.items():
-            flatten(child, fields[name], f"{where}[{name!r}]", found)
+            _collect(child, fields[name], f"{where}[{name!r}]", found)
 
 
 def dimensions(signature: Signature, shapes: Sequence[Sequence[int]]) -> dict[str, int]:
@@ -82,10 +82,10 @@ def dimensions(signature: Signature, shapes: Sequence[Sequence[int]]) -> dict[st
 class InputChecker:
     """Turns the arguments of a call into the graph's tensors."""
 
-    def __init__(self, signature: Signature, accept: Callable[[Any, str], Array]) -> None:
+    def __init__(self, signature: Signature, accept: Callable[[object, str], Array]) -> None:
         self.signature, self._accept = signature, accept
         self._dtypes = [tensor.dtype for tensor in signature.tensors.values()]
-        self._good_shapes: set[tuple[Any, ...]] = set()
+        self._good_shapes: set[tuple[Sequence[int], ...]] = set()
         self._positional = [p.name for p in signature.parameters if p.positional and p.name != signature.target]
         # When the call is nothing but its tensors in order, there is no structure to check.
         required = [p for p in signature.parameters if not p.optional]
@@ -93,12 +93,12 @@ class InputChecker:
         plain = all(isinstance(p.tree, Leaf) for p in required) and names == self._positional[: len(names)]
         self._plain_count = len(required) if plain else -1
 
-    def __call__(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Array]:
+    def __call__(self, args: Sequence[object], kwargs: Mapping[str, object]) -> list[Array]:
         values = args if len(args) == self._plain_count and not kwargs else self._flatten(args, kwargs)
         try:
             tensors = list(map(self._accept, values, self._dtypes))
-        except TypeError:
-            tensors = [self.accept(key, value) for key, value in zip(self.signature.tensors, values, strict=True)]
+        except TypeError:  # again, slowly, to say which one it was
+            tensors = list(map(self._accept_or_explain, self.signature.tensors, values))
         shapes = tuple([tensor.shape for tensor in tensors])
         if shapes not in self._good_shapes:
             dimensions(self.signature, shapes)
@@ -106,7 +106,7 @@ class InputChecker:
                 self._good_shapes.add(shapes)
         return tensors
 
-    def accept(self, key: str, value: Any) -> Array:
+    def _accept_or_explain(self, key: str, value: object) -> Array:
         dtype = self.signature.tensors[key].dtype
         try:
             return self._accept(value, dtype)
@@ -115,7 +115,8 @@ class InputChecker:
                 f"Expected {key!r} to be a tensor or NumPy array of {dtype}, and found {found}. Convert it first."
             ) from None
 
-    def _flatten(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:
+    def _flatten(self, args: Sequence[object], kwargs: Mapping[str, object]) -> list[object]:
+        """Bind the arguments as Python would, with the target last, and give their tensors in the graph's order."""
         signature, given = self.signature, dict(kwargs)
         usage = f"The arguments are ({', '.join(p.name for p in signature.parameters if not p.optional)})."
         needed = [p for p in signature.parameters if not p.optional and p.name not in given]
@@ -130,10 +131,10 @@ class InputChecker:
         names = [parameter.name for parameter in signature.parameters]
         if unknown := [name for name in given if name not in names]:
             raise InputError(f"Found the unknown argument {unknown[0]!r}.{suggest(unknown[0], names)} {usage}")
-        found: dict[str, Any] = {}
+        found: dict[str, object] = {}
         for parameter in signature.parameters:
             if parameter.name in given:
-                flatten(parameter.tree, given[parameter.name], parameter.name, found)
+                _collect(parameter.tree, given[parameter.name], parameter.name, found)
             elif not parameter.optional:
                 raise InputError(f"The argument {parameter.name!r} is missing. {usage}")
         return [found[key] for key in signature.tensors]

@@ -3,10 +3,10 @@
 import contextlib
 import functools
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
 
 import torch
 import torch.distributed as dist
+from torch import Tensor
 
 from trainexport._torch import running
 from trainexport.artifact.manifest import SEED
@@ -24,29 +24,29 @@ from trainexport.runtime.trainer import Trainer
 _BUCKET_BYTES = 25 << 20
 _ALIGNMENT = 64
 _SEED_STRIDE = 0x9E3779B97F4A7C15
-_JOINED, _ACTIVE, _FAILED = 0, 1, 2
+_JOINED, _ACTIVE, _FAILED = 0, 1, 2  # a rank's status in a step: out of batches, with gradients, or with a bad batch
 
 
 @contextlib.contextmanager
-def talking() -> Iterator[None]:
+def explaining_lost_ranks() -> Iterator[None]:
+    """Turn the failure of a collective call into one of our errors."""
     try:
         yield
     except RuntimeError as error:
         raise Error(f"Lost contact with another rank ({first_line(error)}). This step changed nothing.") from error
 
 
-def _packed(ports: Sequence[Input], device: torch.device, spare: int = 0) -> tuple[torch.Tensor, list[torch.Tensor]]:
-    """One buffer of bytes, which starts with ``spare`` of them, and a view of it for each port."""
+def _packed(ports: Sequence[Input], device: torch.device, spare: int = 0) -> tuple[Tensor, dict[str, Tensor]]:
+    """One buffer of bytes, which starts with ``spare`` of them, and a view of it for each port, by key."""
     starts, end = [], spare
     for port in ports:
         starts.append(end + -end % _ALIGNMENT)
         end = starts[-1] + port.value.bytes({})
-    flat = torch.zeros(end, dtype=torch.uint8, device=device)
-    parts = (flat[start : start + port.value.bytes({})] for start, port in zip(starts, ports, strict=True))
-    return flat, [
-        part.view(getattr(torch, port.value.dtype)).view([int(size) for size in port.value.dims])
-        for part, port in zip(parts, ports, strict=True)
-    ]
+    flat, views = torch.zeros(end, dtype=torch.uint8, device=device), {}
+    for start, port in zip(starts, ports, strict=True):
+        part = flat[start : start + port.value.bytes({})]
+        views[port.key] = part.view(getattr(torch, port.value.dtype)).view([int(size) for size in port.value.dims])
+    return flat, views
 
 
 class _Buckets:
@@ -61,23 +61,22 @@ class _Buckets:
                 filled = 0
             groups[-1][1].append(port)
             filled += port.value.bytes({})
-        self.buckets: list[tuple[torch.Tensor, dict[str, torch.Tensor]]] = []
+        self.buckets: list[tuple[Tensor, dict[str, Tensor]]] = []
         for dtype, group in groups:
-            flat, views = _packed(group, device, 0 if self.buckets else 4 * ranks)
-            self.buckets.append(
-                (flat.view(getattr(torch, dtype)), {p.key: v for p, v in zip(group, views, strict=True)})
-            )
+            flat, views = _packed(group, device, 0 if self.buckets else ranks * torch.float32.itemsize)
+            self.buckets.append((flat.view(getattr(torch, dtype)), views))
         self.statuses = self.buckets[0][0][:ranks]
 
-    def average(self, gradients: Mapping[str, torch.Tensor] | None, status: int, group: dist.ProcessGroup) -> list[int]:
+    def average(self, gradients: Mapping[str, Tensor] | None, status: int, group: dist.ProcessGroup) -> list[int]:
         """Each bucket travels while the next is filled. Returns every rank's status."""
-        ranks, works = len(self.statuses), list[Any]()
+        ranks, works = len(self.statuses), list[dist.Work]()
         self.statuses.zero_()
         for flat, views in self.buckets:
             if gradients is None:
                 flat.zero_()
-            for key, view in views.items() if gradients else ():
-                torch.div(gradients[key], ranks, out=view)  # type: ignore[index]
+            else:
+                for key, view in views.items():
+                    torch.div(gradients[key], ranks, out=view)
             if not works:
                 self.statuses[group.rank()] = status
             works.append(dist.all_reduce(flat, group=group, async_op=True))
@@ -104,23 +103,22 @@ class ParallelTrainer(Trainer):
         if not isinstance(group, dist.ProcessGroup):
             raise InputError(f"Expected a torch.distributed process group, and found a {type(group).__name__}.")
         if backend.framework != "pt":
-            on_torch = registry.in_words(each for each in registry.BACKENDS if each.framework == "pt")
+            on_torch = registry.in_words([each.name for each in registry.all_backends() if each.framework == "pt"])
             raise InputError(f"Data parallelism runs on torch.distributed, so it needs the {on_torch} backend.")
         super().__init__(artifact, device, backend, seed)
         self._group, self._update, device = group, self._entry("update"), find_device(device)
         ports = self._update.graph.arguments()
-        pending = [port for port in ports if port.role == "pending"]
         self._buckets = _Buckets([port for port in ports if port.role == "gradient"], group.size(), device)
-        self._buffers, views = _packed(pending, device)
-        self._pending = {port.key: view for port, view in zip(pending, views, strict=True)}
+        self._buffers, self._pending = _packed([port for port in ports if port.role == "pending"], device)
         held = {"pending": self._pending, "fault": {"fault": torch.zeros((), dtype=torch.int64, device=device)}}
         held["gradient"] = {key: view for _, views in self._buckets.buckets for key, view in views.items()}
         self._arguments = [held[port.role][port.key] for port in ports]
         self._layout = _step_layout(self._step.layout, self._update.layout)
         self._unfinished = False  # whether the other ranks may be at another point of a step than this one
         self._runner.write(SEED, self._own_seed(seed_bits(seed)))
-        ids = torch.tensor([sign * int(artifact.manifest.id[:15], 16) for sign in (1, -1)], device=device)
-        with talking():
+        own_id = int(artifact.manifest.id[:15], 16)
+        ids = torch.tensor([own_id, -own_id], device=device)  # their maxima cancel only if all ranks have the same
+        with explaining_lost_ranks():
             dist.all_reduce(ids, dist.ReduceOp.MAX, group)
         if ids.sum().item():
             raise ArtifactError(f"The ranks have different artifacts at {artifact.path}. Copy one to all of them.")
@@ -129,30 +127,31 @@ class ParallelTrainer(Trainer):
         """Each rank has a random stream of its own. A checkpoint holds the first rank's."""
         return seed_bits(saved + self._group.rank() * _SEED_STRIDE)
 
-    def _exchange(self, results: Sequence[torch.Tensor] | None, status: int) -> list[int]:
-        """The caller ends the step with ``_finish``."""
+    def _exchange(self, results: Sequence[Tensor] | None, status: int) -> list[int]:
+        """Average the gradients, share the buffers, and return each rank's status. ``_finish`` must follow."""
         if self._unfinished:
             raise Error(
                 "An earlier step was cut short while the ranks were exchanging gradients, so they may be out of step. "
                 "This rank's state is whole: save a checkpoint, and start the job again from it."
             )
         self._unfinished = self._group.size() > 1
-        with talking(), running.kernels_only():
+        with explaining_lost_ranks(), running.kernels_only():
             gradients = None if results is None else self._step.layout.by_role(results, "gradient")
             statuses = self._buckets.average(gradients, status, self._group)
             if self._pending and _ACTIVE in statuses and _FAILED not in statuses:
-                for key, tensor in self._step.layout.by_role(results, "pending").items() if results else ():
-                    self._pending[key].copy_(tensor)
+                if results is not None:
+                    for key, tensor in self._step.layout.by_role(results, "pending").items():
+                        self._pending[key].copy_(tensor)
                 dist.broadcast(self._buffers, dist.get_global_rank(self._group, statuses.index(_ACTIVE)), self._group)
         return statuses
 
-    def _finish(self, statuses: Sequence[int]) -> Sequence[torch.Tensor]:
+    def _finish(self, statuses: Sequence[int]) -> Sequence[Tensor]:
         """Update, unless a rank has failed or none had a batch. Returns the update's outputs."""
         outputs = self._update.run(*self._arguments) if _ACTIVE in statuses and _FAILED not in statuses else ()
         self._unfinished = False
         return outputs
 
-    def step(self, /, *args: Any, **kwargs: Any) -> Result:
+    def step(self, /, *args: object, **kwargs: object) -> Result:
         with self._lock:
             try:
                 results = self._step(args, kwargs)
@@ -175,7 +174,7 @@ class ParallelTrainer(Trainer):
                 if all(status == _JOINED for status in statuses):
                     return
 
-    def save_checkpoint(self, path: StrPath, notes: Mapping[str, Any] | None = None) -> None:
+    def save_checkpoint(self, path: StrPath, notes: Mapping[str, object] | None = None) -> None:
         with self._lock:
             first_seed = seed_bits(int(self._runner.read(SEED)) - self._group.rank() * _SEED_STRIDE)
             save = functools.partial(super().save_checkpoint, path, notes)

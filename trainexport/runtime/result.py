@@ -25,7 +25,10 @@ class Layout:
 
 
 class Result:
-    """What a step, an evaluation or a flush gives."""
+    """What ``Trainer.step``, ``Trainer.evaluate``, ``Trainer.flush`` and ``Stage.update`` return.
+
+    Its properties are read-only, and it can be pickled.
+    """
 
     __slots__ = ("_layout", "_values")
 
@@ -41,28 +44,38 @@ class Result:
 
     @property
     def loss(self) -> Array:
-        """The batch's loss, before any update, as a scalar tensor. A flush has none."""
+        """The batch's loss from before any update, as a scalar tensor. ``float(result.loss)`` gives the number.
+
+        It is None after ``Trainer.flush`` and ``Stage.update``, which take no batch.
+        """
         return self._find("loss", "loss")
 
     @property
     def outputs(self) -> Any:
-        """The model's outputs as plain dicts and tuples, or None where the build did not keep them."""
+        """What the model returned, as a tensor or as plain tuples and dicts of them.
+
+        After a step it is None, unless the artifact was built with ``outputs=True``.
+        """
         return self._layout.outputs(self._values)
 
     @property
     def skipped(self) -> bool:
-        """Whether the batch was left out because its gradients were not finite (with ``skip_nonfinite``)."""
+        """Whether the batch was left out because its gradients were not finite. Only ``skip_nonfinite`` does that."""
         return bool(self._find("metric", "skipped"))
 
     @property
     def updated(self) -> bool:
-        """Whether the optimizer took a step. It does not in the middle of an accumulation."""
-        flag = self._find("metric", "updated")
-        return self._layout.writes_state and not self.skipped if flag is None else bool(flag)
+        """Whether the optimizer took a step. It takes none in the middle of an accumulation, or for a skipped batch."""
+        if (flag := self._find("metric", "updated")) is not None:
+            return bool(flag)
+        return self._layout.writes_state and not self.skipped
 
     @property
     def grad_norm(self) -> Array | None:
-        """The global norm before clipping. None without ``clip_grad_norm``, and in the middle of an accumulation."""
+        """The norm of all gradients together, from before clipping, as a scalar tensor.
+
+        It is None if the artifact was built without ``clip_grad_norm``, and in the middle of an accumulation.
+        """
         return self._find("metric", "grad_norm") if self.updated or self.skipped else None
 
     def __repr__(self) -> str:

@@ -18,7 +18,8 @@ from trainexport.runtime import interrupts
 from trainexport.runtime.entry import Entry
 
 
-def seed_bits(seed: Any) -> int:
+def seed_bits(seed: int) -> int:
+    """Any integer, wrapped into the int64 that the graphs take as their seed."""
     try:
         return (operator.index(seed) + 2**63) % 2**64 - 2**63
     except TypeError:
@@ -26,10 +27,12 @@ def seed_bits(seed: Any) -> int:
 
 
 def _same(first: Array, second: Array) -> bool:
+    """Whether two tensors are equal, where NaN equals NaN."""
     return bool(((first == second) | ((first != first) & (second != second))).all())
 
 
 def _rate(value: Any) -> float:
+    """A caller's learning rate as a float. Raises InputError for what is not a valid one."""
     try:
         rate = math.nan if isinstance(value, str | bool) else float(value)
     except (TypeError, ValueError, RuntimeError):
@@ -39,7 +42,7 @@ def _rate(value: Any) -> float:
     return rate
 
 
-class Rates(list[float]):
+class LearningRates(list[float]):
     """The groups' learning rates. Assigning to an item reaches the trainer, and not this copy alone."""
 
     def __init__(self, rates: Sequence[float], store: Callable[[Sequence[float]], None]) -> None:
@@ -52,7 +55,7 @@ class Rates(list[float]):
         self._store(changed)
         super().__setitem__(index, value)
 
-    def __reduce__(self) -> Any:
+    def __reduce__(self) -> tuple[type, tuple[list[float]]]:
         return list, (list(self),)
 
 
@@ -61,7 +64,7 @@ class NotCopyable(InputError, TypeError):
 
 
 class Session:
-    """Calls from several threads take turns."""
+    """An artifact's state on one backend, and the calls that read or replace it. Threads take turns."""
 
     def __init__(self, artifact: Artifact, device: DeviceLike, backend: Backend, seed: int) -> None:
         self._artifact, self._manifest = artifact, artifact.manifest
@@ -91,13 +94,30 @@ class Session:
         return self._entries[name]
 
     def state_dict(self) -> dict[str, Array]:
-        """A copy of the parameters and buffers under the model's own keys, on the CPU. Tied keys share a tensor."""
+        """Copy out the model's parameters and buffers, as ``nn.Module.state_dict`` names them.
+
+        The result suits the original model's ``load_state_dict``. It has none of the optimizer's state: to continue
+        training later, use ``save_checkpoint``.
+
+        Returns:
+            A dict from each name, such as "fc1.weight", to a copy of that tensor on the CPU, which later steps do not
+            change. The names of a tied weight share one tensor.
+        """
         with self._lock:
             copies = {key: self._runner.read(key) for key in dict.fromkeys(self._state_of.values())}
         return {name: copies[key] for name, key in self._state_of.items()}
 
-    def load_state_dict(self, weights: Mapping[str, Any]) -> None:
-        """Replace the parameters and buffers; the optimizer's state stays. One key of a tied tensor is enough."""
+    def load_state_dict(self, weights: Mapping[str, object]) -> None:
+        """Replace the model's parameters and buffers, frozen ones included. The optimizer's state stays as it is.
+
+        Args:
+            weights: A mapping from each of the names in ``state_dict()`` to a tensor or NumPy array of the same shape
+                and dtype. For a tied weight, one of its names is enough.
+
+        Raises:
+            InputError: A name is unknown or missing, a shape or dtype differs, or the names of a tied weight have
+                different values. Nothing has changed.
+        """
         if not isinstance(weights, Mapping):
             raise InputError(f"Expected a mapping from names to tensors, and found a {type(weights).__name__}.")
         if unknown := [name for name in weights if name not in self._state_of]:
@@ -111,9 +131,8 @@ class Session:
             except TypeError as found:
                 raise InputError(f"Expected {name!r} to be a tensor of {state.dtype}, and found {found}.") from None
             if tuple(tensor.shape) != state.shape:
-                raise InputError(
-                    f"Expected {name!r} to have shape {list(state.shape)}, and found {list(tensor.shape)}."
-                )
+                expected, given = list(state.shape), list(tensor.shape)
+                raise InputError(f"Expected {name!r} to have shape {expected}, and found {given}.")
             other = accepted.setdefault(key, tensor)
             if other is not tensor and not _same(other, tensor):
                 raise InputError(f"{some(state.keys)} are one tied tensor, but were given different values.")
@@ -125,9 +144,12 @@ class Session:
             self._load(accepted, replaced)
 
     def _holds(self, key: str, tensor: Array) -> bool:
+        """Whether a piece of state has these values already."""
         return _same(self._runner.accept(self._runner.read(key), self._manifest.state[key].dtype), tensor)
 
     def _load(self, values: Mapping[str, Array], replaced: set[str]) -> None:
+        """Write the values and note which frozen weights are now ``replaced``. An interrupt cannot part the two."""
+
         def record() -> None:
             self._replaced = replaced
             self._loads += 1
@@ -136,7 +158,10 @@ class Session:
 
     @property
     def updates(self) -> int:
-        """The number of optimizer updates since the build."""
+        """The number of optimizer updates since the build. Loading a checkpoint restores it.
+
+        It is less than the number of steps if gradients are accumulated or a batch was skipped.
+        """
         with self._lock:
             return int(self._runner.read(UPDATES))
 
@@ -144,30 +169,61 @@ class Session:
     def lr(self) -> Any:
         """The next update's learning rate: a number, or a list of them if there are several parameter groups.
 
-        Set it to one number for all groups, or to a list with one for each.
+        Set it to one number for all groups, or to a list with one for each. ``trainer.lr[0] = 0.01`` sets one group's.
+        As in torch, most schedules carry on from the new rate, while ``OneCycleLR`` and those that are stored as a
+        table, such as ``LambdaLR``, replace it after the next update.
+
+        Raises:
+            InputError: A new rate is negative or not a finite number, or the list does not have one for each group.
         """
         with self._lock:
             rates = [float(self._runner.read(group_state(n, "lr"))) for n in range(len(self._manifest.recipe.groups))]
-        return rates[0] if len(rates) == 1 else Rates(rates, functools.partial(setattr, self, "lr"))
+        return rates[0] if len(rates) == 1 else LearningRates(rates, functools.partial(setattr, self, "lr"))
 
     @lr.setter
     def lr(self, value: float | Sequence[float]) -> None:
         groups = len(self._manifest.recipe.groups)
         several = isinstance(value, list | tuple) or getattr(value, "ndim", 0) == 1
-        rates = [*map(_rate, value)] if several else [_rate(value)] * groups  # type: ignore[arg-type]
+        rates = [_rate(each) for each in value] if several else [_rate(value)] * groups  # type: ignore[union-attr]
         if len(rates) != groups:
             raise InputError(f"Expected one learning rate, or one for each of {groups} groups, and found {len(rates)}.")
         with self._lock:
             interrupts.write_all(self._runner, {group_state(number, "lr"): rate for number, rate in enumerate(rates)})
 
-    def save_checkpoint(self, path: StrPath, notes: Mapping[str, Any] | None = None) -> None:
-        """Write all that resuming needs to one file, atomically. ``notes`` is JSON of your own, such as a position."""
+    def save_checkpoint(self, path: StrPath, notes: Mapping[str, object] | None = None) -> None:
+        """Write all that training has changed to one safetensors file, so that ``load_checkpoint`` can continue.
+
+        That is the weights and buffers, the state of the optimizer and the schedule, any accumulated gradients and the
+        random stream. Frozen weights are left out, unless ``load_state_dict`` replaced them. The file is replaced in
+        one move, so a kill or a full disk leaves the earlier one whole.
+
+        Args:
+            path: The file to write.
+            notes: Anything of your own that JSON can hold, such as your place in the data.
+
+        Raises:
+            ArtifactError: The file cannot be written.
+            InputError: JSON cannot hold the notes.
+        """
         with self._lock:
             keys = {key: key for key in self._manifest.state if key in self._changing or key in self._replaced}
             checkpoint.write(Path(path), self._manifest, notes or {}, functools.partial(self._runner.save, keys))
 
     def load_checkpoint(self, path: StrPath) -> dict[str, Any]:
-        """Continue from a checkpoint of this artifact, and return its notes. If it is refused, nothing has changed."""
+        """Take on the state in a checkpoint of this artifact, which any backend and device may have saved.
+
+        On the same CPU backend, with the same number of threads, training then goes on exactly as if it had never
+        stopped. The checkpoint's random stream replaces the one that ``seed`` started.
+
+        Args:
+            path: A file that ``save_checkpoint`` or ``trainexport train`` wrote.
+
+        Returns:
+            The notes that were saved with it, or an empty dict.
+
+        Raises:
+            ArtifactError: The file is missing or damaged, or belongs to another artifact. Nothing has changed.
+        """
         with self._lock:
             file, header = checkpoint.read(Path(path), self._manifest, self._framework)
             values = {key: file.read(key) for key in file.keys}
@@ -183,10 +239,20 @@ class Session:
         """The seed to go on with, given a checkpoint's."""
         return saved
 
-    def copy_to(self, model: Any, optimizer: Any = None, scheduler: Any = None) -> None:
-        """Put the weights into a PyTorch model, and the training state into its optimizers and schedulers.
+    def copy_to(self, model: object, optimizer: object = None, scheduler: object = None) -> None:
+        """Copy the state into your own PyTorch objects, so that an ordinary training loop can take over.
 
-        They must be of the kinds, and have the groups, that the artifact was built with.
+        Make the objects as you made them for the build. This call needs torch, whatever the backend.
+
+        Args:
+            model: The ``nn.Module`` that gets the parameters and buffers.
+            optimizer: An optimizer over that model's parameters, or a list of them, with the build's kinds and groups.
+                It gets its learning rates and its tensors, such as Adam's averages. Gradients that have been
+                accumulated but not yet applied go into each parameter's ``grad``.
+            scheduler: A scheduler of that optimizer, or a list of them. It is stepped forward to the present update.
+
+        Raises:
+            InputError: The model, an optimizer or a scheduler is not as it was for the build. Nothing has changed.
         """
         from trainexport.runtime import handback
 

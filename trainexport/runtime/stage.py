@@ -18,21 +18,25 @@ from trainexport.runtime.session import Session
 
 @dataclass(eq=False)
 class Saved:
-    """What one forward pass keeps for its backward pass, which uses it up."""
+    """The activations that one ``Stage.forward`` keeps for its backward pass.
+
+    Pass it to the same stage's ``backward``, once, and before the weights change. That frees its memory. To give up a
+    forward pass, simply drop it.
+    """
 
     tensors: dict[str, Array] = field(repr=False)
-    _origin: tuple[object, tuple[int, int]] | None = field(repr=False)
+    _origin: tuple["Stage", tuple[int, int]] | None = field(repr=False)  # with its weights' version; None once used
     _dims: dict[str, int] = field(repr=False)
     _by_keyword: bool = field(repr=False)
 
     @property
     def nbytes(self) -> int:
-        """The memory that it keeps alive."""
+        """The bytes of memory that it keeps alive. Tensors that share memory count once."""
         storages = (tensor.untyped_storage() for tensor in self.tensors.values())
         return sum({storage.data_ptr(): storage.nbytes() for storage in storages}.values())
 
 
-def _gather(tree: Tree, value: Any, found: dict[str, Any]) -> bool:
+def _gather(tree: Tree, value: object, found: dict[str, object]) -> bool:
     """Whether the value has the tree's structure, where None or a missing key may stand for any part."""
     if value is None or isinstance(tree, Fixed):
         return True
@@ -47,7 +51,8 @@ def _gather(tree: Tree, value: Any, found: dict[str, Any]) -> bool:
     return fits and all(_gather(tree.fields[name], item, found) for name, item in (fields or {}).items())
 
 
-def _spread(tree: Tree, gradients: Mapping[str, Array]) -> Any:
+def _spread(tree: Tree, gradients: Mapping[str, Array]) -> object:
+    """The gradients of one argument's tensors, in that argument's structure."""
     if isinstance(tree, Items):
         return tuple(_spread(item, gradients) for item in tree.items)
     if isinstance(tree, Fields):
@@ -56,7 +61,12 @@ def _spread(tree: Tree, gradients: Mapping[str, Array]) -> Any:
 
 
 class Stage(Session):
-    """Made by ``trainexport.load_stage``. Several forward passes may wait for their backward passes."""
+    """A model without a loss, whose outputs' gradients arrive from outside. ``trainexport.load_stage`` makes one.
+
+    It may be one part of a pipeline, or a network whose loss is computed elsewhere. Call ``forward``, then ``backward``
+    with the gradients of its outputs, and then ``update``. Several forward passes may wait for their backward passes,
+    and several backward passes may come before one update.
+    """
 
     def __init__(self, artifact: Artifact, device: DeviceLike, seed: int) -> None:
         super().__init__(artifact, device, registry.find(registry.DEFAULT), seed)
@@ -65,8 +75,20 @@ class Stage(Session):
         values = self._forward.graph.values()
         self._returned = [values[port.value] for port in self._forward.graph.returned()]
 
-    def forward(self, /, *args: Any, **kwargs: Any) -> tuple[Any, Saved]:
-        """The model's outputs, and what ``backward`` will need."""
+    def forward(self, /, *args: object, **kwargs: object) -> tuple[Any, Saved]:
+        """Run the model on a batch, in training mode. Buffers such as BatchNorm's statistics move on.
+
+        Args:
+            args, kwargs: The model's arguments, as tensors or NumPy arrays.
+
+        Returns:
+            A pair of the model's outputs, as a tensor or as plain tuples and dicts of them, and the ``Saved`` that
+            ``backward`` will need.
+
+        Raises:
+            InputError: The batch has the wrong structure, dtype or shape, or a value that the model would refuse.
+                Nothing has changed.
+        """
         with self._lock:
             results = self._forward(args, kwargs)
             pairs = zip(self._returned, results, strict=True)
@@ -75,11 +97,21 @@ class Stage(Session):
             saved = Saved(layout.by_role(results, "saved"), (self, self._weights_version()), dims, not args)
             return layout.outputs(results), saved
 
-    def backward(self, saved: Saved, output_grads: Any) -> Any:
-        """Add to the parameters' gradients, and return those of the inputs.
+    def backward(self, saved: Saved, output_grads: object) -> Any:
+        """Run the backward pass of one ``forward``, and add the parameters' gradients to those since the last update.
 
-        ``output_grads`` has the structure of the outputs, with None for zeros. The result is a tuple with an item
-        for each argument of ``forward``, or a dict if all went by keyword; an input without a gradient has None.
+        Args:
+            saved: The second result of that ``forward``. It can be used once.
+            output_grads: The gradients of the loss with respect to the outputs, in the outputs' structure. None
+                stands for zeros.
+
+        Returns:
+            The gradients of the inputs: a tuple with an item for each argument of ``forward``, or a dict if all went by
+            keyword. An input without a gradient has None. It can go straight into the previous stage's ``backward``.
+
+        Raises:
+            InputError: ``saved`` has been used, is another stage's or is from before the weights last changed, or the
+                gradients do not fit the outputs. Nothing has changed.
         """
         with self._lock:
             self._require_usable(saved)
@@ -92,12 +124,20 @@ class Stage(Session):
         return found if saved._by_keyword else tuple(found.values())
 
     def update(self) -> Result:
-        """Apply the optimizer to the sum of the gradients since the last update, and clear them."""
+        """Let the optimizer update the weights with the sum of the gradients since the last update, and clear them.
+
+        For a mean over several batches, divide the loss by their number. Finish every backward pass first, as a
+        ``Saved`` from before the update cannot be used after it.
+
+        Returns:
+            A ``Result``, which has no loss.
+        """
         with self._lock:
             entry = self._entry("flush")
             return Result(entry.layout, entry.run())
 
     def _weights_version(self) -> tuple[int, int]:
+        """It differs after each update, and after each load of weights or of a checkpoint."""
         return self._loads, self.updates
 
     def _use_up(self, saved: Saved, arguments: Sequence[Array]) -> Sequence[Array]:
@@ -126,20 +166,28 @@ class Stage(Session):
                 "Finish every backward pass before update()."
             )
 
-    def _by_output(self, grads: Any) -> dict[str, Any]:
-        tree, found = self._forward.signature.outputs or Fixed(None), dict[str, Any]()
+    def _by_output(self, grads: object) -> dict[str, object]:
+        """The caller's gradients, by the key of each output.
+
+        They may also come as a flat sequence, for all outputs or for those that have a gradient.
+        """
+        tree, found = self._forward.signature.outputs or Fixed(None), dict[str, object]()
         if _gather(tree, grads, found):
             return found
-        flat = list(grads) if isinstance(grads, list | tuple) else [*(fields_of(grads) or {"": grads}).values()]
+        fields = fields_of(grads)
+        flat = list(fields.values()) if fields else [grads]
+        if isinstance(grads, list | tuple):
+            flat = list(grads)
         for keys in (list(leaves(tree)), list(self._tangents)):
-            if len(flat) == len(keys) and (len(keys) == 1 or fields_of(grads) is None):
+            if len(flat) == len(keys) and (len(keys) == 1 or fields is None):
                 return dict(zip(keys, flat, strict=True))
         raise InputError(
             f"Expected gradients in the structure of the stage's outputs ({some(leaves(tree), 20)}), "
             f"and found a {type(grads).__name__} of {len(flat)}."
         )
 
-    def _tangent(self, key: str, value: Value, given: Any, saved: Saved) -> Array:
+    def _tangent(self, key: str, value: Value, given: object, saved: Saved) -> Array:
+        """The gradient of one output, checked against its dtype and shape, or zeros if none was ``given``."""
         known = all(isinstance(size, int) or sizes.names(size) <= saved._dims.keys() for size in value.dims)
         shape = [sizes.evaluate(size, saved._dims) for size in value.dims] if known else None
         if given is None and shape is not None:
@@ -154,7 +202,21 @@ class Stage(Session):
 
 
 def load_stage(path: StrPath, device: DeviceLike = "cpu", seed: int = 0) -> Stage:
-    """Open an artifact that ``build_stage`` wrote. It runs on the fx backend."""
+    """Open an artifact that ``build_stage`` wrote. It runs on the fx backend, and does not need the model's code.
+
+    Args:
+        path: The artifact's folder, or a zip of it.
+        device: "cpu", "cuda" or "cuda:N".
+        seed: Starts the stage's own random stream, which dropout and all other draws come from.
+
+    Returns:
+        A new ``Stage``, with the weights and the optimizer's state as they were at the build.
+
+    Raises:
+        ArtifactError: The artifact is missing, damaged, of a newer format or not a stage, or this machine lacks torch
+            or the device.
+        InputError: The device or the seed is not valid.
+    """
     artifact = Artifact(path)
     if artifact.manifest.kind != "stage":
         raise ArtifactError(f"{artifact.path} is a whole training step, not a stage. Open it with trainexport.load.")

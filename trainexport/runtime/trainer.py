@@ -15,13 +15,19 @@ _EVALUATION_STRIDE = 0xD1B54A32D192ED03  # any large odd number but the one betw
 
 
 class Trainer(Session):
-    """Made by ``trainexport.load``.
+    """A model, its optimizer and its schedule, ready to train. ``trainexport.load`` makes one.
 
-    A batch is the model's own arguments and then the target, as tensors or NumPy arrays. A bad batch
-    raises InputError and changes nothing.
+    Call ``step`` for each batch, and ``save_checkpoint`` or ``state_dict`` to keep the result.
+
+    Pass a batch as you would call the model, and then add the target if the build had one, by position or as
+    ``target=``. Each value is a tensor or a NumPy array of the dtype that the build's example had. A backend that works
+    without torch, such as "onnx", gives NumPy arrays wherever this page says tensors.
+
+    A bad batch raises ``InputError`` and changes nothing. Ctrl-C leaves the state as it was before the call, or as it
+    is after it. Calls from several threads take turns. A trainer cannot be copied or pickled.
     """
 
-    _STEP = "step"
+    _STEP = "step"  # the entry point that takes a training batch
 
     def __init__(self, artifact: Artifact, device: DeviceLike, backend: Backend, seed: int) -> None:
         super().__init__(artifact, device, backend, seed)
@@ -29,13 +35,32 @@ class Trainer(Session):
         self._evaluated_at: tuple[int, int] | None = None
         self._evaluations = 0  # since the last step or checkpoint load
 
-    def step(self, /, *args: Any, **kwargs: Any) -> Result:
-        """Forward, backward and update on one batch."""
+    def step(self, /, *args: object, **kwargs: object) -> Result:
+        """Train on one batch: run the forward and backward passes, and let the optimizer update the weights.
+
+        If the artifact was built with ``accumulate=N``, only every Nth step updates, with the mean of the N gradients.
+
+        Args:
+            args, kwargs: The batch: the model's arguments, and then the target.
+
+        Returns:
+            A ``Result``. Its ``loss`` is from before the update.
+
+        Raises:
+            InputError: The batch has the wrong structure, dtype or shape, or a value that the model would refuse,
+                such as a label that is out of range. Nothing has changed.
+        """
         with self._lock:
             return Result(self._step.layout, self._step(args, kwargs))
 
     def flush(self) -> Result | None:
-        """Update with the mean of a partial accumulation, as at an epoch's end. Returns None if there is none."""
+        """Update now with the mean of the gradients that have been accumulated so far.
+
+        With ``accumulate=N``, call this at the end of an epoch whose number of batches is not a multiple of N.
+
+        Returns:
+            The update's ``Result``, which has no loss, or None if no gradients were waiting.
+        """
         if "flush" not in self._manifest.entry_points:
             return None
         with self._lock:
@@ -44,30 +69,67 @@ class Trainer(Session):
             return result if result.updated else None
 
     def join(self) -> None:
-        """With a process group: call this on every rank after its last batch, if ranks may differ in their counts.
+        """Wait for the other ranks of a process group to run out of batches. Without a group it does nothing.
 
-        It adds zero gradients to the others' steps until all have joined. Without a group it does nothing.
+        If the ranks may have different numbers of batches, call this on each rank after its last. Until all have
+        called it, this rank adds zero gradients to the others' steps, and makes the same updates as they do.
         """
 
-    def gradients(self, /, *args: Any, **kwargs: Any) -> dict[str, Array]:
-        """The gradient of each trained parameter, as the next step on this batch would find it. Changes no state."""
+    def gradients(self, /, *args: object, **kwargs: object) -> dict[str, Array]:
+        """Compute the gradients that the next step would find on this batch, without changing any state.
+
+        They are this batch's own: not clipped, not accumulated and not averaged over ranks.
+
+        Args:
+            args, kwargs: The batch, as for ``step``.
+
+        Returns:
+            A dict from the name of each trained parameter to its gradient.
+
+        Raises:
+            InputError: The batch is not valid, as for ``step``.
+        """
         with self._lock:
             entry = self._entry("gradients")
             return entry.layout.by_role(entry(args, kwargs), "gradient")
 
-    def evaluate(self, /, *args: Any, **kwargs: Any) -> Result:
-        """The loss in eval mode: no dropout, running statistics. Changes no state."""
+    def evaluate(self, /, *args: object, **kwargs: object) -> Result:
+        """Compute the loss of a batch as after ``model.eval()``, without changing any state.
+
+        Dropout is then off, and BatchNorm uses its running statistics.
+
+        Args:
+            args, kwargs: The batch, as for ``step``.
+
+        Returns:
+            A ``Result`` with the loss.
+
+        Raises:
+            ArtifactError: The build could not capture the model in eval mode. The message says why.
+            InputError: The batch is not valid, as for ``step``.
+        """
         with self._lock:
             entry = self._entry("evaluate")
             return Result(entry.layout, self._with_fresh_draws(entry, args, kwargs))
 
-    def predict(self, /, *args: Any, **kwargs: Any) -> Any:
-        """The model's eval-mode outputs that do not depend on the target. Changes no state."""
+    def predict(self, /, *args: object, **kwargs: object) -> Any:
+        """Run the model as after ``model.eval()``, without a target and without changing any state.
+
+        Args:
+            args, kwargs: The model's arguments. Leave out the target, also where the model itself takes it.
+
+        Returns:
+            The model's outputs that do not depend on the target, as a tensor or as plain tuples and dicts of them.
+
+        Raises:
+            ArtifactError: The artifact cannot predict, as when the model returns only its loss. The message says why.
+            InputError: The arguments are not valid, as for ``step``.
+        """
         with self._lock:
             entry = self._entry("predict")
             return entry.layout.outputs(self._with_fresh_draws(entry, args, kwargs))
 
-    def _with_fresh_draws(self, entry: Entry, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Sequence[Array]:
+    def _with_fresh_draws(self, entry: Entry, args: Sequence[object], kwargs: Mapping[str, object]) -> Sequence[Array]:
         """Run a graph that writes no state, under a seed of this call's own.
 
         Calls are numbered from the last step or checkpoint load, so a resumed run draws as one that never stopped.

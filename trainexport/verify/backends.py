@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from importlib.util import find_spec
 
 import numpy as np
 
@@ -20,6 +21,7 @@ from trainexport.verify.sides import Refused, Side, Subject, with_role
 
 
 def _subject(artifact: Artifact) -> Subject:
+    """What the check needs to know of an artifact, starting from its initial state."""
     manifest, weights, state = artifact.manifest, artifact.weights("numpy"), {}
     for key in checkpoint.changing_keys(manifest):
         each = manifest.state[key]
@@ -32,7 +34,7 @@ def _subject(artifact: Artifact) -> Subject:
 
 def _reference(artifact: Artifact, subject: Subject) -> Side:
     """The stored graphs. Without torch, another device can still be compared with a backend on the CPU."""
-    if not registry.is_installed("torch"):
+    if find_spec("torch") is None:
         return BackendSide(artifact, registry.first_usable(artifact), "cpu")
     from trainexport.backends.fx.runner import checked_graph
     from trainexport.verify.graph_side import GraphSide
@@ -60,6 +62,7 @@ def _as_batch(comparison: Comparison, rows: Rows) -> Batch:
 
 
 def _made_up(comparison: Comparison) -> Rows:
+    """Rows on which the reference gives finite gradients, for an artifact whose example is no longer at hand."""
     subject = comparison.subject
 
     def suits(rows: Rows) -> bool:

@@ -21,8 +21,23 @@ from trainexport.ir.graph import Graph
 
 
 def on_threads(run: Run, small: bool) -> Run:
-    """``run`` on one thread if its tensors are ``small``, and otherwise as it is."""
-    return threads.with_serial_blas(run, running.EXTENSION_FILE, torch.get_num_threads) if small else run
+    """``run`` with MKL held to one thread if its tensors are ``small``, and otherwise as it is.
+
+    torch copies MKL's count on its first use in a thread, and keeps it. Asking for it makes that happen first.
+    """
+    if not small or (set_threads := process.blas_thread_setter(running.EXTENSION_FILE)) is None:
+        return run
+    thread_count = torch.get_num_threads
+
+    def serial(*tensors: torch.Tensor) -> Sequence[torch.Tensor]:
+        before = thread_count()  # stands in if an interrupt loses the next line's result
+        try:
+            before = set_threads(1)
+            return run(*tensors)
+        finally:
+            set_threads(before)
+
+    return serial
 
 
 def checked_graph(artifact: Artifact, entry: str) -> Graph:

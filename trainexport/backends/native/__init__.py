@@ -1,18 +1,12 @@
 """The native backend: a library compiled by AOTInductor."""
 
 from collections.abc import Mapping
-from typing import TYPE_CHECKING
-
-from msgspec.structs import replace
 
 from trainexport.artifact.manifest import Manifest, Native
 from trainexport.artifact.reader import Artifact
 from trainexport.backends.native import machine
 from trainexport.backends.protocol import Backend, DeviceLike, Runner
 from trainexport.errors import BuildError
-
-if TYPE_CHECKING:
-    import torch
 
 
 def _compiled_for(manifest: Manifest, device: str) -> Native | None:
@@ -50,16 +44,13 @@ class NativeBackend(Backend):
                 "The fx backend needs none."
             )
 
-    def export_folder(self, device_type: str) -> str:
-        return f"native/{device_type}/"
+    def export_folder(self, device: str) -> str:
+        return f"native/{device.partition(':')[0]}/"
 
-    def export(self, artifact: Artifact, device: "torch.device", parallel: bool) -> Manifest:
+    def export(self, artifact: Artifact, device: str, parallel: bool) -> Manifest:
         from trainexport.backends.native.exporter import write_libraries
 
-        return write_libraries(artifact, device, parallel, self.export_folder(device.type))
-
-    def without_record(self, manifest: Manifest) -> Manifest:
-        return replace(manifest, native={})
+        return write_libraries(artifact, device, parallel, self.export_folder(device))
 
 
 BACKEND = NativeBackend()

@@ -10,8 +10,9 @@ from trainexport.backends.fx.runner import preferred_channels_last
 from trainexport.backends.native import compiler, machine
 
 
-def write_libraries(artifact: Artifact, device: torch.device, parallel: bool, prefix: str) -> Manifest:
+def write_libraries(artifact: Artifact, device_name: str, parallel: bool, prefix: str) -> Manifest:
     """Compile the step into the artifact's folder ``prefix``, and return the manifest with the libraries' record."""
+    device = torch.device(device_name)
     (artifact.folder / prefix).mkdir(parents=True)
     entries: tuple[EntryName, ...] = ("step", "gradients", "update") if parallel else ("step",)
     libraries = tuple(each for entry in entries for each in compiler.compile_entry(artifact, entry, device, prefix))

@@ -1,17 +1,11 @@
 """The onnx backend: standard ONNX operators on stock ONNX Runtime."""
 
 from importlib.util import find_spec
-from typing import TYPE_CHECKING
-
-from msgspec.structs import replace
 
 from trainexport.artifact.manifest import Manifest
 from trainexport.artifact.reader import Artifact
 from trainexport.backends.protocol import Backend, DeviceLike, Runner
 from trainexport.errors import BuildError
-
-if TYPE_CHECKING:
-    import torch
 
 
 class OnnxBackend(Backend):
@@ -35,13 +29,10 @@ class OnnxBackend(Backend):
         if missing := ", ".join(name for name in ("onnx", "onnxscript", "onnxruntime") if find_spec(name) is None):
             raise BuildError(f"ONNX export needs {missing}. Install them with: pip install 'trainexport[onnx]'")
 
-    def export(self, artifact: Artifact, device: "torch.device", parallel: bool) -> Manifest:
+    def export(self, artifact: Artifact, device: str, parallel: bool) -> Manifest:
         from trainexport.backends.onnx.exporter import write_models
 
         return write_models(artifact)
-
-    def without_record(self, manifest: Manifest) -> Manifest:
-        return replace(manifest, onnx=None)
 
 
 BACKEND = OnnxBackend()

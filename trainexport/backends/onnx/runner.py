@@ -79,8 +79,7 @@ class OnnxRunner:
 
     def __init__(self, artifact: Artifact, device: DeviceLike) -> None:
         self.artifact, self._device = artifact, _find_device(device)
-        if artifact.manifest.onnx is None:
-            raise ArtifactError(f"{artifact.path} has no ONNX graphs. Run `trainexport onnx {artifact.path}`.")
+        assert artifact.manifest.onnx is not None  # the registry has asked ``is_in``
         self._models = {str(entry): model for entry, model in artifact.manifest.onnx.models.items()}
         self._files: dict[str, bytes] = {}
         self._sides: tuple[dict[str, _Buffer], dict[str, _Buffer]] = ({}, {})
