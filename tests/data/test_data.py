@@ -16,8 +16,8 @@ from safetensors.numpy import save_file
 from trainexport import InputError
 from trainexport.artifact.signature import Dim, Leaf, Parameter, Signature, TensorType
 from trainexport.data.batches import Batches
+from trainexport.data.csv_table import CsvOptions
 from trainexport.data.dataset import open_dataset
-from trainexport.data.table import CsvOptions
 
 
 def signature(width=2, smallest=1, largest=None):
@@ -305,6 +305,13 @@ def test_a_column_feeds_two_inputs_only_when_asked(read, tmp_path):
     )
     with pytest.raises(InputError, match="'ids' would feed both"):
         open_dataset([tmp_path / "ids.npz"], inputs(ids=scalar, mask=scalar), {"mask": "ids"}, CsvOptions())
+
+
+def test_an_array_of_one_value_feeds_a_scalar_input(tmp_path):
+    np.savez(tmp_path / "data.npz", x=Y, weight=[0.5])
+    expected = inputs(x=TensorType("float32", ("batch",)), weight=TensorType("float32", ()))
+    batch = open_dataset([tmp_path / "data.npz"], expected, {}, CsvOptions()).batch(np.arange(2))
+    np.testing.assert_array_equal(batch["weight"], np.float32(0.5), strict=True)
 
 
 def test_later_files_follow_the_first_by_name(read):

@@ -19,8 +19,8 @@ from trainexport.cli.reporting import Reporter, reporting
 from trainexport.cli.saving import ADVICE, Saver
 from trainexport.cli.terminal import say
 from trainexport.data.batches import Batches
-from trainexport.data.dataset import Columns, Dataset, open_dataset
-from trainexport.data.table import CsvOptions
+from trainexport.data.csv_table import CsvOptions
+from trainexport.data.dataset import ColumnNames, Dataset, open_dataset
 from trainexport.errors import Error, InputError, some
 from trainexport.runtime.loading import load
 
@@ -60,7 +60,7 @@ class Position(msgspec.Struct):
     batch: int = 0
     loss_sum: float = 0.0
     rows_seen: float = 0.0
-    columns: Columns = {}
+    columns: ColumnNames = {}
     chosen: dict[str, str] = {}  # the --map that gave those columns
 
 
@@ -95,7 +95,7 @@ class TrainingRun:
         if self.is_first:
             say(text)
 
-    def _open(self, paths: list[Path], signature: Signature, chosen: dict[str, str], earlier: Columns) -> Dataset:
+    def _open(self, paths: list[Path], signature: Signature, chosen: dict[str, str], earlier: ColumnNames) -> Dataset:
         dataset = open_dataset(paths, signature, chosen, self.settings.csv, earlier)
         for note in dataset.notes:
             self._say(note)

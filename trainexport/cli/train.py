@@ -52,7 +52,7 @@ def train(
     """Train an artifact on a data file. Under torchrun, each rank takes its share of every batch."""
     from trainexport.cli.loop import TrainingRun, TrainSettings
     from trainexport.cli.ranks import joined
-    from trainexport.data.table import CsvOptions
+    from trainexport.data.csv_table import CsvOptions
 
     settings = TrainSettings(
         artifact, data, validation or [], pairs(map_, "--map"), pairs(validation_map, "--validation-map"),

@@ -106,8 +106,8 @@ def verify(
 
     Exits with 0 if all is well, 1 for a damaged artifact or unusable data, 2 for a usage error, 3 for a disagreement.
     """
+    from trainexport.data.csv_table import CsvOptions
     from trainexport.data.dataset import open_dataset
-    from trainexport.data.table import CsvOptions
 
     opened = Artifact(artifact)
     _check_files(opened, device)

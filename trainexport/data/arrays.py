@@ -1,4 +1,4 @@
-"""Named arrays from .npy, .npz and safetensors files, mapped into memory."""
+"""Named arrays from .npy, .npz and safetensors files, mapped into memory and checked against an input's dtype."""
 
 import json
 import math
@@ -8,6 +8,7 @@ import tempfile
 import tokenize
 import zipfile
 import zlib
+from collections.abc import Callable
 from pathlib import Path
 from typing import IO, Literal
 
@@ -17,6 +18,8 @@ from numpy.lib import format as npy
 from trainexport.artifact.tensors import DTYPES, TensorFile
 from trainexport.errors import ArtifactError, InputError, first_line
 
+Where = Callable[[int, int], str]  # the place in a file of a row's nth value
+_SCAN_VALUES = 1 << 20
 _BAD_ARCHIVE = (zipfile.BadZipFile, zlib.error, EOFError, RuntimeError)
 _BAD_HEADER = (ValueError, SyntaxError, tokenize.TokenError, ArtifactError)
 
@@ -97,3 +100,22 @@ def read_arrays(path: Path, kind: str) -> dict[str, np.ndarray]:
     except (OSError, *_BAD_ARCHIVE, *_BAD_HEADER) as error:
         why = error.strerror if isinstance(error, OSError) and error.strerror else first_line(error).rstrip(".")
         raise InputError(f"Cannot read {path} as {kind}: {why}.") from error
+
+
+def require_convertible(array: np.ndarray, key: str, dtype: str, where: Where) -> None:
+    """Rounding to a narrower float is expected. Losing a fraction, a sign or a magnitude is not."""
+    if array.dtype.kind not in ("biufc" if dtype.startswith("complex") else "biuf"):
+        raise InputError(f"{where(0, 0)}: cannot convert {array.dtype.name} to the {dtype} of the input {key!r}.")
+    if dtype == "bfloat16" or np.can_cast(array.dtype, dtype, "safe"):
+        return
+    array = np.atleast_1d(array)
+    width = math.prod(array.shape[1:])
+    rows = max(1, _SCAN_VALUES // max(1, width))
+    for start in range(0, len(array), rows):
+        values = array[start : start + rows]
+        with np.errstate(all="ignore"):
+            cast = values.astype(dtype)
+            lost = np.isfinite(values) & ~np.isfinite(cast) if cast.dtype.kind in "fc" else cast != values
+        if lost.any():
+            row, nth = divmod(int(lost.argmax()), width)
+            raise InputError(f"{where(start + row, nth)}: {values[lost][0]} does not fit the {dtype} of {key!r}.")

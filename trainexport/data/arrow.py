@@ -16,8 +16,8 @@ import pyarrow.json
 import pyarrow.parquet
 
 from trainexport.data import formats
+from trainexport.data.table import Column, Spool
 from trainexport.data.text import DOS_END
-from trainexport.data.values import Column, Spool
 from trainexport.errors import InputError, first_line, some
 
 _BLOCK_CHARACTERS = 1 << 21

@@ -13,13 +13,13 @@ import numpy as np
 from trainexport.artifact.signature import Signature, fill
 from trainexport.artifact.tensors import numpy_dtype
 from trainexport.data import formats, matching, names
-from trainexport.data.arrays import READERS, read_arrays
-from trainexport.data.table import CsvOptions, CsvTable
-from trainexport.data.values import Spool, Table, require_convertible
+from trainexport.data.arrays import READERS, read_arrays, require_convertible
+from trainexport.data.csv_table import CsvOptions, CsvTable
+from trainexport.data.table import Spool, Table
 from trainexport.errors import InputError, first_line, some
 from trainexport.ir.graph import shape_text
 
-Columns = dict[str, list[str]]  # by input
+ColumnNames = dict[str, list[str]]  # by input
 _LISTED = 24  # columns; of more, a message gives the first and the last
 
 
@@ -33,7 +33,7 @@ class Dataset:
 
     signature: Signature
     arrays: dict[str, np.ndarray] = field(default_factory=dict)
-    columns: Columns = field(default_factory=dict)
+    columns: ColumnNames = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
 
     def __len__(self) -> int:
@@ -72,7 +72,7 @@ def _shaped(array: np.ndarray, key: str, signature: Signature, source: str) -> n
     count, known = math.prod(found), math.prod(static)
     fits = count == known if len(static) == len(wanted) else len(static) == len(wanted) - 1 and count % known == 0
     if fits and array.ndim >= start and (len(core) <= 1 or core == wanted_core):
-        return array.reshape(*array.shape[:start], *(n if isinstance(n, int) else count // known for n in wanted))
+        return array.reshape([*array.shape[:start], *(n if isinstance(n, int) else count // known for n in wanted)])
     raise InputError(
         f"Expected {source} to have shape {shape_text(row_axis + wanted)} for the input {key!r}, "
         f"and found {list(array.shape)}."
@@ -107,7 +107,7 @@ def _open_table(path: Path, kind: str, signature: Signature, chosen: Mapping[str
     return ParquetTable(path) if kind == "parquet" else JsonLinesTable(path)
 
 
-def _from_table(table: Table, signature: Signature, chosen: Mapping[str, str], earlier: Columns) -> Dataset:
+def _from_table(table: Table, signature: Signature, chosen: Mapping[str, str], earlier: ColumnNames) -> Dataset:
     try:
         matched = matching.match_columns(signature, table.columns, chosen, earlier)
     except InputError as error:
@@ -168,7 +168,7 @@ def open_dataset(
     signature: Signature,
     chosen: Mapping[str, str],
     options: CsvOptions,
-    earlier: Columns | None = None,
+    earlier: ColumnNames | None = None,
 ) -> Dataset:
     """The rows in one table, or in any number of files of arrays.
 

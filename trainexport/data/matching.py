@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from trainexport.artifact.signature import Signature
 from trainexport.data import names as naming
 from trainexport.data.names import simple
-from trainexport.data.values import Column
+from trainexport.data.table import Column
 from trainexport.errors import InputError, some
 from trainexport.ir.graph import shape_text
 

@@ -16,7 +16,7 @@ _ENOUGH_ROWS = 5
 _ROUNDING = 0.01
 
 
-class Totals:
+class TotalsDetector:
     """Watches the rows go by. A row is suspect by its label, or by being the sum of all the others."""
 
     def __init__(self) -> None:
