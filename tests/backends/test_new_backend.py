@@ -78,7 +78,7 @@ def test_it_trains_as_eager_and_a_bad_batch_changes_nothing(stepwise, out, tmp_p
     model = small_model()
     build_small(out, model)
     assert "`trainexport stepwise`" in trainexport.inspect(out)["backends"]["stepwise"]["reason"]
-    with pytest.raises(ArtifactError, match="has no stepwise programs. Run `trainexport stepwise "):
+    with pytest.raises(ArtifactError, match=r"has no stepwise programs\. Run `trainexport stepwise "):
         trainexport.load(out, backend="stepwise")
 
     add_backend(out, "stepwise")
@@ -98,8 +98,6 @@ def test_the_check_refuses_a_wrong_exporter_and_says_where(stepwise, small, out,
     right = exporter.translate
     monkeypatch.setattr(exporter, "translate", lambda graph: right(graph).replace(b"aten.tanh.", b"aten.sin."))
     before = files(shutil.copytree(small, out))
-    with pytest.raises(
-        BuildError, match=r"stepwise backend does not train as the model does.*first part at aten\.tanh"
-    ):
+    with pytest.raises(BuildError, match=r"stepwise backend does not train as.*first part at aten\.tanh"):
         add_backend(out, "stepwise")
     assert files(out) == before

@@ -1,4 +1,4 @@
-"""Changes to the state of the whole process while the user's model runs eagerly."""
+"""Changes to the state of the whole process."""
 
 import contextlib
 import sys
@@ -11,6 +11,11 @@ import torch
 def seed_cpu_generator(seed: int) -> None:
     """Unlike ``torch.manual_seed``, this leaves the generators of other devices alone."""
     torch.default_generator.manual_seed(seed)
+
+
+def use_gpu(device: torch.device) -> None:
+    """Make it the device that "cuda" means, which is the one that NCCL uses."""
+    torch.cuda.set_device(device)
 
 
 @contextlib.contextmanager

@@ -26,7 +26,7 @@ from trainexport.artifact.signature import Signature
 from trainexport.artifact.state import added_roles
 from trainexport.artifact.versions import lowest_for
 from trainexport.backends.fx.exporter import fx_code
-from trainexport.backends.fx.runner import checked_graph
+from trainexport.backends.graphs import checked_graph
 from trainexport.capture.encode import Constants
 from trainexport.capture.model import Model
 from trainexport.errors import ArtifactError, BuildError

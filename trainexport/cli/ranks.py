@@ -44,14 +44,14 @@ def joined(device: str) -> Iterator[Ranks]:
     if int(os.environ.get("WORLD_SIZE", "1")) < 2:
         yield Ranks(device)
         return
-    import torch
     import torch.distributed as dist
 
+    from trainexport._torch.patches import use_gpu
     from trainexport.backends.devices import find_device
 
     found = find_device(f"cuda:{os.environ.get('LOCAL_RANK', '0')}" if device == "cuda" else device)
     if found.type == "cuda":
-        torch.cuda.set_device(found)
+        use_gpu(found)
     try:
         dist.init_process_group("nccl" if found.type == "cuda" else "gloo", timeout=_PATIENCE)
     except (RuntimeError, ValueError) as error:

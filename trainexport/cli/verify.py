@@ -34,7 +34,7 @@ def _check_files(artifact: Artifact, device: str) -> None:
         artifact.graph(entry)
     if find_spec("torch"):
         from trainexport.backends.devices import find_device
-        from trainexport.backends.fx.runner import checked_graph
+        from trainexport.backends.graphs import checked_graph
 
         for entry in artifact.manifest.entry_points:
             checked_graph(artifact, entry)

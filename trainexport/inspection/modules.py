@@ -10,7 +10,7 @@ import torch
 from torch import fx
 
 from trainexport.artifact.reader import Artifact, StrPath
-from trainexport.backends.fx.runner import checked_graph
+from trainexport.backends.graphs import checked_graph
 from trainexport.execution import operators
 from trainexport.inspection.inlining import inline
 from trainexport.inspection.views import main_views, view

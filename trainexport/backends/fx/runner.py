@@ -14,6 +14,7 @@ from trainexport.backends import threads
 from trainexport.backends.devices import find_device
 from trainexport.backends.fx import pipeline
 from trainexport.backends.fx.passes import channels_last
+from trainexport.backends.graphs import checked_graph
 from trainexport.backends.protocol import DeviceLike, Run
 from trainexport.errors import first_line
 from trainexport.execution import operators
@@ -40,15 +41,6 @@ def on_threads(run: Run, small: bool) -> Run:
     return serial
 
 
-def checked_graph(artifact: Artifact, entry: str) -> Graph:
-    """The entry point's graph, once every operator and argument in it has proved to be allowed."""
-    graph = artifact.graph(entry)
-    try:
-        return Graph(graph.inputs, tuple(map(operators.checked_node, graph.nodes)), graph.outputs)
-    except ValueError as error:
-        raise artifact.damaged(graph_path(entry), str(error)) from None
-
-
 def preferred_channels_last(artifact: Artifact, device: torch.device) -> tuple[str, ...]:
     """The keys of the state that is faster to keep in the channels-last layout on this device."""
     graph = checked_graph(artifact, "step" if artifact.manifest.kind == "trainer" else "forward")
@@ -62,6 +54,7 @@ class FxRunner:
         self.artifact, self.device = artifact, find_device(device)
         self._on_cpu = self.device.type == "cpu"
         self.state: dict[str, torch.Tensor] = {}
+        self._graphs: dict[str, Graph] = {}
         weights, converted = artifact.weights("pt"), set(self.channels_last_state())
         with torch.inference_mode(False):
             for key, state in artifact.manifest.state.items():
@@ -75,7 +68,7 @@ class FxRunner:
         return preferred_channels_last(self.artifact, self.device)
 
     def prepare(self, name: str) -> None:
-        checked_graph(self.artifact, name)
+        self._graphs[name] = checked_graph(self.artifact, name)
 
     def entry(self, name: str) -> Run:
         run = self.generated(name)
@@ -83,10 +76,9 @@ class FxRunner:
 
     def generated(self, name: str) -> Run:
         """The entry point as generated Python that is bound to the state."""
-        graph = checked_graph(self.artifact, name)
         try:
             with running.kernels_only():
-                function = pipeline.for_fx(graph, self.state, self.device)
+                function = pipeline.for_fx(self._graphs[name], self.state, self.device)
         except (AssertionError, ArithmeticError, LookupError, RuntimeError, TypeError, ValueError) as error:
             raise self.artifact.damaged(graph_path(name), f"it cannot run ({first_line(error)})") from error
 

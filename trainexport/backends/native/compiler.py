@@ -11,7 +11,8 @@ from trainexport.artifact.manifest import SIGNATURE_OF, Library
 from trainexport.artifact.reader import Artifact
 from trainexport.artifact.signature import Signature
 from trainexport.backends.fx import pipeline
-from trainexport.backends.fx.runner import checked_graph, preferred_channels_last
+from trainexport.backends.fx.runner import preferred_channels_last
+from trainexport.backends.graphs import checked_graph
 from trainexport.backends.native.passes.aten_calls import aten_calls
 from trainexport.capture.expressions import print_size
 from trainexport.errors import BuildError, first_line

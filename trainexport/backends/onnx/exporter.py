@@ -5,7 +5,7 @@ from msgspec.structs import replace
 from trainexport.artifact import writer
 from trainexport.artifact.manifest import SIGNATURE_OF, Manifest, Onnx
 from trainexport.artifact.reader import Artifact
-from trainexport.backends.fx.runner import checked_graph
+from trainexport.backends.graphs import checked_graph
 from trainexport.backends.onnx.emitter import OPSET
 from trainexport.backends.onnx.model import translate
 
