@@ -140,28 +140,18 @@ def _build(
     *,
     is_stage: bool,
 ) -> Path:
-    loss_name, loss = ("none", None) if is_stage else losses.find(options["loss"])
-    target = options["target"]
-    if target is not None and loss is None:
-        raise BuildError("A target needs a loss to go with it. If the model takes the target itself, put it in args.")
-    if target is None and loss is not None and loss_name not in losses.NAMED:
-        raise BuildError("A callable loss needs an example target: pass target=.")
+    """Open the source, plan the update, capture and check each entry point, write them, and add the backends."""
+    loss_name, loss = ("none", None) if is_stage else _loss(options)
     added_backends = [registry.find(name) for name in ("onnx", "native") if options.get(name)]
     for backend in added_backends:
         backend.require_tools()
-    if not isinstance(out, str | os.PathLike):
-        raise BuildError(f"Expected out to be the path of a folder, and found a {type(out).__name__}.")
-    with (
-        explaining_missing_names(BuildError),
-        default_modes(),
-        probe.generators_restored(),
-        writer.staging(Path(out)) as folder,
-    ):
+    with _staging(out) as folder:
         opened = open_source(source, args, kwargs)
         reference = opened.reference(options["reference"])
         plan = make_plan(opened.model, reference, options, is_program=opened.program is not None, is_stage=is_stage)
         with _drafting(opened, reference, plan, loss) as draft:
-            batch = opened.batch(opened.made_up_target(loss_name) if target is None and loss is not None else target)
+            is_made_up = options["target"] is None and loss is not None
+            batch = opened.batch(opened.made_up_target(loss_name) if is_made_up else options["target"])
             model_call = ModelCall(opened.model, batch, loss, autocast=bool(options["autocast"]), is_stage=is_stage)
             axes = opened.axes(batch, options["dynamic_shapes"])
             flexible = opened.program is None and options["dynamic_shapes"] is None
@@ -177,6 +167,30 @@ def _build(
         for text in draft.warnings:
             warnings.warn(text, BuildWarning, stacklevel=3)
     return Path(out)
+
+
+def _loss(options: Options) -> tuple[str, losses.LossFunction | None]:
+    """The loss's name for the manifest, and its function unless the model computes it."""
+    name, loss = losses.find(options["loss"])
+    if options["target"] is not None and loss is None:
+        raise BuildError("A target needs a loss to go with it. If the model takes the target itself, put it in args.")
+    if options["target"] is None and loss is not None and name not in losses.NAMED:
+        raise BuildError("A callable loss needs an example target: pass target=.")
+    return name, loss
+
+
+@contextlib.contextmanager
+def _staging(out: StrPath) -> Iterator[Path]:
+    """A folder that takes the place of ``out`` if the context ends well. Inside, torch is in its default modes."""
+    if not isinstance(out, str | os.PathLike):
+        raise BuildError(f"Expected out to be the path of a folder, and found a {type(out).__name__}.")
+    with (
+        explaining_missing_names(BuildError),
+        default_modes(),
+        probe.generators_restored(),
+        writer.staging(Path(out)) as folder,
+    ):
+        yield folder
 
 
 @contextlib.contextmanager

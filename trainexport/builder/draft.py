@@ -3,24 +3,14 @@
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import cast
 
 import torch
 from safetensors.torch import save_file
 from torch import Tensor
 
-from trainexport.artifact import writer
-from trainexport.artifact.manifest import (
-    COUNTER,
-    SEED,
-    WEIGHTS,
-    Manifest,
-    Recipe,
-    State,
-    StateRole,
-    Verification,
-    graph_path,
-)  # fmt: skip
+from trainexport.artifact import manifest, writer
+from trainexport.artifact.manifest import COUNTER, SEED, EntryName, Manifest, Recipe, State, StateRole, Verification
 from trainexport.artifact.reader import Artifact
 from trainexport.artifact.signature import Signature
 from trainexport.artifact.state import added_roles
@@ -37,26 +27,32 @@ from trainexport.version import __version__
 
 @dataclass
 class ArtifactDraft:
-    """``initial`` is the state at build time. Its tensors may be the user's own, and are never written to."""
+    """What the steps of a build have found so far.
+
+    Attributes:
+        initial: The state at build time. Its tensors may be the user's own, and are never written to.
+        unavailable: For each entry point that the artifact lacks, why.
+        untrained: For each parameter that it will not train, why.
+    """
 
     model: Model
     initial: dict[str, Tensor]
     constants: Constants = field(default_factory=Constants)
     graphs: dict[str, Graph] = field(default_factory=dict)
     signatures: dict[str, Signature] = field(default_factory=dict)
-    unavailable: dict[Any, str] = field(default_factory=dict)
+    unavailable: dict[EntryName, str] = field(default_factory=dict)
     untrained: dict[str, str] = field(default_factory=dict)
     warnings: list[str] = field(default_factory=list)
 
     @classmethod
     def of(cls, model: Model) -> "ArtifactDraft":
+        """A draft with no graphs yet."""
         weights = {key: held.tensor.detach() for key, held in model.held.items()}
         return cls(model, weights | {SEED: torch.tensor(0), COUNTER: torch.tensor(0)})
 
     def split_state(self, graphs: Collection[Graph]) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
         """The state that training may change, and the rest of what the graphs or the model hold. On the CPU."""
-        read = {port.key for graph in graphs for port in graph.inputs if port.role == "state"}
-        written = {port.key for graph in graphs for port in graph.outputs if port.role == "state"}
+        read, written = _state_keys(graphs)
         changing, frozen = {}, {key: tensor for key, tensor in self.constants.tensors.items() if key in read}
         for key, tensor in self.initial.items():
             held = self.model.held.get(key)
@@ -67,9 +63,9 @@ class ArtifactDraft:
         return changing, frozen
 
     def _describe(self, recipe: Recipe) -> dict[str, State]:
-        graphs, keys = self.graphs.values(), self.model.state_dict_keys()
-        read = {port.key for graph in graphs for port in graph.inputs if port.role == "state"}
-        written = {port.key for graph in graphs for port in graph.outputs if port.role == "state"}
+        """The manifest's state. It leaves out a buffer or constant that no graph reads and no state dict has."""
+        read, written = _state_keys(self.graphs.values())
+        keys = self.model.state_dict_keys()
         trained = {key for group in recipe.groups for key in group.parameters}
         roles = added_roles(trained)
         found = {}
@@ -92,19 +88,29 @@ class ArtifactDraft:
 
     def write(self, folder: Path, recipe: Recipe, verification: Verification) -> None:
         """Write everything, and read the graphs back as a loader would."""
-        state, entries = self._describe(recipe), tuple(self.graphs)
-        versions = {"trainexport": __version__, "torch": str(torch.__version__)}
-        manifest = Manifest(
-            "trainexport", lowest_for(self.graphs.values()), "stage" if "backward" in entries else "trainer",
-            "0" * 64, versions,
-            self.signatures, entries, state, recipe, verification, {}, self.unavailable, tuple(self.warnings),  # type: ignore[arg-type]
-        )  # fmt: skip
+        state = self._describe(recipe)
+        described = Manifest(
+            format="trainexport",
+            version=lowest_for(self.graphs.values()),
+            kind="stage" if "backward" in self.graphs else "trainer",
+            id="0" * 64,  # sealing sets it, and lists the files
+            files={},
+            built_with={"trainexport": __version__, "torch": str(torch.__version__)},
+            signatures=self.signatures,
+            entry_points=cast(tuple[EntryName, ...], tuple(self.graphs)),
+            state=state,
+            recipe=recipe,
+            verification=verification,
+            unavailable=self.unavailable,
+            warnings=tuple(self.warnings),
+        )
         tensors = self.initial | self.constants.tensors
-        save_file(_unshared({key: tensors[key] for key, each in state.items() if each.stored}), folder / WEIGHTS)
+        stored = {key: tensors[key] for key, each in state.items() if each.stored}
+        save_file(_unshared(stored), folder / manifest.WEIGHTS)
         for entry, graph in self.graphs.items():
-            writer.write_file(folder, graph_path(entry), writer.encode_graph(graph))
-            writer.write_file(folder, f"graphs/{entry}.py", fx_code(entry, graph, manifest).encode())
-        writer.seal(folder, manifest)
+            writer.write_file(folder, manifest.graph_path(entry), writer.encode_graph(graph))
+            writer.write_file(folder, f"graphs/{entry}.py", fx_code(entry, graph, described).encode())
+        writer.seal(folder, described)
         try:
             artifact = Artifact(folder)
             for entry, graph in self.graphs.items():
@@ -117,7 +123,14 @@ class ArtifactDraft:
             ) from error
 
 
+def _state_keys(graphs: Collection[Graph]) -> tuple[set[str], set[str]]:
+    """The state that the graphs read, and that which they write."""
+    read = {port.key for graph in graphs for port in graph.inputs if port.role == "state"}
+    return read, {port.key for graph in graphs for port in graph.outputs if port.role == "state"}
+
+
 def _has_values(tensor: Tensor) -> bool:
+    """Whether any element is not zero. Of a scalar that is expanded, it reads only the one."""
     return bool(tensor.as_strided((), ()).any() if tensor.numel() and not any(tensor.stride()) else tensor.any())
 
 

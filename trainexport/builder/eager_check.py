@@ -2,32 +2,36 @@
 
 import contextlib
 import functools
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import replace
+from typing import Literal
 
 import numpy as np
 
+from trainexport.artifact.manifest import Verification
 from trainexport.artifact.signature import Signature, example_dims
 from trainexport.builder.draft import ArtifactDraft
 from trainexport.builder.request import BuildRequest
 from trainexport.capture.other_form import matching_keys
-from trainexport.capture.probing.probe import explained
+from trainexport.capture.probing.probe import Probe, explained
+from trainexport.capture.trace import Traced
 from trainexport.errors import BuildError, some
 from trainexport.ir.graph import Graph
 from trainexport.recipe.plan import UpdatePlan
-from trainexport.verify import batches, locate, witnesses
-from trainexport.verify.batches import Rows
+from trainexport.verify import batches, locate, trials, witnesses
 from trainexport.verify.comparison import Comparison, Mismatch, expected_results
 from trainexport.verify.differences import Judge
 from trainexport.verify.eager_side import EagerSide
 from trainexport.verify.graph_side import GraphSide
-from trainexport.verify.sides import Call, Refused, State, Subject, with_role
+from trainexport.verify.sides import Call, Refused, StateArrays, Subject, with_role
+from trainexport.verify.small_sizes import SmallSizes
 from trainexport.verify.tensors import as_arrays
 
 
 class EagerCheck:
     """A comparison of ``graphs`` with a call of the user's own form of the draft's model.
 
+    ``traced`` gives the example and the least sizes that were asked for, and ``seen`` is what an eager call showed.
     Only training has a ``plan``, and parameters whose gradients are ``wanted``, whether or not the trace gave them one.
     """
 
@@ -37,6 +41,8 @@ class EagerCheck:
         graphs: Mapping[str, Graph],
         signature: Signature,
         request: BuildRequest,
+        traced: Traced,
+        seen: Probe,
         plan: UpdatePlan | None = None,
         wanted: Collection[str] = (),
     ) -> None:
@@ -50,12 +56,37 @@ class EagerCheck:
         self._initial = {own: draft.initial[key] for key, own in keys.items() if key in changing}
         self._graphs = GraphSide(subject, frozen)
         self._eager = EagerSide(request.checked_call, keys, frozen, draws, plan, wanted, request.differentiable)
-        self._has_reference = request.reference is not None
-        self.comparison = Comparison(subject, self._graphs, self._eager)
+        self._comparison = Comparison(subject, self._graphs, self._eager)
+        self._request, self._floors, self._changed = request, traced.floors, seen.changed
+        self._rows = as_arrays(traced.example)
+        self._example = batches.resampled(subject, self._rows, example_dims(signature))
+
+    def training(self) -> tuple[Signature, Verification, StateArrays]:
+        """Checks the entry points that train. Returns the settled signature, a record, and a state in mid-training."""
+        comparison = self._comparison
+        against: Literal["program", "model"] = "program" if self._request.is_bare_program else "model"
+        with self._refusing(f"The graph does not train as the {against} does"):
+            state = trials.check_training(comparison, [self._example], fewest_rows=False)
+            signature = self._settled("gradients", state)
+        steps, sizes = comparison.steps, tuple(comparison.sizes)
+        return signature, Verification(against, steps, sizes, "unavailable", comparison.needed_float64), state
+
+    def evaluation(self, state: StateArrays) -> Signature:
+        """Checks ``evaluate`` from this state. Returns the settled signature."""
+        with self._refusing("in eval mode the graph differs from the model"):
+            trials.check_inference(self._comparison, "evaluate", state, self._rows)
+            if not self._request.is_bare_program:
+                self._require_plain_switch(state)
+            return self._settled("evaluate", state)
+
+    def _settled(self, entry: str, state: StateArrays) -> Signature:
+        """The signature with those of the small sizes allowed at which the graph proves right."""
+        unverifiable = self._request.unverifiable(self._comparison.subject.signature)
+        return SmallSizes(self._comparison, entry, state, self._rows).settled_signature(self._floors, unverifiable)
 
     @contextlib.contextmanager
-    def refusing(self, opening: str, changed: Sequence[str]) -> Iterator[None]:
-        """Turn a mismatch into a BuildError. ``changed`` is the Python-side state that was seen to change."""
+    def _refusing(self, opening: str) -> Iterator[None]:
+        """Turn a mismatch into a BuildError that starts with these words."""
         try:
             yield
         except Refused as refusal:
@@ -65,14 +96,13 @@ class EagerCheck:
                 raise refusal.__cause__ from None
         except Mismatch as mismatch:
             witness = functools.partial(witnesses.beside_eager, self._graphs, self._eager)
-            found = locate.explain(self.comparison, mismatch, witness)
-            raise BuildError(f"{opening}: {found} {self._cause(mismatch, changed)}") from None
+            found = locate.explain(self._comparison, mismatch, witness)
+            raise BuildError(f"{opening}: {found} {self._cause(mismatch)}") from mismatch
         self._eager.model_call.model.load(self._initial)  # the last trial may have left NaN in its buffers
 
-    def require_plain_switch(self, state: State, rows: Rows) -> None:
+    def _require_plain_switch(self, state: StateArrays) -> None:
         """The graph holds what ``eval()`` made of the build's weights. Refuse if it makes something else of others."""
-        subject, model = self.comparison.subject, self._eager.model_call.model
-        call = Call("evaluate", state, batches.resampled(subject, rows, example_dims(subject.signature)).values)
+        model, call = self._eager.model_call.model, Call("evaluate", state, self._example.values)
         as_traced = self._eager.run(call)
         with model.restoring():
             model.module.train()
@@ -83,7 +113,8 @@ class EagerCheck:
                 "would keep what it computed at the build. Turn the merging off, or do that work in forward."
             )
 
-    def _cause(self, mismatch: Mismatch, changed: Sequence[str]) -> str:
+    def _cause(self, mismatch: Mismatch) -> str:
+        """The likeliest cause of a mismatch, and what to do about it."""
         if mismatch.call.entry not in ("gradients", "evaluate"):
             if self._eager_overflows(mismatch):
                 return "It is eager's own update that is not finite, as Adam's is on float16 weights. Use float32 ones."
@@ -93,9 +124,9 @@ class EagerCheck:
                 "Eager gives other results when it is called again from the same state, so the model or the loss keeps "
                 "Python-side state, which a graph cannot. Keep that in a buffer."
             )
-        if self._has_reference:
+        if self._request.reference is not None:
             return "torch.export erases custom backward passes, hooks and .data: build from the live module."
-        if changed:
+        if changed := self._changed:
             return f"Python-side state changes as the model runs ({some(changed)}). If it is read, make it a buffer."
         return (
             "If the code there acts otherwise while it is traced (under torch.compiler.is_compiling(), say), make it "

@@ -18,10 +18,7 @@ from trainexport.capture.probing.probe import probe
 from trainexport.capture.programs import eval_mode
 from trainexport.capture.sources import open_source
 from trainexport.errors import BuildError
-from trainexport.verify import trials
-from trainexport.verify.sides import State
-from trainexport.verify.small_sizes import SmallSizes
-from trainexport.verify.tensors import as_arrays
+from trainexport.verify.sides import StateArrays
 
 
 @contextlib.contextmanager
@@ -31,7 +28,7 @@ def _in_eval_mode(model: Model) -> Iterator[None]:
         yield
 
 
-def _add(request: BuildRequest, draft: ArtifactDraft, trained_state: State, *, derived: bool) -> None:
+def _add(request: BuildRequest, draft: ArtifactDraft, trained_state: StateArrays, *, derived: bool) -> None:
     """Add both entry points. ``request`` has the model in eval mode, which is ``derived`` if we edited a program."""
     model = request.model_call.model
     seen = probe(request.checked_call, ())
@@ -39,17 +36,10 @@ def _add(request: BuildRequest, draft: ArtifactDraft, trained_state: State, *, d
     if derived:
         changes = any(port.role == "pending" for port in traced.graph.outputs)
         eval_mode.require_inert(changes, any(node.op == "trainexport.random_key" for node in traced.graph.nodes))
-    matching_keys(draft.model, model, "eval_source")
+    matching_keys(draft.model, model, "eval_source")  # it refuses a model that lacks a parameter
     traced.graph = rekeyed(traced.graph, model, matching_keys(model, draft.model, "source"), draft.constants)
     whole, signature = entries.finished(traced, ("loss", "output"))
-    check = EagerCheck(draft, {"evaluate": whole}, signature, request)
-    rows = as_arrays(traced.example)
-    with check.refusing("in eval mode the graph differs from the model", seen.changed):
-        trials.check_inference(check.comparison, "evaluate", trained_state, rows)
-        if not request.is_bare_program:
-            check.require_plain_switch(trained_state, rows)
-        small = SmallSizes(check.comparison, "evaluate", trained_state, rows)
-        settled = small.settled_signature(traced.floors, request.unverifiable(signature))
+    settled = EagerCheck(draft, {"evaluate": whole}, signature, request, traced, seen).evaluation(trained_state)
     note = draft.signatures["train"].static_note
     traced.signature = msgspec.structs.replace(
         traced.signature, dims=settled.dims, constraints=settled.constraints, static_note=note
@@ -65,7 +55,7 @@ def _add(request: BuildRequest, draft: ArtifactDraft, trained_state: State, *, d
 
 
 def _from_second_source(
-    request: BuildRequest, source: object, draft: ArtifactDraft, state: State, *, derived: bool = False
+    request: BuildRequest, source: object, draft: ArtifactDraft, state: StateArrays, *, derived: bool = False
 ) -> bool:
     """Evaluate with a program or module other than the one that trains. Returns whether its source code was found."""
     second = open_source(source, request.source.args, request.source.kwargs, like=draft.model)
@@ -81,7 +71,7 @@ def _from_second_source(
     return complete
 
 
-def add_evaluation(request: BuildRequest, draft: ArtifactDraft, state: State) -> str:
+def add_evaluation(request: BuildRequest, draft: ArtifactDraft, state: StateArrays) -> str:
     """Returns where eval mode came from, for the manifest. ``state`` has been trained, so its statistics have moved."""
     if request.options["eval_source"] is not None:
         try:

@@ -18,7 +18,13 @@ from trainexport.recipe.options import Options
 
 @dataclass(frozen=True)
 class BuildRequest:
-    """What is being built. ``flexible`` axes may turn static if the model cannot be traced with them."""
+    """What is being built.
+
+    Attributes:
+        axes: The inputs' dynamic axes.
+        flexible: Whether we chose those axes ourselves, so that they may turn static if the model needs that.
+        reference: The live model to check against, if it is not the source itself.
+    """
 
     source: Source
     model_call: ModelCall

@@ -1,7 +1,5 @@
 """Capturing and checking the entry points that train."""
 
-from typing import Literal
-
 import msgspec
 
 from trainexport.artifact.manifest import Verification
@@ -21,10 +19,7 @@ from trainexport.passes.memory_budget import within_budget
 from trainexport.passes.recompute import cheapest_to_recompute
 from trainexport.recipe.plan import UpdatePlan
 from trainexport.recipe.update import initial_state, update_graph
-from trainexport.verify import batches, trials
-from trainexport.verify.sides import State
-from trainexport.verify.small_sizes import SmallSizes
-from trainexport.verify.tensors import as_arrays
+from trainexport.verify.sides import StateArrays
 
 
 def _capture(request: BuildRequest, plan: UpdatePlan, draft: ArtifactDraft) -> tuple[Traced, UpdatePlan, Probe]:
@@ -58,7 +53,7 @@ def _stage_graphs(joint: Graph, writing: dict[str, Graph], *, recompute: bool) -
 
 def add_training(
     request: BuildRequest, plan: UpdatePlan, draft: ArtifactDraft
-) -> tuple[UpdatePlan, Verification, State]:
+) -> tuple[UpdatePlan, Verification, StateArrays]:
     """Returns the plan for the parameters that get a gradient, what was checked, and a state in mid-training."""
     wanted = plan.trained
     traced, plan, seen = _capture(request, plan, draft)
@@ -77,21 +72,6 @@ def add_training(
     else:
         draft.graphs = {"step": edit.compose(joint, writing["update"]), "gradients": joint, **writing}
 
-    graphs = draft.graphs | {"gradients": joint}
-    check = EagerCheck(draft, graphs, signature, request, plan, wanted)
-    comparison = check.comparison
-    rows = as_arrays(traced.example)
-    against: Literal["program", "model"] = "program" if request.is_bare_program else "model"
-    with check.refusing(f"The graph does not train as the {against} does", seen.changed):
-        example = batches.resampled(comparison.subject, rows, example_dims(signature))
-        state = trials.check_training(comparison, [example], fewest_rows=False)
-        small = SmallSizes(comparison, "gradients", state, rows)
-        draft.signatures["train"] = small.settled_signature(traced.floors, request.unverifiable(signature))
-    verification = Verification(
-        against,
-        comparison.steps,
-        tuple(comparison.sizes),
-        evaluation="unavailable",
-        needed_float64=comparison.needed_float64,
-    )
+    check = EagerCheck(draft, draft.graphs | {"gradients": joint}, signature, request, traced, seen, plan, wanted)
+    draft.signatures["train"], verification, state = check.training()
     return plan, verification, state

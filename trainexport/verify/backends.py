@@ -15,7 +15,7 @@ from trainexport.backends import registry
 from trainexport.runtime.inputs import dimensions
 from trainexport.verify import batches, trials
 from trainexport.verify.backend_side import BackendSide
-from trainexport.verify.batches import Batch, Rows
+from trainexport.verify.batches import Rows, TrialBatch
 from trainexport.verify.comparison import Comparison
 from trainexport.verify.sides import Refused, Side, Subject, with_role
 
@@ -50,7 +50,7 @@ def open_comparison(artifact: Artifact, backend: str, device: str) -> Comparison
     return Comparison(subject, BackendSide(artifact, registry.find(backend), device), _reference(artifact, subject))
 
 
-def _as_batch(comparison: Comparison, rows: Rows) -> Batch:
+def _as_batch(comparison: Comparison, rows: Rows) -> TrialBatch:
     """The rows as they are or, if the tested side has no code for that size, at the size of the build's example."""
     subject, signature = comparison.subject, comparison.subject.signature
     own = dimensions(signature, [rows[key].shape for key in signature.tensors])

@@ -9,7 +9,7 @@ import numpy as np
 from trainexport.artifact.signature import Signature, example_dims
 from trainexport.artifact.tensors import numpy_dtype
 from trainexport.ir import sizes
-from trainexport.ir.graph import Graph
+from trainexport.ir.graph import Graph, Value
 from trainexport.verify.sides import Dims, Subject, Values
 
 Rows = dict[str, np.ndarray]  # by input
@@ -21,14 +21,14 @@ _FEW_INTEGERS = 4
 
 
 @dataclass(frozen=True)
-class Batch:
+class TrialBatch:
     """The inputs other than state: a batch's tensors and, for a stage, the gradients of its outputs."""
 
     dims: Dims
     values: Values
 
 
-def resampled(subject: Subject, rows: Rows, dims: Dims, shift: int = 0) -> Batch:
+def resampled(subject: Subject, rows: Rows, dims: Dims, shift: int = 0) -> TrialBatch:
     """The rows, cut or repeated to these dimensions, and rotated by ``shift``."""
     values: Values = {}
     for key, declared in subject.signature.tensors.items():
@@ -42,10 +42,11 @@ def resampled(subject: Subject, rows: Rows, dims: Dims, shift: int = 0) -> Batch
     for port in (port for graph in subject.graphs.values() for port in graph.inputs if port.role == "tangent"):
         shape = [sizes.evaluate(size, dims) for size in port.value.dims]
         values["tangent", port.key] = np.asarray(generator.standard_normal(shape), numpy_dtype(port.value.dtype))
-    return Batch(dims, values)
+    return TrialBatch(dims, values)
 
 
-def broken(signature: Signature, dims: Dims) -> list[str]:
+def _broken(signature: Signature, dims: Dims) -> list[str]:
+    """The constraints that do not hold at these sizes."""
     return [constraint for constraint in signature.constraints if not sizes.evaluate(constraint, dims)]
 
 
@@ -54,7 +55,8 @@ def _in_range(signature: Signature, dims: Dims, least: int = 1) -> bool:
 
 
 def is_allowed(signature: Signature, dims: Dims) -> bool:
-    return _in_range(signature, dims) and not broken(signature, dims)
+    """Whether the artifact takes a batch of these sizes."""
+    return _in_range(signature, dims) and not _broken(signature, dims)
 
 
 def axis_of(signature: Signature, name: str) -> int:
@@ -81,19 +83,21 @@ def nearby_sizes(signature: Signature, direction: int) -> Iterator[Dims]:
 
 
 def with_rows(signature: Signature, rows: int) -> Dims:
+    """The example's sizes, with this many rows."""
     return {name: rows if axis_of(signature, name) == 0 else size for name, size in example_dims(signature).items()}
+
+
+def _grows_with(value: Value, dims: Dims) -> bool:
+    """Whether a value's size depends on these dimensions, and on nothing else."""
+    names = {name for size in value.dims if isinstance(size, str) for name in sizes.names(size)}
+    return bool(names) and names <= dims.keys()
 
 
 def far_more_rows(signature: Signature, graph: Graph) -> Iterator[Dims]:
     """Where loops are vectorised or shared among threads, and where a rounded size has changed."""
     example = example_dims(signature)
     rows = max((size for name, size in example.items() if axis_of(signature, name) == 0), default=0)
-    growing = [
-        value
-        for value in graph.values().values()
-        if (names := {name for size in value.dims if isinstance(size, str) for name in sizes.names(size)})
-        and names <= example.keys()
-    ]
+    growing = [value for value in graph.values().values() if _grows_with(value, example)]
     for count in sorted({*_FAR_ROWS, 2 * rows + 1, 2 * rows - 1}, reverse=True):
         dims = with_rows(signature, count)
         if count > rows + 1 and sum(value.size(dims) for value in growing) <= _FAR_ELEMENTS:
@@ -107,7 +111,7 @@ def breaking(signature: Signature, constraint: str) -> Dims | None:
         for name in sorted(sizes.names(constraint)):
             dims = example | {name: example[name] + change}
             if _in_range(signature, dims, least=2) and dims[name] <= _MAX_GROWTH * example[name]:
-                failing = broken(signature, dims)
+                failing = _broken(signature, dims)
                 if constraint in failing and all(is_exception(each) for each in failing):
                     return dims
     return None

@@ -7,18 +7,21 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 
 from trainexport.verify import states
-from trainexport.verify.batches import Batch
-from trainexport.verify.differences import (
-    Difference,
-    Judge,
-    computable,
-    gap,
-    gradient_allowance,
-    is_inexact,
-    norm,
-    overall_norm,
+from trainexport.verify.batches import TrialBatch
+from trainexport.verify.differences import Difference, Judge, gradient_allowance
+from trainexport.verify.norms import computable, gap, is_inexact, norm, overall_norm
+from trainexport.verify.sides import (
+    Call,
+    Dims,
+    Port,
+    Refused,
+    Side,
+    StateArrays,
+    Subject,
+    Values,
+    for_update,
+    with_role,
 )
-from trainexport.verify.sides import Call, Dims, Port, Refused, Side, State, Subject, Values, for_update, with_role
 from trainexport.verify.tolerances import TOLERANCES
 
 
@@ -41,7 +44,7 @@ def expected_results(reference: Side, call: Call) -> Values:
     return results | reference.run(Call("update", call.state, for_update(results)))
 
 
-def _slack(reference: Side, state: State, expected: Values) -> dict[Port, float]:
+def _slack(reference: Side, state: StateArrays, expected: Values) -> dict[Port, float]:
     """How far a step's results move when each gradient is off by as much as it may be.
 
     A whole step does not show its gradients, and an optimizer may magnify their rounding without limit.
@@ -59,7 +62,7 @@ def _slack(reference: Side, state: State, expected: Values) -> dict[Port, float]
     return slack
 
 
-def _all_finite(arrays: State) -> bool:
+def _all_finite(arrays: StateArrays) -> bool:
     return all(np.isfinite(array).all() for array in arrays.values())
 
 
@@ -91,9 +94,8 @@ class Comparison:
     steps: int = 0
     sizes: list[Dims] = field(default_factory=list)
     needed_float64: bool = False
-    needed_nudges: int = 0
 
-    def reference_results(self, entry: str, state: State, batch: Batch) -> Values:
+    def reference_results(self, entry: str, state: StateArrays, batch: TrialBatch) -> Values:
         """Raises Refused if the reference does not take the batch, or if it spoils the loss or a buffer."""
         results = self.reference.run(Call(entry, state, batch.values))
         if not _all_finite(with_role(results, "loss")):
@@ -104,8 +106,15 @@ class Comparison:
                 raise Refused(f"{key!r} turns to NaN")
         return results
 
-    def compare_batch(self, entry: str, state: State, batch: Batch, expected: Values) -> Values:
-        """Compare an entry point that takes a batch. Returns the tested side's results, or else the expected ones."""
+    def compare_batch(
+        self, entry: str, state: StateArrays, batch: TrialBatch, expected: Values | None = None
+    ) -> Values:
+        """Compare an entry point that takes a batch. Returns the tested side's results, or else the expected ones.
+
+        Unless they are given, those are the ``reference_results``.
+        """
+        if expected is None:
+            expected = self.reference_results(entry, state, batch)
         if not self.tested.runs(entry, batch.dims):
             return expected
         found = self._require_match(Call(entry, state, batch.values), expected)
@@ -113,10 +122,9 @@ class Comparison:
             self.sizes.append(batch.dims)
         return found
 
-    def compare_step(self, state: State, batch: Batch) -> Values:
+    def compare_step(self, state: StateArrays, batch: TrialBatch) -> Values:
         """Compare the gradients, and then the whole step given those gradients. Returns the results of the former."""
-        results = self.reference_results("gradients", state, batch)
-        results = self.compare_batch("gradients", state, batch, results)
+        results = self.compare_batch("gradients", state, batch)
         if not _all_finite({key: results["gradient", key] for key in self.subject.trained}):
             raise Refused("the gradients are not finite")
         updated = self.reference.run(Call("update", state, for_update(results)))
@@ -124,7 +132,7 @@ class Comparison:
         self.steps += 1
         return results
 
-    def compare_update(self, state: State, handed: Values) -> State:
+    def compare_update(self, state: StateArrays, handed: Values) -> StateArrays:
         """Compare an update on these gradients, completing any accumulation. Returns the state after it."""
         for entry, given in (("update", handed), ("flush", {})):
             if self.reference.runs(entry, {}):
@@ -147,6 +155,7 @@ class Comparison:
         return _Outcome(call, found, judge, differences)
 
     def _require_match(self, call: Call, expected: Values) -> Values:
+        """The tested side's results. Raises Mismatch if they differ by more than rounding explains."""
         outcome = self._outcome(self.tested, self.reference, call, expected)
         errors = [each for each in outcome.differences if each.certain]
         if outcome.differences and not errors:
@@ -165,7 +174,6 @@ class Comparison:
         for attempt in range(TOLERANCES.nudges):
             if not suspects:
                 break
-            self.needed_nudges += 1
             call = replace(outcome.call, state=states.nudged(self.subject, outcome.call.state, attempt))
             with contextlib.suppress(Refused):
                 again = self._outcome(self.tested, self.reference, call, expected_results(self.reference, call))
@@ -182,11 +190,9 @@ class Comparison:
 
     def _beyond_own_rounding(self, outcome: _Outcome, suspects: set[Port]) -> set[Port]:
         """The suspects that are further from float64's results than the reference's own rounding makes likely."""
-        differences = [each for each in outcome.differences if each.port in suspects]
-        if differences and (precise := self.reference.in_float64()):
+        doubts = [each for each in outcome.differences if each.port in suspects]
+        if doubts and (precise := self.reference.in_float64()):
             with contextlib.suppress(Refused):
                 exact = expected_results(precise, outcome.call)
-                differences = [
-                    each for each in differences if not outcome.judge.is_rounding(each, outcome.found, exact)
-                ]
-        return {each.port for each in differences}
+                doubts = [each for each in doubts if not outcome.judge.is_rounding(each, outcome.found, exact)]
+        return {each.port for each in doubts}

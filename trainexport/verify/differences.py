@@ -6,12 +6,12 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from trainexport.verify.norms import computable, gap, is_inexact, norm, overall_norm
 from trainexport.verify.sides import Call, Port, Values, with_role
 from trainexport.verify.tolerances import TOLERANCES
 
 _PRECISION = {"float16": 2.0**-10, "bfloat16": 2.0**-7, "float32": 2.0**-23, "complex64": 2.0**-23}
 _FLOAT64_PRECISION = 2.0**-52
-_SAFE_FROM_UNDERFLOW = 1e-12  # the squares that make up a smaller float32 norm may have rounded to zero
 # The roles that are compared, in the order in which a step computes them, and what a message calls their tensors.
 _NAMES = {
     "loss": "the {}",
@@ -37,38 +37,8 @@ class Difference:
         return f"{_NAMES[role].format(key)} {self.problem}"
 
 
-def is_inexact(array: np.ndarray) -> bool:
-    return array.dtype.kind not in "biu"
-
-
-def computable(array: np.ndarray) -> np.ndarray:
-    """In at least 32 bits."""
-    return array.astype(np.float32) if is_inexact(array) and array.itemsize < 4 else np.asarray(array)
-
-
-def norm(array: np.ndarray) -> float:
-    """Over the finite elements."""
-    values = computable(array).reshape(-1)
-    with np.errstate(all="ignore"):
-        found = float(np.linalg.norm(values))
-    if _SAFE_FROM_UNDERFLOW < found < math.inf or not values.any():
-        return found
-    magnitudes = np.abs(values[np.isfinite(values)]).astype(np.float64)
-    largest = float(magnitudes.max(initial=0.0))
-    return largest * float(np.linalg.norm(magnitudes / largest)) if largest else 0.0
-
-
-def gap(first: np.ndarray, second: np.ndarray) -> np.ndarray:
-    with np.errstate(all="ignore"):
-        return np.asarray(computable(first) - computable(second))
-
-
-def overall_norm(values: Values) -> float:
-    """The norm of all gradients together."""
-    return math.hypot(*map(norm, with_role(values, "gradient").values()))
-
-
 def gradient_allowance(gradient: np.ndarray, overall: float) -> float:
+    """The norm of the error that a gradient may have, given the ``overall`` norm of all gradients."""
     floor = TOLERANCES.gradient_floor * overall
     return TOLERANCES.relative * norm(gradient) + floor * _floor_share(gradient)
 
@@ -86,13 +56,6 @@ def _update_allowance(new: np.ndarray, old: np.ndarray) -> float:
     last_bits = TOLERANCES.last_bits * _PRECISION.get(new.dtype.name, _FLOAT64_PRECISION)
     underflow = float(np.finfo(computable(new).dtype).tiny) * math.sqrt(new.size)
     return TOLERANCES.relative * norm(gap(new, old)) + last_bits * max(norm(new), norm(old)) + underflow
-
-
-def _has_unmatched_nonfinite(found: np.ndarray, expected: np.ndarray, error: np.ndarray) -> bool:
-    if (finite := np.isfinite(error)).all():
-        return False
-    found, expected = computable(found)[~finite], computable(expected)[~finite]
-    return not np.array_equal(found, expected, equal_nan=True)
 
 
 class Judge:
@@ -118,7 +81,8 @@ class Judge:
         if not is_inexact(expected):
             return None if np.array_equal(found, expected) else Difference(port, "is not the same")
         error = gap(found, expected)
-        if _has_unmatched_nonfinite(found, expected, error):
+        odd = ~np.isfinite(error)
+        if odd.any() and not np.array_equal(computable(found)[odd], computable(expected)[odd], equal_nan=True):
             return Difference(port, "has NaN or an infinity on one side only", certain=True)
         if (size := norm(error)) == 0 or size <= (allowed := self._allowance(port, expected) + slack):
             return None
@@ -144,9 +108,8 @@ class Judge:
     def is_rounding(self, difference: Difference, found: Values, exact: Values) -> bool:
         """Whether the tensor is about as near to the ``exact`` float64 result as the reference's own is."""
         port = difference.port
-        if difference.certain or not all(
-            port in each and each[port].shape == self.expected[port].shape for each in (found, exact)
-        ):
+        comparable = (port in each and each[port].shape == self.expected[port].shape for each in (found, exact))
+        if difference.certain or not all(comparable):
             return False
         if not is_inexact(exact[port]):
             return np.array_equal(found[port], exact[port])

@@ -23,10 +23,11 @@ from trainexport.verify.tensors import as_arrays, as_tensor
 
 @dataclass(frozen=True)
 class EagerSide:
-    """The model_call's model must be borrowed.
+    """Runs the ``model_call``, whose model must be borrowed, and updates as the ``plan`` says.
 
     ``keys`` maps the artifact's state to the model's tensors, and ``frozen`` has the state that no call is given.
     ``wanted`` are the parameters whose gradients count, and ``differentiable`` the inputs whose gradients do.
+    If the graphs have random ``draws``, eager takes the same ones. ``is_wide`` says that it runs in float64.
     """
 
     model_call: ModelCall
@@ -46,13 +47,13 @@ class EagerSide:
     def in_float64(self) -> "EagerSide":
         return replace(self, is_wide=True)
 
+    def _in_precision(self, tensor: Tensor) -> Tensor:
+        return widen(tensor) if self.is_wide else tensor
+
     def run(self, call: Call) -> Values:
-        state = {key: as_tensor(array) for key, array in call.state.items()}
-        given = {port: as_tensor(array) for port, array in call.given.items()}
-        frozen = dict(self.frozen)
-        if self.is_wide:
-            state, frozen = ({key: widen(tensor) for key, tensor in each.items()} for each in (state, frozen))
-            given = {port: widen(tensor) for port, tensor in given.items()}
+        state = {key: self._in_precision(as_tensor(array)) for key, array in call.state.items()}
+        given = {port: self._in_precision(as_tensor(array)) for port, array in call.given.items()}
+        frozen = {key: self._in_precision(tensor) for key, tensor in self.frozen.items()}
         try:
             with warnings.catch_warnings(), InFloat64() if self.is_wide else contextlib.nullcontext():
                 warnings.simplefilter("ignore")
@@ -64,7 +65,7 @@ class EagerSide:
             raise Refused(first_line(error)) from error
         return as_arrays(results)
 
-    def _observe(self, state: Tensors, given: Mapping[Port, Tensor], trains: bool) -> dict[Port, Tensor]:
+    def _observe(self, state: Tensors, given: Mapping[Port, Tensor], *, trains: bool) -> dict[Port, Tensor]:
         """The loss and the outputs and, if it ``trains``, the gradients and the state that the model has changed."""
         model = self.model_call.model
         keys = {key: own for key, own in self.keys.items() if key in state}
@@ -82,9 +83,8 @@ class EagerSide:
                 modes.enter_context(ExplicitRandomness(ops.random_key(state[SEED], state[COUNTER])))
             loss, output = self.model_call.run({key: tensor.clone() for key, tensor in leaves.items()})
             describe(output, "output", outputs, strict=False)
-            roots = [
-                (t, given["tangent", k]) for k, t in outputs.items() if ("tangent", k) in given and t.requires_grad
-            ]
+            tangents = {key: tensor for (role, key), tensor in given.items() if role == "tangent"}
+            roots = [(each, tangents[key]) for key, each in outputs.items() if key in tangents and each.requires_grad]
             if loss is not None and loss.requires_grad and trains:
                 roots.append((loss, torch.ones_like(loss)))
             if roots:

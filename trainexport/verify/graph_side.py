@@ -45,13 +45,11 @@ class GraphSide:
     def _load(self, graph: Graph, call: Call, loaded: set[str]) -> None:
         """Lowering binds the state's tensors, so they are made once and then written to."""
         for key in {port.key for port in graph.inputs if port.role == "state"} - loaded:
-            if key not in call.state:
-                if key not in self._state:
-                    self._state[key] = self._in_precision(self._frozen[key])
-            elif key in self._state:
+            if key not in self._state:
+                first = as_tensor(call.state[key]).clone() if key in call.state else self._frozen[key]
+                self._state[key] = self._in_precision(first)
+            elif key in call.state:
                 self._state[key].copy_(as_tensor(call.state[key]))
-            else:
-                self._state[key] = self._in_precision(as_tensor(call.state[key])).clone()
             loaded.add(key)
 
     @contextlib.contextmanager
@@ -61,7 +59,7 @@ class GraphSide:
                 yield
         except Fault as fault:
             guards = self._subject.signature.guards
-            raise Refused(guards[fault.number - 1].problem if fault.number <= len(guards) else "a guard") from None
+            raise Refused(guards[fault.number - 1].problem if fault.number <= len(guards) else "a guard") from fault
         except (ArithmeticError, IndexError, RuntimeError) as error:
             raise Refused(first_line(error)) from error
 

@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-from trainexport._torch import tracing
+from trainexport._torch import dispatch
 
 _WIDER = {
     torch.float16: torch.float64, torch.bfloat16: torch.float64, torch.float32: torch.float64,
@@ -15,19 +15,19 @@ _AS_THEY_ARE = ("view.dtype", "fake_quant", "fused_moving_avg", "trainexport.uni
 
 
 def widen(value: Any) -> Any:
+    """A floating-point tensor or dtype in 64 bits. Any other operand stays as it is."""
     if isinstance(value, torch.dtype):
         return _WIDER.get(value, value)
     return value.to(_WIDER[value.dtype]) if isinstance(value, torch.Tensor) and value.dtype in _WIDER else value
 
 
-class InFloat64(tracing.TorchDispatchMode):
+class InFloat64(dispatch.OperatorMode):
     """Widens every operand and every dtype that is asked for, so that ``.float()`` and autocast round nothing."""
 
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
-        if func.is_view or any(word in str(func) for word in _AS_THEY_ARE):
-            return func(*args, **kwargs)
-        written = 1 if func._schema.is_mutable else 0
-        rest, kwargs = tracing.pytree.tree_map(widen, (args[written:], kwargs))
-        found = func(*args[:written], *rest, **kwargs)
-        return found if written else tracing.pytree.tree_map(widen, found)
+    def intercept(self, operator: dispatch.Overload, args: dispatch.Args, kwargs: dispatch.Kwargs) -> object:
+        if operator.is_view or any(word in str(operator) for word in _AS_THEY_ARE):
+            return operator(*args, **kwargs)
+        written = 1 if dispatch.is_mutable(operator) else 0  # it must write to the operand itself, not to a wider copy
+        rest, wide_kwargs = dispatch.map_leaves(widen, (args[written:], kwargs))
+        found = operator(*args[:written], *rest, **wide_kwargs)
+        return found if written else dispatch.map_leaves(widen, found)

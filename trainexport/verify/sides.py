@@ -11,7 +11,7 @@ from trainexport.ir.graph import Graph
 
 Port = tuple[str, str]  # a role and a key, as a graph's inputs and outputs have
 Values = dict[Port, np.ndarray]
-State = dict[str, np.ndarray]
+StateArrays = dict[str, np.ndarray]
 Dims = dict[str, int]
 
 
@@ -24,7 +24,7 @@ class Call:
     """An entry point, the state to start from, and its other inputs."""
 
     entry: str
-    state: State
+    state: StateArrays
     given: Values
 
 
@@ -49,17 +49,21 @@ class Side(Protocol):
 
 @dataclass(frozen=True)
 class Subject:
-    """What is checked: the entry points, the batches that they take, and the state that training may change."""
+    """What is checked: the entry points, the batches that they take, and the state that training may change.
+
+    ``trained`` has the parameters' keys, ``groups`` counts the optimizers' groups, and ``accumulate`` is the option.
+    """
 
     graphs: Mapping[str, Graph]
     signature: Signature
-    state: State
+    state: StateArrays
     trained: tuple[str, ...] = ()
     groups: int = 0
     accumulate: int = 1
 
 
-def with_role(values: Values, role: str) -> State:
+def with_role(values: Values, role: str) -> StateArrays:
+    """The values of one role, by key."""
     return {key: array for (own_role, key), array in values.items() if own_role == role}
 
 

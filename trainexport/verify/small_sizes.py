@@ -2,7 +2,6 @@
 
 import itertools
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
 
 from msgspec.structs import replace
 
@@ -10,26 +9,21 @@ from trainexport.artifact.signature import Signature, example_dims
 from trainexport.verify import batches
 from trainexport.verify.batches import Rows
 from trainexport.verify.comparison import Comparison, Mismatch
-from trainexport.verify.sides import Dims, Refused, State
+from trainexport.verify.sides import Dims, Refused, StateArrays
 
 _SMALL = 5
 _SHIFTS = 3  # a single row may have no finite loss, as when its label is ignored
 _MAX_COMPANIONS = 8
+_OTHER_PATH = "The model takes another path at size 1 (a squeeze() or a branch on the size), which the graph lacks."
 
 
-@dataclass(frozen=True)
 class SmallSizes:
     """Compares ``entry`` from ``state``, on the example's ``rows`` cut to small sizes."""
 
-    comparison: Comparison
-    entry: str
-    state: State
-    rows: Rows
-    _objections: dict[tuple[int, ...], str | None] = field(default_factory=dict)
-
-    @property
-    def _signature(self) -> Signature:
-        return self.comparison.subject.signature
+    def __init__(self, comparison: Comparison, entry: str, state: StateArrays, rows: Rows) -> None:
+        self._comparison, self._entry, self._state, self._rows = comparison, entry, state, rows
+        self._signature = comparison.subject.signature
+        self._objections: dict[tuple[int, ...], str | None] = {}
 
     def _objection(self, changed: Dims) -> str | None:
         """Why the graph must not be used with these of the example's sizes changed, or None if it matches there."""
@@ -40,17 +34,13 @@ class SmallSizes:
 
     def _compare(self, dims: Dims) -> str | None:
         for shift in range(_SHIFTS):
-            batch = batches.resampled(self.comparison.subject, self.rows, dims, shift)
+            batch = batches.resampled(self._comparison.subject, self._rows, dims, shift)
             try:
-                expected = self.comparison.reference_results(self.entry, self.state, batch)
-                self.comparison.compare_batch(self.entry, self.state, batch, expected)
+                self._comparison.compare_batch(self._entry, self._state, batch)
             except Refused:
                 continue
             except Mismatch:
-                return (
-                    "The model takes another path at size 1 (a squeeze() or a branch on the size), "
-                    "which the graph lacks."
-                )
+                return _OTHER_PATH
             return None
         return "The model itself does not run at size 1."
 
@@ -93,10 +83,8 @@ class SmallSizes:
         dims = {name: replace(dim, min=self._lowest(name, floors[name])) for name, dim in signature.dims.items()}
         doubtful = [name for name, dim in dims.items() if dim.min < 2]
         for name in doubtful:
-            if name in unverifiable:
-                groups, note = list[list[str]](), unverifiable[name]
-            else:
-                groups, note = self._groups_right_at_one(name, doubtful)
+            note = unverifiable.get(name)
+            groups, note = ([], note) if note else self._groups_right_at_one(name, doubtful)
             if not groups:
                 dims[name] = replace(dims[name], min=2, note=note)
             elif groups != [[name]]:

@@ -6,8 +6,8 @@ from collections.abc import Iterator
 import numpy as np
 
 from trainexport.artifact.manifest import ACCUMULATED, group_state
-from trainexport.verify.differences import computable, norm, overall_norm
-from trainexport.verify.sides import State, Subject, Values
+from trainexport.verify.norms import computable, norm, overall_norm
+from trainexport.verify.sides import StateArrays, Subject, Values
 from trainexport.verify.tolerances import TOLERANCES
 
 _PERTURBATION = 0.05
@@ -19,7 +19,7 @@ def random_signs(like: np.ndarray, generator: np.random.Generator) -> np.ndarray
     return np.asarray(generator.integers(2, size=like.shape, dtype=np.int8) * np.float32(2) - 1)
 
 
-def perturbed_weights(subject: Subject) -> Iterator[State]:
+def perturbed_weights(subject: Subject) -> Iterator[StateArrays]:
     """Trained weights with no zeros among them, and then gentler choices for a model that fails on those."""
     for keeps_signs in (False, True):
         generator, weights = np.random.default_rng(0), {}
@@ -33,7 +33,7 @@ def perturbed_weights(subject: Subject) -> Iterator[State]:
     yield {key: subject.state[key] for key in subject.trained}
 
 
-def nudged(subject: Subject, state: State, attempt: int) -> State:
+def nudged(subject: Subject, state: StateArrays, attempt: int) -> StateArrays:
     """The state with its weights moved a little, which undoes a tie that rounding decides.
 
     The move is a function of the weight's value that is zero at round numbers. So it keeps every exact tie, such as
@@ -48,7 +48,7 @@ def nudged(subject: Subject, state: State, attempt: int) -> State:
     return state | weights
 
 
-def exposed(subject: Subject, state: State) -> State:
+def exposed(subject: Subject, state: StateArrays) -> StateArrays:
     """The state in which the next batch is sure to make an update, and a large one."""
     found = state | {group_state(group, "lr"): np.array(_HIGH_RATE) for group in range(subject.groups)}
     if subject.accumulate > 1:

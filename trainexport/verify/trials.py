@@ -9,9 +9,9 @@ import numpy as np
 from trainexport.artifact.manifest import ACCUMULATED, COUNTER, UPDATES, accumulator_state
 from trainexport.artifact.signature import example_dims
 from trainexport.verify import batches, states
-from trainexport.verify.batches import Batch, Rows
+from trainexport.verify.batches import Rows, TrialBatch
 from trainexport.verify.comparison import Comparison
-from trainexport.verify.sides import Call, Dims, Refused, State, Values, for_update, with_role
+from trainexport.verify.sides import Call, Dims, Refused, StateArrays, Values, for_update, with_role
 
 _TRIES = 3  # sizes of one kind, for a model that does not take every size that its signature allows
 
@@ -28,7 +28,7 @@ def _untried(comparison: Comparison, entry: str, candidates: Iterable[Dims]) -> 
     return itertools.islice(usable, _TRIES)
 
 
-def _behind_zeros(comparison: Comparison, example: Batch) -> tuple[State, Values]:
+def _behind_zeros(comparison: Comparison, example: TrialBatch) -> tuple[StateArrays, Values]:
     """Compare from perturbed weights, at a high rate. Returns those weights, and the gradients that they gave."""
     subject = comparison.subject
     for weights in states.perturbed_weights(subject):
@@ -37,7 +37,7 @@ def _behind_zeros(comparison: Comparison, example: Batch) -> tuple[State, Values
     raise Refused("the example gives no finite gradients a second time")
 
 
-def _later_state(comparison: Comparison, weights: State, results: Values) -> State:
+def _later_state(comparison: Comparison, weights: StateArrays, results: Values) -> StateArrays:
     """Compare updates given identical gradients. Returns a state in mid-training, with these weights."""
     subject, gradients = comparison.subject, states.even_gradients(results)
     handed = for_update(results) | gradients
@@ -49,7 +49,7 @@ def _later_state(comparison: Comparison, weights: State, results: Values) -> Sta
     return later
 
 
-def check_training(comparison: Comparison, examples: Sequence[Batch], fewest_rows: bool) -> State:
+def check_training(comparison: Comparison, examples: Sequence[TrialBatch], *, fewest_rows: bool) -> StateArrays:
     """Raises Mismatch, or Refused if the reference cannot train on an example. Returns a state in mid-training.
 
     ``fewest_rows`` adds the smallest batch. It is for a signature whose small sizes have been settled.
@@ -80,7 +80,7 @@ def check_training(comparison: Comparison, examples: Sequence[Batch], fewest_row
     return later
 
 
-def check_inference(comparison: Comparison, entry: str, state: State, rows: Rows) -> None:
+def check_inference(comparison: Comparison, entry: str, state: StateArrays, rows: Rows) -> None:
     """Compare an entry point that writes nothing, at the example's size and at another. Raises as the above does."""
     subject, signature = comparison.subject, comparison.subject.signature
     example = batches.resampled(subject, rows, example_dims(signature))
@@ -88,6 +88,5 @@ def check_inference(comparison: Comparison, entry: str, state: State, rows: Rows
     others = itertools.chain(batches.nearby_sizes(signature, -1), batches.nearby_sizes(signature, 1))
     for dims in _untried(comparison, entry, others):
         with contextlib.suppress(Refused):
-            batch = batches.resampled(subject, rows, dims, shift=1)
-            comparison.compare_batch(entry, state, batch, comparison.reference_results(entry, state, batch))
+            comparison.compare_batch(entry, state, batches.resampled(subject, rows, dims, shift=1))
             return
