@@ -27,6 +27,7 @@ def _rule(function: Rule) -> Rule:
 
 @_rule
 def values_for_a_mask(g: Guarder) -> Replaced:
+    """In ``x[mask] = values``, there must be one value, or one for each element that the mask selects."""
     *skipped, mask = g.operands("indices")
     if mask is None or mask.dtype not in MASKS or any(skipped) or g.at.phase == "backward":
         return {}
@@ -53,6 +54,7 @@ def probabilities(g: Guarder) -> Replaced:
 
 @_rule
 def nonzero_divisor(g: Guarder) -> Replaced:
+    """For integers only. A float that is divided by zero raises nothing."""
     dtype, other, problem = g.at.result.dtype, g.at.args["other"], "An integer is divided by zero"
     if dtype not in INTEGERS:
         return {}
@@ -70,7 +72,7 @@ def nonzero_divisor(g: Guarder) -> Replaced:
 
 @_rule
 def quotient_fits(g: Guarder) -> Replaced:
-    """Eager ends the process here."""
+    """The lowest integer divided by -1 overflows, and there eager ends the process."""
     result, other = g.at.result, g.at.args["other"]
     if result.dtype not in ("int32", "int64") or g.at.args.get("rounding_mode") != "trunc":
         return {}
@@ -85,6 +87,7 @@ def quotient_fits(g: Guarder) -> Replaced:
 
 
 def _with_tensor(op: str) -> str:
+    """The overload of a division that takes its divisor as a tensor."""
     return "aten.floor_divide.default" if "floor_divide" in op else op.replace("Scalar", "Tensor")
 
 
@@ -106,6 +109,7 @@ def repeat_counts(g: Guarder) -> Replaced:
 
 @_rule
 def enough_source(g: Guarder) -> Replaced:
+    """masked_scatter takes one element of its source for each that the mask selects."""
     forward = g.row.name == "masked_scatter"
     whole = g.at.result if forward else g.operand("grad_output")
     source = g.operand("source") if forward else g.at.result
@@ -124,7 +128,9 @@ def _finite(g: Guarder, tensor: Value, read: Value, problem: str) -> Ref:
 
 @_rule
 def range_from_data(g: Guarder) -> Replaced:
-    if g.at.args.get("min", 0) != g.at.args.get("max", 0):
+    """Where ``min`` equals ``max``, histc takes its range from the values."""
+    args = g.row.bind(g.at.args)
+    if args["min"] != args["max"]:
         return {}
     values = g.operand("self")
     return {"self": _finite(g, values, values, "histc needs min and max for values that are not finite")}
@@ -159,18 +165,19 @@ def zero_points(g: Guarder) -> Replaced:
 
 @_rule
 def enough_elements(g: Guarder) -> Replaced:
-    name, args, shape = g.row.name, g.at.args, g.operand("self").dims
-    order = args.get("ord", 2)
-    has_identity = name == "linalg_vector_norm" and isinstance(order, int | float) and order >= 0
-    if has_identity or "other" in args or (name.endswith("median") and "dim" not in args) or not shape:
+    """For a reduction that has no answer for too few elements, where the data decide how many there are."""
+    args, shape = g.row.bind(g.at.args), g.operand("self").dims
+    order = args.get("ord")
+    if isinstance(order, int | float) and order >= 0:  # such a norm of nothing is 0
         return {}
-    axes = args.get("dim", -1 if name in ("mode", "kthvalue", "topk") else None)
-    listed = (axes,) if isinstance(axes, int) else axes or range(len(shape))
+    dim = args.get("dim")
+    axes = dim if isinstance(dim, tuple) else (dim,)
+    lengths = shape if dim in (None, ()) or not shape else [length_of(g.operand("self"), axis) for axis in axes]
     least = as_bound(args.get("k", 1))
-    for length in (length_of(g.operand("self"), axis) for axis in listed):  # type: ignore[union-attr]
+    for length in lengths:
         if g.depends_on_data(length) or g.depends_on_data(least):
             found = "no elements" if least == 1 else "too few elements"
-            g.require_size(f"({length}) >= ({least})", f"{name.removeprefix('linalg_')} was given {found}")
+            g.require_size(f"({length}) >= ({least})", f"{g.row.name.removeprefix('linalg_')} was given {found}")
     return {}
 
 
@@ -182,6 +189,7 @@ def _held_range(dtype: str) -> tuple[int, int]:
 
 @_rule
 def scalars_fit(g: Guarder) -> Replaced:
+    """A number that comes from the data must fit the integer dtype of the result."""
     dtype = g.at.result.dtype
     replaced: dict[str, Argument] = {}
     if dtype not in INTEGERS:
