@@ -14,7 +14,7 @@ from torch.utils._pytree import tree_leaves
 
 from trainexport._torch.running import kernels_only
 from trainexport.artifact.reader import Artifact
-from trainexport.backends.fx import pipeline
+from trainexport.backends.fx import lowering
 from trainexport.ir import sizes
 
 CUDA = torch.device("cuda", 0)
@@ -90,7 +90,7 @@ def run_on_fake_cuda(path, entry="step"):
             )
             for port in graph.inputs
         }
-        function = pipeline.for_fx(graph, {key: t for (role, key), t in made.items() if role == "state"}, CUDA)
+        function = lowering.lower(graph, {key: t for (role, key), t in made.items() if role == "state"}, CUDA)
         with Recorder() as record, without_device_guards():
             results = function(*(tensor for (role, _), tensor in made.items() if role != "state"))
     assert all(t.device == CUDA for port, t in zip(graph.returned(), results, strict=True) if port.role != "fault")

@@ -1,14 +1,14 @@
 """Fake tensors with symbolic sizes, and what a trace learns about those sizes. Running an artifact needs none of it."""
 
 import contextlib
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from unittest import mock
 
 import sympy
 import torch
 from torch._dynamo.source import ConstantSource
 from torch._subclasses.fake_tensor import FakeTensorMode
-from torch.fx.experimental import symbolic_shapes
+from torch.fx.experimental import proxy_tensor, symbolic_shapes
 
 Symbolic = torch.SymInt | torch.SymFloat | torch.SymBool
 DataDependent = symbolic_shapes.GuardOnDataDependentSymNode  # the error for a branch on a tensor's value
@@ -37,6 +37,11 @@ def new_size(mode: FakeTensorMode, name: str, example: int, low: int, high: int 
     if high is not None:
         assume(size <= high)
     return size
+
+
+def trace_symbolic(function: Callable[..., object], inputs: Sequence[object]) -> torch.fx.GraphModule:
+    """The ATen graph of a function of fake tensors and symbolic sizes."""
+    return proxy_tensor.make_fx(function, tracing_mode="symbolic")(*inputs)
 
 
 def expression_of(number: Symbolic, as_made: bool = False) -> sympy.Expr:

@@ -16,4 +16,5 @@ STORED_AS = {
     "aten._unsafe_index_put.default": "aten.index_put.default",
 }
 
+unsafe_view = torch.ops.aten._unsafe_view.default
 check_linalg_errors = torch.ops.aten._linalg_check_errors.default

@@ -1,48 +1,31 @@
-"""Memory over the course of a step, estimated by following each value from its making to its last use."""
+"""Memory over the course of a step, estimated by following its schedule."""
 
-from collections import defaultdict
+from collections import Counter
 from collections.abc import Mapping
 
-from trainexport.analysis import costs
-from trainexport.backends.fx.passes import chunked_loss
-from trainexport.ir.graph import ITEM_SIZE, Graph, Node, Ref
-from trainexport.passes.tied_embedding import add_rows_directly
+from trainexport.analysis import aliasing, costs
+from trainexport.analysis.schedule import Schedule
 
 
-def as_run(graph: Graph) -> Graph:
-    """After those passes of the fx backend that remove large tensors."""
-    return chunked_loss.chunk_loss(add_rows_directly(graph))
-
-
-def _scratch(node: Node, at: costs.Sizes) -> int:
-    if node.op != chunked_loss.LINEAR_CROSS_ENTROPY:
-        return 0
-    row = at.of(node, "weight")[1] * ITEM_SIZE[node.result.dtype]
-    return row * chunked_loss.chunk_rows(at.of(node, "hidden")[0], row)
-
-
-def timeline(graph: Graph, dims: Mapping[str, int]) -> list[int]:
-    """The bytes in use above the resting state at each node. State is updated in place, after all else has run."""
-    at = costs.Sizes(graph, dims)
-    written = {node.args["new"] for node in graph.nodes if node.op == "trainexport.commit" and "new" in node.args}
-    owner: dict[str, str] = {}
-    born: dict[str, int] = {}
-    dies: dict[str, int] = {}
-    for position, node in enumerate(graph.nodes):
-        operands = [owner.get(value.name, value.name) for value in at.operands(node)]
-        in_place = node.op.startswith("trainexport.") and any(Ref(value.name) in written for value in node.values())
-        dies |= dict.fromkeys(operands, len(graph.nodes) - 1 if in_place else position)
-        if (costs.is_view(node) or node.op == "aten.index_add.default") and operands:
-            owner |= {value.name: operands[0] for value in node.values()}
-        elif not in_place and node.op != "trainexport.commit":
-            born |= {value.name: position for value in node.values()}
-    dies |= {owner.get(port.value, port.value): len(graph.nodes) - 1 for port in graph.outputs}
-    change: dict[int, int] = defaultdict(int)
-    for name, position in born.items():
-        change[position] += at.values[name].bytes(at.dims)
-        change[dies.get(name, position) + 1] -= at.values[name].bytes(at.dims)
-    found, live = [], 0
-    for position, node in enumerate(graph.nodes):
-        live += change[position]
-        found.append(live + _scratch(node, at))
-    return found
+def timeline(schedule: Schedule, dims: Mapping[str, int]) -> list[int]:
+    """The bytes in use above the resting state at each of ``schedule.nodes()``, when no block is skipped."""
+    at = costs.Sizes(schedule.graph, dims)
+    awaiting_write = {name for block in schedule.blocks for node in block.writes for name in node.reads()}
+    owner: dict[str, str] = {}  # for each value, the one that its memory was allocated for
+    allocated: dict[str, int] = {}
+    holders: Counter[str] = Counter()
+    levels, live = [], 0
+    for node, freed in zip(schedule.nodes(), schedule.freed, strict=True):
+        base = node.ref("self") if schedule.overwrites(node) else aliasing.viewed(node)
+        for value in node.values():
+            owner[value.name] = owner.get(base, base) if base else value.name
+            holders[owner[value.name]] += 1
+            if not base:
+                allocated[value.name] = value.bytes(at.dims)
+                live += allocated[value.name]
+        levels.append(live + (schedule.scratch[node.op](node, at) if node.op in schedule.scratch else 0))
+        for name in set(freed) - awaiting_write:
+            holders[owner[name]] -= 1
+            if not holders[owner[name]]:
+                live -= allocated.pop(owner[name], 0)
+    return levels

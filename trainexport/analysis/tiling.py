@@ -1,9 +1,9 @@
 """Finding the max poolings whose windows tile the image, and whose indices serve their own backward alone."""
 
-from typing import Any
+import math
 
-from trainexport.ir import edit
-from trainexport.ir.graph import Graph, Node, Value
+from trainexport.ir.graph import Graph, Node, Size, Value
+from trainexport.ir.matcher import Matcher
 
 POOL, UNPOOL = "aten.max_pool2d_with_indices.default", "aten.max_pool2d_with_indices_backward.default"
 _MAX_WINDOW = 16
@@ -11,26 +11,33 @@ _MAX_WINDOW = 16
 
 def indices_of(node: Node) -> str:
     """The indices that a pooling makes, or that its backward reads. Empty for any other node."""
-    return node.values()[-1].name if node.op == POOL else node.ref("indices") if node.op == UNPOOL else ""
+    if node.op == POOL:
+        return node.values()[-1].name
+    return node.ref("indices") if node.op == UNPOOL else ""
 
 
 def window(pool: Node) -> tuple[int, int]:
-    kernel: Any = pool.args["kernel_size"]
+    kernel = pool.integers("kernel_size")
     return kernel[0], kernel[-1]
 
 
 def _tiles(pool: Node, image: Value) -> bool:
-    args, (height, width) = dict[str, Any](pool.args), window(pool)
-    plain = (args.get("stride") or args["kernel_size"]) == args["kernel_size"] and not any(args.get("padding", ()))
-    if not plain or {*args.get("dilation", [1])} != {1} or len(image.dims) != 4 or image.dtype != "float32":
+    if len(image.dims) != 4 or image.dtype != "float32" or any(isinstance(atom, Size) for atom in pool.atoms()):
         return False
-    sizes: Any = (*image.dims[2:], height, width)
-    static = all(isinstance(size, int) for size in sizes)
-    return static and sizes[0] % height == sizes[1] % width == 0 and height * width <= _MAX_WINDOW
+    if pool.integers("stride") not in ((), pool.integers("kernel_size")):
+        return False
+    if any(pool.integers("padding")) or any(step != 1 for step in pool.integers("dilation")):
+        return False
+    sides = zip(image.dims[2:], window(pool), strict=True)
+    return math.prod(window(pool)) <= _MAX_WINDOW and all(isinstance(n, int) and n % side == 0 for n, side in sides)
 
 
 def tiled_pools(graph: Graph) -> dict[str, Node]:
     """By the name of their indices."""
-    values, users, returned = graph.values(), edit.users(graph), {port.value for port in graph.outputs}
-    pools = {indices_of(n): n for n in graph.nodes if n.op == POOL and _tiles(n, values[n.ref("self")])}
-    return {k: n for k, n in pools.items() if k not in returned and all(user.op == UNPOOL for user in users[k])}
+    match = Matcher(graph)
+    pools = {indices_of(node): node for node in match.nodes(POOL) if _tiles(node, match.operand(node, "self"))}
+    return {
+        indices: pool
+        for indices, pool in pools.items()
+        if indices not in match.returned and all(user.op == UNPOOL for user in match.users[indices])
+    }

@@ -4,6 +4,7 @@ import msgspec
 
 from trainexport.artifact.manifest import Verification
 from trainexport.artifact.signature import example_dims
+from trainexport.backends.fx import pipeline as fx_pipeline
 from trainexport.builder import advice, entries
 from trainexport.builder.draft import ArtifactDraft
 from trainexport.builder.eager_check import EagerCheck
@@ -60,7 +61,7 @@ def add_training(
     outputs = ["output"] if request.options["outputs"] or plan.is_stage else []
     joint, signature = entries.finished(traced, ["loss", "gradient", "pending", *outputs])
     if megabytes := request.options["memory_budget_mb"]:
-        joint = within_budget(joint, example_dims(signature), megabytes * 1e6)
+        joint = within_budget(joint, example_dims(signature), megabytes * 1e6, fx_pipeline.schedule)
     draft.initial |= initial_state(plan, draft.initial)
     pending = [port.key for port in joint.outputs if port.role == "pending"]
     kinds = ["after_forward", "after_backward"] if plan.is_stage else ["update"]

@@ -22,11 +22,8 @@ def _svg(label: str, height: int, parts: Sequence[str]) -> str:
 def _ticks(low: float, high: float) -> list[float]:
     """Round numbers that span the range."""
     rough = (high - low or abs(high) or 1) / 4
-    step = next(
-        m * 10 ** math.floor(math.log10(rough))
-        for m in (1, 2, 5, 10)
-        if m * 10 ** math.floor(math.log10(rough)) >= rough
-    )
+    power = 10 ** math.floor(math.log10(rough))
+    step = next(multiple * power for multiple in (1, 2, 5, 10) if multiple * power >= rough)
     first = math.floor(low / step)
     return [n * step for n in range(first, max(math.ceil(high / step), first + 1) + 1)]
 
@@ -34,6 +31,7 @@ def _ticks(low: float, high: float) -> list[float]:
 def lines(
     label: str, series: Mapping[str, Points], across: str, unit: Callable[[float], str], filled: bool = False
 ) -> str:
+    """A curve, or a filled area, for each series. ``across`` names the x axis, and ``unit`` prints a y value."""
     xs, ys = zip(*(point for points in series.values() for point in points), strict=True)
     levels, left, right = _ticks(min(0, *ys), max(ys)), min(xs), max(max(xs), min(xs) + 1)
 
@@ -60,6 +58,7 @@ def lines(
 
 
 def bars(label: str, values: Mapping[str, int], unit: Callable[[int], str]) -> str:
+    """A horizontal bar for each value. ``unit`` prints one."""
     parts, most = [], max([1, *values.values()])
     for row, (name, value) in enumerate(values.items()):
         length, y = max(value, 0) * 4200 // most / 10, 22 * row

@@ -2,78 +2,76 @@
 
 import functools
 from collections.abc import Mapping
-from typing import Any
+from typing import cast
 
 import torch
+from msgspec.structs import replace
 from torch import fx
-from torch.fx.experimental.proxy_tensor import make_fx
 
-from trainexport._torch import fakes
-from trainexport.execution import operators
-from trainexport.ir.graph import Argument, Node, Ref, Size, Special, Value
+from trainexport._torch import fakes, traced_operators
+from trainexport.execution import interpreter, operators
+from trainexport.ir import edit
+from trainexport.ir.graph import Argument, Atom, Node, Ref, Size, Value
 
-aten = torch.ops.aten
 _TRACED_SIZE = 1009  # stands in for a dynamic size, and equals no static one that a definition compares it with
 # A view that suited the traced strides may not suit the real ones.
-_STRIDE_FREE = {aten.view.default: aten.reshape.default, aten._unsafe_view.default: aten.reshape.default}
-
-
-def _kind(argument: Argument, values: Mapping[str, Value]) -> Any:
-    """All that a trace depends on: an argument's constants, or its dtype and shape."""
-    if isinstance(argument, tuple):
-        return tuple(_kind(item, values) for item in argument)
-    return (
-        Value("tensor", values[argument.name].dtype, values[argument.name].shape)
-        if isinstance(argument, Ref)
-        else argument
-    )
+_STRIDE_FREE = dict.fromkeys(
+    (torch.ops.aten.view.default, traced_operators.unsafe_view), torch.ops.aten.reshape.default
+)
 
 
 @functools.lru_cache(maxsize=256)
-def _traced(op: str, kinds: tuple[tuple[str, Any], ...]) -> fx.GraphModule:
+def _traced(op: str, args: tuple[tuple[str, Argument], ...], operands: tuple[Value | Size, ...]) -> fx.GraphModule:
+    """The definition as a module of its operands, which ``args`` call ``operand0``, ``operand1`` and so on."""
     mode = fakes.new_fake_mode()
-    lengths: dict[str, Any] = {}
-    inputs: list[Any] = []
+    lengths: dict[str, torch.SymInt] = {}
 
-    def length(size: int | str) -> Any:
-        if isinstance(size, str) and size not in lengths:
+    def length(size: int | str) -> int | torch.SymInt:
+        if isinstance(size, int):
+            return size
+        if size not in lengths:
             lengths[size] = fakes.new_size(mode, f"size{len(lengths)}", _TRACED_SIZE, 2, None)
-        return lengths.get(size, size)  # type: ignore[arg-type]
+        return lengths[size]
 
-    def filled(kind: Any, take: Any) -> Any:
-        if isinstance(kind, tuple):
-            return [filled(item, take) for item in kind]
-        if isinstance(kind, Value | Size):
-            return take(kind)
-        return operators.special_value(kind) if isinstance(kind, Special) else kind
+    def example(operand: Value | Size) -> torch.Tensor | int | torch.SymInt:
+        if isinstance(operand, Size):
+            return length(operand.expression)
+        return torch.empty([*map(length, operand.dims)], dtype=getattr(torch, operand.dtype))
 
-    def make(kind: Value | Size) -> None:
-        if isinstance(kind, Size):
-            return inputs.append(length(kind.expression))
-        with mode:
-            inputs.append(torch.empty([*map(length, kind.dims)], dtype=getattr(torch, kind.dtype)))
-
-    def run(*given: Any) -> list[torch.Tensor]:
-        rest = iter(given)
-        found = operators.resolve(op).function(**{name: filled(kind, lambda _: next(rest)) for name, kind in kinds})
+    def run(*given: torch.Tensor | torch.SymInt) -> list[torch.Tensor]:
+        scope = {f"operand{number}": each for number, each in enumerate(given)}
+        found = operators.resolve(op).function(**{name: interpreter.evaluate(each, scope) for name, each in args})
         return [found] if isinstance(found, torch.Tensor) else list(found)
 
-    filled(tuple(kind for _, kind in kinds), make)
     with mode:
-        module: fx.GraphModule = make_fx(run, tracing_mode="symbolic")(*inputs)
+        module = fakes.trace_symbolic(run, [*map(example, operands)])
     module.graph.eliminate_dead_code()
     return module
 
 
+def _trace_for(node: Node, values: Mapping[str, Value]) -> fx.Graph:
+    """The node's definition. Nodes that differ only in the names of their values share one trace."""
+    operands: list[Value | Size] = []
+
+    def numbered(atom: Atom) -> Atom:
+        if not isinstance(atom, Ref | Size):
+            return atom
+        operands.append(replace(values[atom.name], name="tensor") if isinstance(atom, Ref) else atom)
+        return type(atom)(f"operand{len(operands) - 1}")
+
+    args = tuple(edit.map_atoms(node, numbered).args.items())
+    return _traced(node.op, args, tuple(operands)).graph
+
+
 def inline(
-    graph: fx.Graph, node: Node, arguments: Mapping[str, Any], values: Mapping[str, Value], device: torch.device
-) -> list[Any]:
+    graph: fx.Graph, node: Node, arguments: Mapping[str, object], values: Mapping[str, Value], device: torch.device
+) -> list[fx.Node]:
     """Append the node's definition, on these FX ``arguments``, and return its results."""
-    traced = _traced(node.op, tuple((name, _kind(argument, values)) for name, argument in node.args.items())).graph
+    traced = _trace_for(node, values)
     flat = [item for each in arguments.values() for item in (each if isinstance(each, list) else [each])]
     passed = [item for atom, item in zip(node.atoms(), flat, strict=True) if isinstance(atom, Ref | Size)]
     found = dict(zip(traced.find_nodes(op="placeholder"), passed, strict=True))
-    results: Any = traced.output_node().args[0]
+    results = cast(list[fx.Node], traced.output_node().args[0])
     names = {made: value.name for made, value in zip(results, node.results, strict=True) if value}
     for each in traced.nodes:
         if each.op == "call_function":

@@ -4,10 +4,11 @@ import ast
 import functools
 import math
 import operator
-from typing import Any
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import fx
+from torch.fx.node import Argument as FxArgument
 
 from trainexport.artifact.reader import Artifact, StrPath
 from trainexport.backends.graphs import checked_graph
@@ -15,11 +16,12 @@ from trainexport.execution import operators
 from trainexport.inspection.inlining import inline
 from trainexport.inspection.views import main_views, view
 from trainexport.ir import sizes
-from trainexport.ir.graph import Argument, Graph, Node, Ref, Size, Special, Value, bare_dims
+from trainexport.ir.graph import Constant, Graph, Node, Size, Special, Value
+from trainexport.ir.walker import Walker
 from trainexport.ops.definitions import DEFINITIONS
 from trainexport.passes.dense_operands import dense_operands
 
-_OPERATORS: dict[type, Any] = {
+_OPERATORS: dict[type, Callable[..., object]] = {
     ast.Add: operator.add, ast.Sub: operator.sub, ast.Mult: operator.mul, ast.Div: operator.truediv,
     ast.FloorDiv: operator.floordiv, ast.Mod: operator.mod, ast.USub: operator.neg, ast.Not: torch.sym_not,
     ast.And: operator.and_, ast.Or: operator.or_, ast.Eq: operator.eq, ast.NotEq: operator.ne,
@@ -29,20 +31,25 @@ _FUNCTIONS = sizes.FUNCTIONS | {"float": torch.sym_float, "int": torch.sym_int, 
 _PAIRWISE = {"max": torch.sym_max, "min": torch.sym_min}
 
 
-class _Converter:
+class _Converter(Walker[FxArgument]):
+    """A walk that appends each node, and the arithmetic of its sizes, to an FX graph."""
+
     def __init__(self, graph: Graph, device: torch.device) -> None:
+        super().__init__()
         self.graph, self.device, self.values = fx.Graph(), device, graph.values()
-        self.found: dict[str, fx.Node] = {}
 
-    def _call(self, function: Any, *args: Any) -> fx.Node:
-        return self.graph.call_function(function, args)
+    def _call(self, function: Callable[..., object], *args: FxArgument, name: str | None = None) -> fx.Node:
+        return self.graph.create_node("call_function", function, args, name=name)
 
-    def _size(self, tree: Any) -> Any:
+    def _fold(self, function: Callable[..., object], parts: list[ast.expr]) -> FxArgument:
+        return functools.reduce(functools.partial(self._call, function), map(self._size, parts))
+
+    def _size(self, tree: ast.expr) -> FxArgument:
         match tree:
-            case ast.Constant(value):
-                return value
+            case ast.Constant(int() | float() as number):
+                return number
             case ast.Name(name):
-                return self.found[name]
+                return self.scope[name]
             case ast.BinOp(left, op, right) | ast.Compare(left, [op], [right]):
                 return self._call(_OPERATORS[type(op)], self._size(left), self._size(right))
             case ast.UnaryOp(op, operand):
@@ -52,52 +59,49 @@ class _Converter:
             case ast.Compare(left, ops, rest):
                 pairs = zip([left, *rest], ops, rest, strict=False)
                 return self._size(ast.BoolOp(ast.And(), [ast.Compare(a, [op], [b]) for a, op, b in pairs]))
-            case ast.Call(ast.Name(name), args) if name not in _PAIRWISE:
+            case ast.BoolOp(op, parts):
+                return self._fold(_OPERATORS[type(op)], parts)
+            case ast.Call(ast.Name(name), args) if name in _PAIRWISE:
+                return self._fold(_PAIRWISE[name], args)
+            case ast.Call(ast.Name(name), args):
                 return self._call(_FUNCTIONS[name], *map(self._size, args))
-        function = _OPERATORS[type(tree.op)] if isinstance(tree, ast.BoolOp) else _PAIRWISE[tree.func.id]
-        parts = tree.values if isinstance(tree, ast.BoolOp) else tree.args
-        return functools.reduce(functools.partial(self._call, function), map(self._size, parts))
+        raise ValueError(f"{ast.unparse(tree)!r} is not a size expression")
 
-    def _argument(self, argument: Argument) -> Any:
-        if isinstance(argument, tuple):
-            return [*map(self._argument, argument)]
-        if isinstance(argument, Ref):
-            return self.found[argument.name]
-        if isinstance(argument, Size):
-            return self._size(sizes.tree(argument.expression))
-        return operators.special_value(argument) if isinstance(argument, Special) else argument
+    def dimension(self, name: str, tensor: FxArgument, axis: int) -> fx.Node:
+        return self._call(torch.ops.aten.sym_size.int, tensor, axis, name=name)
 
-    def bind_dims(self, value: Value) -> None:
-        for axis, name in bare_dims(value):
-            if name not in self.found:
-                size = torch.ops.aten.sym_size.int
-                self.found[name] = self.graph.create_node(
-                    "call_function", size, (self.found[value.name], axis), {}, name
-                )
+    def size(self, size: Size) -> FxArgument:
+        return self._size(sizes.tree(size.expression))
 
-    def define(self, value: Value, made: fx.Node) -> None:
-        self.found[value.name] = made
-        made.meta |= {"dtype": getattr(torch, value.dtype), "shape": value.shape}
+    def constant(self, constant: Constant) -> FxArgument:
+        return operators.special_value(constant) if isinstance(constant, Special) else constant
 
-    def add(self, node: Node) -> None:
-        last, op = next(iter(reversed(self.graph.nodes)), None), operators.resolve(node.op)
-        named = {name: self._argument(argument) for name, argument in node.args.items()}
+    def sequence(self, items: list[FxArgument]) -> FxArgument:
+        return items
+
+    def bind(self, value: Value, found: FxArgument) -> None:
+        assert isinstance(found, fx.Node)
+        found.meta |= {"dtype": getattr(torch, value.dtype), "shape": value.shape}
+        super().bind(value, found)
+
+    def call(self, node: Node, arguments: dict[str, FxArgument]) -> Sequence[FxArgument]:
         if node.op in DEFINITIONS:
-            results = inline(self.graph, node, named, self.values, self.device)
-        else:
-            args, kwargs = op.split(named | ({"device": self.device} if op.is_factory else {}))
-            several = op.returns_sequence(node)
-            name = None if several else node.result.name
-            results = [made := self.graph.create_node("call_function", op.function, tuple(args), kwargs, name)]
-            if several:
-                results = [
-                    value and self.graph.create_node("call_function", operator.getitem, (made, n), {}, value.name)
-                    for n, value in enumerate(node.results)
-                ]
-        for value, result in zip(node.results, results, strict=True):
-            if value is not None:
-                self.define(value, result)
-                self.bind_dims(value)
+            return inline(self.graph, node, arguments, self.values, self.device)
+        op = operators.resolve(node.op)
+        args, kwargs = op.split(arguments)
+        if op.is_factory:
+            kwargs["device"] = self.device
+        if not op.returns_sequence(node):
+            return [self.graph.create_node("call_function", op.function, tuple(args), kwargs, node.result.name)]
+        made = self.graph.call_function(op.function, tuple(args), kwargs)
+        return [
+            self._call(operator.getitem, made, position, name=value.name) if value else None
+            for position, value in enumerate(node.results)
+        ]
+
+    def visit(self, node: Node) -> None:
+        last = next(iter(reversed(self.graph.nodes)), None)
+        super().visit(node)
         for each in reversed(self.graph.nodes):
             if each is last:
                 break
@@ -107,22 +111,17 @@ class _Converter:
 def _as_module(graph: Graph, device: torch.device) -> fx.GraphModule:
     graph = dense_operands(graph)
     converter = _Converter(graph, device)
-    for port in graph.inputs:
-        made = converter.graph.placeholder(port.value.name)
+    inputs = [converter.graph.placeholder(port.value.name) for port in graph.inputs]
+    for made in inputs:
         made.target = made.name  # FX has made it a name that shadows nothing
-        converter.define(port.value, made)
-    for port in graph.inputs:
-        converter.bind_dims(port.value)
-    for node in graph.nodes:
-        converter.add(node)
-    converter.graph.output(tuple(converter.found[port.value] for port in graph.outputs))
+    converter.graph.output(tuple(converter.walk(graph, inputs)))
     module = fx.GraphModule(torch.nn.Module(), converter.graph)
     module.meta["inputs"] = [(port.role, port.key) for port in graph.inputs]
     module.meta["outputs"] = [(port.role, port.key) for port in graph.outputs]
     return module
 
 
-def graphs(path: StrPath, device: Any = "cpu") -> dict[str, fx.GraphModule]:
+def graphs(path: StrPath, device: str | torch.device = "cpu") -> dict[str, fx.GraphModule]:
     """The "forward", "backward", "joint", "update" and "step" graphs of an artifact. A stage has no "step".
 
     Each is a pure function of tensors. ``module.meta["inputs"]`` and ``module.meta["outputs"]`` give the

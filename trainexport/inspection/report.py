@@ -14,6 +14,7 @@ from trainexport.inspection.tables import Table, scaled, tables
 from trainexport.ir.printing import plain
 
 _CURVE_POINTS, _BARS, _OPEN_ROWS = 1000, 15, 30
+_CURVES = {"loss": "training", "validation_loss": "validation"}  # from the key in the log to the label
 _STYLE = """
 :root { color-scheme: light dark; font: 15px/1.45 system-ui, sans-serif }
 body { max-width: 52rem; margin: 2rem auto; padding: 0 1rem }
@@ -27,28 +28,31 @@ svg { width: 100%; font-size: 12px } svg text { fill: currentColor } .grid { str
 """
 
 
+def _points(line: str) -> dict[str, tuple[float, float]]:
+    """The step and the value for each loss in one line of a log."""
+    record = json.loads(line) if line.strip() else {}
+    return {key: (float(record["step"]), float(record[key])) for key in _CURVES if record.get(key) is not None}
+
+
 def _read_log(path: Path) -> dict[str, charts.Points]:
-    found: dict[str, list[tuple[float, float]]] = {"loss": [], "validation_loss": []}
+    found: dict[str, list[tuple[float, float]]] = {key: [] for key in _CURVES}
     try:
         with path.open(encoding="utf-8-sig", errors="replace") as file:
             for number, line in enumerate(file, 1):
                 try:
-                    record = json.loads(line) if line.strip() else {}
-                    points = {k: (float(record["step"]), float(record[k])) for k in found if record.get(k) is not None}
-                except (ValueError, AttributeError, LookupError, TypeError, OverflowError, RecursionError):
-                    if line.endswith("\n"):  # a killed run may leave its last line cut off
-                        raise InputError(
-                            f"{path}, line {number} is not a record of `trainexport train --log`."
-                        ) from None
-                    continue
+                    points = _points(line)
+                except (ValueError, AttributeError, LookupError, TypeError, OverflowError, RecursionError) as error:
+                    if not line.endswith("\n"):  # a killed run may leave its last line cut off
+                        break
+                    raise InputError(f"{path}, line {number} is not a record of `trainexport train --log`.") from error
                 for key, point in points.items():
-                    found[key] += [point] * all(abs(each) < 1e100 for each in point)
+                    if all(abs(each) < 1e100 for each in point):
+                        found[key].append(point)
     except OSError as error:
-        raise InputError(f"Cannot read the log {path}: {error.strerror}.") from None
+        raise InputError(f"Cannot read the log {path}: {error.strerror}.") from error
     if not found["loss"]:
         raise InputError(f"{path} has no losses. Expected the file that `trainexport train --log` wrote.")
-    names = {"loss": "training", "validation_loss": "validation"}
-    return {names[key]: _averaged(points) for key, points in found.items() if points}
+    return {_CURVES[key]: _averaged(points) for key, points in found.items() if points}
 
 
 def _averaged(points: list[tuple[float, float]]) -> charts.Points:
@@ -62,16 +66,16 @@ def _html(table: Table) -> str:
         if not table.columns and not number:
             return f'<th scope="row">{escape(text)}</th>'
         numeric = bool(table.columns) and number >= len(table.columns) - table.numeric
-        return f"<{tag}{' class=number' * numeric}>{escape(text)}</{tag}>"
+        return f"<{tag}{' class=number' if numeric else ''}>{escape(text)}</{tag}>"
 
-    rows = [("th", table.columns)] * bool(table.columns) + [("td", row) for row in table.rows]
-    body = "\n".join(f"<tr>{''.join(cell(tag, *each) for each in enumerate(row))}</tr>" for tag, row in rows)
-    folded = len(table.rows) > _OPEN_ROWS
-    return (
-        f"<details><summary>{len(table.rows)} rows</summary>" * folded
-        + f"<table>{body}</table>"
-        + "</details>" * folded
-    )
+    def row(tag: str, texts: tuple[str, ...]) -> str:
+        return f"<tr>{''.join(cell(tag, number, text) for number, text in enumerate(texts))}</tr>"
+
+    header = [row("th", table.columns)] if table.columns else []
+    html = "<table>" + "\n".join(header + [row("td", texts) for texts in table.rows]) + "</table>"
+    if len(table.rows) <= _OPEN_ROWS:
+        return html
+    return f"<details><summary>{len(table.rows)} rows</summary>{html}</details>"
 
 
 def _memory_chart(summary: Summary) -> str:
@@ -100,6 +104,7 @@ def _sections(summary: Summary, log: Path | None) -> Iterator[str]:
 
 
 def write(path: Path, name: str, summary: Summary, log: Path | None) -> None:
+    """Write the page of the artifact called ``name``. With the ``log`` of a run, it has the loss curve too."""
     if path.suffix.lower() not in (".html", ".htm") and path.exists():
         raise InputError(
             f"{path} exists and is not an HTML page, so it is left alone. Choose a name that ends in .html."
@@ -115,4 +120,4 @@ def write(path: Path, name: str, summary: Summary, log: Path | None) -> None:
         with atomic.replacing_file(path) as file:
             file.write_text(page, encoding="utf-8")
     except OSError as error:
-        raise InputError(f"Cannot write {path}: {error.strerror}.") from None
+        raise InputError(f"Cannot write {path}: {error.strerror}.") from error

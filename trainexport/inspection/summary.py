@@ -4,7 +4,7 @@ import math
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, SupportsFloat
 
 import msgspec
 import numpy as np
@@ -25,9 +25,11 @@ from trainexport.artifact.manifest import (
 from trainexport.artifact.reader import Artifact, StrPath
 from trainexport.artifact.signature import Dim, TensorType
 from trainexport.backends import registry
+from trainexport.backends.fx import pipeline as fx_pipeline
 from trainexport.errors import InputError, first_line
 from trainexport.inspection import views
 from trainexport.ir.graph import Graph, Node
+from trainexport.ir.pipeline import PassError
 
 _TIMELINE_POINTS = 400
 
@@ -142,11 +144,12 @@ def _dims(declared: Mapping[str, Dim], batch_size: int | None, others: Mapping[s
     if batch_size is not None:
         if not found:
             raise InputError("This artifact has static shapes, so it has no other batch size.")
-        first = found.get("batch", next(iter(found.values())))
-        found |= {name: batch_size for name in found if name.startswith("batch") and found[name] == first} or {
-            next(iter(found)): batch_size
-        }
-    for name, size in (found := found | dict(others)).items():
+        first = next(iter(found))
+        example = found.get("batch", found[first])
+        batch_dims = [name for name in found if name.startswith("batch") and found[name] == example]
+        found |= dict.fromkeys(batch_dims or [first], batch_size)
+    found |= others
+    for name, size in found.items():
         if name not in declared or not declared[name].min <= size <= (declared[name].max or size):
             ranges = ", ".join(f"{key} from {dim.min} to {dim.max or 'any'}" for key, dim in declared.items())
             raise InputError(f"This artifact does not take {name} = {size}. It has {ranges or 'static shapes'}.")
@@ -165,12 +168,13 @@ def _totals(graph: Graph, at: costs.Sizes) -> list[dict[str, Cost]]:
 
 
 def _thinned(nodes: Iterable[Node], levels: list[int]) -> list[tuple[str, int]]:
+    """The phase and the level at each node or, if there are many, at the highest of each run of them."""
     points = [(str(node.phase), level) for node, level in zip(nodes, levels, strict=True)]
     stride = math.ceil(len(points) / _TIMELINE_POINTS) or 1
     return [max(points[start : start + stride], key=lambda point: point[1]) for start in range(0, len(points), stride)]
 
 
-def _finite(number: Any) -> float | None:
+def _finite(number: SupportsFloat) -> float | None:
     return float(number) if math.isfinite(number) else None
 
 
@@ -198,13 +202,15 @@ def _progress(artifact: Artifact, path: Path) -> Progress:
 def summarize(
     artifact: Artifact, checkpoint: StrPath | None = None, batch_size: int | None = None, dims: Mapping[str, int] = {}
 ) -> Summary:
+    """The summary at the example's sizes, but for ``batch_size`` and the dimensions in ``dims``."""
     manifest, entry = artifact.manifest, "step" if artifact.manifest.kind == "trainer" else "forward"
     graph = views.view(artifact, "step" if entry == "step" else "joint")
     chosen = _dims(manifest.signatures["train"].dims, batch_size, dims)
     try:
-        (phases, layers, operators), lowered = _totals(graph, costs.Sizes(graph, chosen)), memory.as_run(graph)
-        levels = memory.timeline(lowered, chosen)
-    except (ArithmeticError, AssertionError, LookupError, TypeError, ValueError) as error:
+        phases, layers, operators = _totals(graph, costs.Sizes(graph, chosen))
+        schedule = fx_pipeline.schedule(graph)
+        levels = memory.timeline(schedule, chosen)
+    except (ArithmeticError, AssertionError, LookupError, PassError, TypeError, ValueError) as error:
         raise artifact.damaged(graph_path(entry), f"its shapes make no sense ({first_line(error)})") from error
     resting = sum(state.bytes for state in manifest.state.values())
     calls = [name for name in (entry, "evaluate", "predict") if name in manifest.entry_points]
@@ -216,7 +222,7 @@ def summarize(
         manifest.recipe, manifest.verification, manifest.warnings,
         {name: Availability(not why, why) for name, why in reasons.items()},
         chosen, phases, layers, operators,
-        Memory(resting, resting + max(levels, default=0), _thinned(lowered.nodes, levels)),
+        Memory(resting, resting + max(levels, default=0), _thinned(schedule.nodes(), levels)),
         {name: file.size for name, file in manifest.files.items()},
         None if checkpoint is None else _progress(artifact, Path(checkpoint)),
     )  # fmt: skip

@@ -24,6 +24,7 @@ def _table(title: str, columns: tuple[str, ...], rows: Iterable[Iterable[object]
 
 
 def scaled(number: int, unit: str = "") -> str:
+    """The number to three figures, with a prefix such as k or M. What would round to 1000 takes the next prefix."""
     for power, prefix in ((15, "P"), (12, "T"), (9, "G"), (6, "M"), (3, "k")):
         if abs(number) >= 10**power * 9995 // 10000:
             return f"{min(abs(number), 10**300) / 10**power:.3g} {prefix}{unit}"
@@ -34,18 +35,23 @@ def _typed(tensors: Mapping[str, TensorType]) -> str:
     return ", ".join(f"{key}: {tensor.dtype}{shape_text(tensor.shape)}" for key, tensor in tensors.items())
 
 
+def _dims_text(dims: Mapping[str, int]) -> str:
+    return ", ".join(f"{name}={size}" for name, size in dims.items())
+
+
 def _overview(summary: Summary) -> Iterator[tuple[str, str]]:
     checked = summary.verification
-    trained, total = (sum(w.size for w in summary.parameters if w.trained or every) for every in (False, True))
+    total = sum(weight.size for weight in summary.parameters)
+    trained = sum(weight.size for weight in summary.parameters if weight.trained)
     yield "kind", f"{summary.kind}, format {summary.format_version}, id {summary.id[:12]}"
     yield "built with", ", ".join(f"{name} {version}" for name, version in summary.built_with.items())
     yield "parameters", f"{total:,}, of which {trained:,} are trained"
     against = "the original model"
     if checked.against == "program":
         against = "the exported program only, not the original model (torch.export drops custom backwards and hooks)"
-    sizes = "; ".join(", ".join(f"{name}={size}" for name, size in dims.items()) for dims in checked.sizes)
-    settled = " (settled in float64)" * checked.needed_float64
-    yield "checked against", f"{against}, over {checked.steps} steps{settled}" + f", at {sizes}" * bool(sizes)
+    settled = " (settled in float64)" if checked.needed_float64 else ""
+    sizes = "; ".join(map(_dims_text, checked.sizes))
+    yield "checked against", f"{against}, over {checked.steps} steps{settled}" + (f", at {sizes}" if sizes else "")
     yield "eval mode", checked.evaluation
     yield from (("warning", text) for text in summary.warnings)
 
@@ -55,10 +61,8 @@ def _calls(summary: Summary) -> Iterator[tuple[str, str]]:
         yield name, f"({_typed(call.inputs)}) -> {_typed(call.outputs)}"
     first = next(iter(summary.signatures.values()))
     for name, dim in first.dims.items():
-        yield (
-            name,
-            f"from {dim.min}{f' to {dim.max}' if dim.max else ' up'}; {dim.example} in the example. {dim.note}".strip(),
-        )
+        upper = f"to {dim.max}" if dim.max else "up"
+        yield name, f"from {dim.min} {upper}; {dim.example} in the example. {dim.note}".strip()
     yield from (("needs", constraint) for constraint in first.constraints)
     yield from ((name, f"unavailable: {why}") for name, why in summary.unavailable.items())
 
@@ -68,7 +72,7 @@ def _recipe(summary: Summary) -> Iterator[tuple[str, object]]:
     yield "loss", "the model's own" if recipe.loss == "model" else recipe.loss
     for number, group in enumerate(recipe.groups):
         options = ", ".join(f"{name}={value}" for name, value in group.options.items() if value not in (None, False))
-        schedule = f"; {group.schedule}" * bool(group.schedule)
+        schedule = f"; {group.schedule}" if group.schedule else ""
         yield f"group {number}", f"{group.optimizer}({options}) on {len(group.parameters)} tensors{schedule}"
     for name in ("clip_grad_norm", "clip_grad_value", "accumulate", "autocast", "skip_nonfinite", "total_steps"):
         if (value := getattr(recipe, name)) and (name, value) != ("accumulate", 1):
@@ -77,7 +81,7 @@ def _recipe(summary: Summary) -> Iterator[tuple[str, object]]:
 
 def _weight(weight: Weight) -> tuple[str, ...]:
     status = "trained" if weight.trained else weight.why_untrained or "not trained"
-    tied = f"; tied to {', '.join(weight.tied_to)}" * bool(weight.tied_to)
+    tied = f"; tied to {', '.join(weight.tied_to)}" if weight.tied_to else ""
     return weight.name, weight.dtype + shape_text(weight.shape), status + tied, f"{weight.size:,}"
 
 
@@ -92,16 +96,13 @@ def _figure(number: float | None) -> str:
 
 
 def tables(summary: Summary) -> Iterator[Table]:
-    at = ", ".join(f"{name}={size}" for name, size in summary.dims.items())
-    at = f" at {at}" * bool(at)
+    """All the tables of a summary, in the order in which they are shown."""
+    at = f" at {_dims_text(summary.dims)}" if summary.dims else ""
     yield _table("Artifact", (), _overview(summary))
     yield _table("Calls", (), _calls(summary))
     yield _table("Recipe", (), _recipe(summary))
-    yield _table(
-        "Backends on this machine",
-        (),
-        ((n, f"no: {b.reason}" if b.reason else "yes") for n, b in summary.backends.items()),
-    )
+    backends = ((name, f"no: {each.reason}" if each.reason else "yes") for name, each in summary.backends.items())
+    yield _table("Backends on this machine", (), backends)
     yield _table("Parameters", ("name", "type", "status", "values"), map(_weight, summary.parameters), 1)
     yield _costs(f"One step{at}, by phase", "phase", summary.phases, ranked=False)
     yield _costs("By layer", "layer", summary.layers)
@@ -111,12 +112,7 @@ def tables(summary: Summary) -> Iterator[Table]:
     yield _table("Files", ("file", "size"), ((name, scaled(size, "B")) for name, size in summary.files.items()), 1)
     if progress := summary.checkpoint:
         rates = ", ".join(map(_figure, progress.lr))
-        rows = (
-            ("step", progress.step),
-            ("updates", progress.updates),
-            ("accumulated", progress.accumulated),
-            ("lr", rates),
-        )
-        yield _table("Checkpoint", (), rows)
+        rows = {"step": progress.step, "updates": progress.updates, "accumulated": progress.accumulated, "lr": rates}
+        yield _table("Checkpoint", (), rows.items())
         moved = ((layer, _figure(each.distance), _figure(each.relative)) for layer, each in progress.moved.items())
         yield _table("Movement since the build", ("layer", "distance", "relative to its norm"), moved, 2)

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from trainexport._torch.running import kernels_only
-from trainexport.backends.fx import pipeline
+from trainexport.backends.fx import lowering
 from trainexport.errors import Fault, first_line
 from trainexport.execution import interpreter
 from trainexport.ir.graph import Graph, Node
@@ -72,7 +72,7 @@ class GraphSide:
             self._load(graph, call, loaded)
             with self._running():
                 if part not in self._lowered:
-                    self._lowered[part] = pipeline.for_fx(graph, self._state, _CPU)
+                    self._lowered[part] = lowering.lower(graph, self._state, _CPU)
                 outputs = self._lowered[part](*((known | results)[p.role, p.key] for p in graph.arguments()))
             results |= {(port.role, port.key): each for port, each in zip(graph.returned(), outputs, strict=True)}
             results |= {("state", p.key): self._state[p.key].clone() for p in graph.outputs if p.role == "state"}

@@ -14,9 +14,9 @@ from torch import nn
 import trainexport
 from cases.oracle import assert_trains_as_eager
 from trainexport.artifact.reader import Artifact
-from trainexport.backends.fx import pipeline
-from trainexport.backends.native.passes import compiler_forms, short_attention
-from trainexport.backends.native.passes.aten_calls import is_left_to_inductor
+from trainexport.backends.native import pipeline
+from trainexport.backends.native.passes import compiler_forms, short_attention, tiled_pooling
+from trainexport.backends.native.passes.aten_calls import CALL_ATEN
 
 EDGES = (math.nan, math.inf, -math.inf, 0.0, 1.0)
 
@@ -29,9 +29,9 @@ def test_tiled_max_pool_picks_the_element_that_aten_picks():
     windows = torch.tensor([*itertools.product(EDGES, repeat=4)]).view(-1, 1, 2, 2).requires_grad_()
     expected = F.max_pool2d(windows, 2)
     grad = torch.randn_like(expected)
-    found, places = compiler_forms.tiled_max_pool(windows.detach(), [2, 2])
+    found, places = tiled_pooling.tiled_max_pool(windows.detach(), [2, 2])
     assert_same(found, expected.detach())
-    spread = compiler_forms.tiled_max_pool_backward(grad, [2, 2], places)
+    spread = tiled_pooling.tiled_max_pool_backward(grad, [2, 2], places)
     assert_same(spread, torch.autograd.grad(expected, windows, grad)[0])
 
 
@@ -41,8 +41,8 @@ def test_short_attention_on_edge_values(where, edge):
     query, key, value, grad = torch.randn(4, 1, 2, 5, 8)
     mask = torch.zeros(1, 2, 5, 5)
     {"query": query[0, 0, 1, 2], "mask element": mask[0, 0, 1, 2], "mask row": mask[0, 0, 1]}[where].fill_(edge)
-    found, kept = short_attention.short_attention(query, key, value, mask, False, 0.5)
-    gradients = short_attention.short_attention_backward(grad, kept, 0.5)
+    found, weights = short_attention.short_attention(query, key, value, mask, False, 0.5)
+    gradients = short_attention.short_attention_backward(grad, query, key, value, weights, 0.5)
     leaves = [each.clone().requires_grad_() for each in (query, key, value)]
     with nn.attention.sdpa_kernel(nn.attention.SDPBackend.MATH):
         expected = F.scaled_dot_product_attention(*leaves, mask, scale=0.5)
@@ -77,7 +77,7 @@ def test_batch_norm_by_rows_on_edge_values(edge):
 @pytest.mark.parametrize("name", ["mlp", "cnn", pytest.param("gpt", marks=pytest.mark.slow)])
 def test_the_usual_layers_are_all_fused(name, workload):
     graph = pipeline.for_compiler(Artifact(workload(name)[2]).graph("step"), torch.device("cpu"))
-    called = {node.op for node in graph.nodes if not is_left_to_inductor(node)}
+    called = {node.args["operator_name"] for node in graph.nodes if node.op == CALL_ATEN}
     assert called <= {"aten.cumsum.default"}  # Inductor has no scan of its own on the CPU
 
 

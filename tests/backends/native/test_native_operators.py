@@ -5,7 +5,7 @@ import torch
 from native_graphs import compiled, second_axis_last, with_second_axes_innermost
 
 from cases.operators import KINDS, expected_of, graph_of, inputs_of, samples
-from trainexport.backends.fx import pipeline
+from trainexport.backends.fx import lowering
 from trainexport.backends.native.passes.aten_calls import is_left_to_inductor
 
 FLOATS, WIDE_INTEGERS = (torch.float32, torch.complex64), (torch.int64, torch.bool)
@@ -62,5 +62,5 @@ def test_the_library_agrees_with_aten(group, part, tmp_path):
 @pytest.mark.slow
 def test_kernels_that_need_contiguous_operands_get_them_on_fx():
     chosen = [sample for sample in samples() if sample.dtype in FLOATS]
-    run = pipeline.for_fx(with_second_axes_innermost(graph_of(chosen)), {}, torch.device("cpu"))
+    run = lowering.lower(with_second_axes_innermost(graph_of(chosen)), {}, torch.device("cpu"))
     assert not (found := differences(lambda inputs: run(*inputs), chosen, transposed=True)), "\n".join(found)

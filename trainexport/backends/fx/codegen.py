@@ -1,20 +1,25 @@
-"""Straight-line Python from a lowered graph.
+"""Straight-line Python from a schedule.
 
 No text from the artifact reaches the source: variables are numbered here, size expressions are printed
 again from their checked trees, and every other constant is passed as an object.
 """
 
-from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any
+import itertools
+from collections.abc import Callable, Mapping
+from typing import cast
 
 import torch
 
+from trainexport import ops
 from trainexport._torch import running
+from trainexport.analysis.schedule import Schedule
+from trainexport.backends.fx.kernels.writes import make_writes
 from trainexport.execution import operators
 from trainexport.ir import sizes
-from trainexport.ir.graph import Argument, Node, Ref, Size, Special, Value, bare_dims
+from trainexport.ir.graph import Constant, Node, Ref, Size, Special
+from trainexport.ir.walker import Walker
+
+Function = Callable[..., tuple[torch.Tensor, ...]]
 
 # Operators whose Python binding takes the schema's arguments in the schema's order.
 _BOUND = """
@@ -28,107 +33,92 @@ _BOUND = """
 _FAST = frozenset(f"aten.{name}" for name in _BOUND.split())
 
 
-@dataclass
-class Block:
-    """Nodes that run only if the value named ``when`` is true (always, if it is None)."""
+class _Writer(Walker[str]):
+    """A writer of one schedule as the function ``run``, whose globals are ``objects``."""
 
-    when: str | None
-    nodes: list[Node]
-
-
-class _Writer:
-    def __init__(self, bound: Mapping[str, Any], device: torch.device) -> None:
-        self.objects: dict[str, Any] = dict(sizes.FUNCTIONS)
-        self.variables = {name: self.constant(tensor) for name, tensor in bound.items()}
-        self.device = self.constant(device)
+    def __init__(self, schedule: Schedule, bound: Mapping[str, object], device: torch.device) -> None:
+        self.objects: dict[str, object] = dict(sizes.FUNCTIONS)
+        super().__init__({name: self.refer_to(value) for name, value in bound.items()})
+        self.schedule, self.device = schedule, self.refer_to(device)
         self.lines: list[str] = []
+        self.indent, self.variables = " ", (f"v{number}" for number in itertools.count())
 
-    def constant(self, value: Any) -> str:
+    def refer_to(self, value: object) -> str:
         name = f"c{len(self.objects)}"
         self.objects[name] = value
         return name
 
-    def new_variable(self, name: str) -> str:
-        self.variables[name] = f"v{len(self.variables)}"
-        return self.variables[name]
+    def dimension(self, name: str, tensor: str, axis: int) -> str:
+        variable = next(self.variables)
+        self.lines.append(f"{self.indent}{variable} = {tensor}.shape[{axis}]")
+        return variable
 
-    def argument(self, argument: Argument) -> str:
-        if isinstance(argument, tuple):
-            return f"({''.join(f'{self.argument(item)}, ' for item in argument)})"
-        if isinstance(argument, Ref):
-            return self.variables[argument.name]
-        if isinstance(argument, Size):
-            return f"({sizes.rename(argument.expression, self.variables.__getitem__)})"
-        if argument is None or isinstance(argument, int):
-            return repr(argument)
-        return self.constant(operators.special_value(argument) if isinstance(argument, Special) else argument)
+    def size(self, size: Size) -> str:
+        return f"({sizes.rename(size.expression, self.scope.__getitem__)})"
 
-    def bind_dims(self, value: Value, indent: str) -> None:
-        for axis, name in bare_dims(value):
-            if name not in self.variables:
-                self.lines.append(f"{indent}{self.new_variable(name)} = {self.variables[value.name]}.shape[{axis}]")
+    def constant(self, constant: Constant) -> str:
+        if constant is None or isinstance(constant, int):
+            return repr(constant)
+        return self.refer_to(operators.special_value(constant) if isinstance(constant, Special) else constant)
 
-    def call(self, node: Node, indent: str) -> None:
-        operator = operators.resolve(node.op)
-        args, kwargs = operator.split({name: self.argument(argument) for name, argument in node.args.items()})
+    def sequence(self, items: list[str]) -> str:
+        return f"({''.join(f'{item}, ' for item in items)})"
+
+    def call(self, node: Node, arguments: dict[str, str]) -> list[str]:
+        op = ops.describe(node.op).in_place_op if self.schedule.overwrites(node) else node.op
+        operator = operators.resolve(op)
+        args, kwargs = operator.split(arguments)
         if operator.is_factory:
             kwargs["device"] = self.device
         function = operator.function
-        if node.op in _FAST and "self" not in kwargs and not _number_first(node):
-            function = running.python_binding(node.op.split(".")[1])
-        elif node.op.startswith("aten."):
+        if op in _FAST and "self" not in kwargs and not _number_first(node):
+            function = running.python_binding(op.split(".")[1])
+        elif op.startswith("aten."):
             function = running.direct_call(function)
-        # Keywords are the schema's or a kernel's own names: check_node has refused any other.
-        text = f"{self.constant(function)}({', '.join([*args, *(f'{k}={v}' for k, v in kwargs.items())])})"
-        if node.results:
-            targets = ", ".join(self.new_variable(value.name) if value else "_" for value in node.results)
-            text = f"{targets}{',' if operator.returns_sequence(node) else ''} = {text}"
-        self.lines.append(indent + text)
-        for value in node.values():
-            self.bind_dims(value, indent)
+        # Keywords are the table's or a kernel's own names: the check of each node has refused any other.
+        text = f"{self.refer_to(function)}({', '.join([*args, *(f'{k}={v}' for k, v in kwargs.items())])})"
+        targets = [next(self.variables) if value else "_" for value in node.results]
+        if targets:
+            text = f"{', '.join(targets)}{',' if operator.returns_sequence(node) else ''} = {text}"
+        self.lines.append(self.indent + text)
+        return targets
+
+    def source(self) -> str:
+        parameters = [(port.value, next(self.variables)) for port in self.schedule.graph.arguments()]
+        self.lines.append(f"def run({', '.join(variable for _, variable in parameters)}):")
+        for value, variable in parameters:
+            self.bind(value, variable)
+        has_writes = any(block.writes for block in self.schedule.blocks)
+        if has_writes:
+            self.lines.append(" writes = []")
+        freed = iter(self.schedule.freed)
+        for block in self.schedule.blocks:
+            self.indent = "  " if block.when else " "
+            if block.when:
+                self.lines.append(f" if {self.scope[block.when]}:")
+            for node in block.nodes:
+                self.visit(node)
+                self.free(next(freed))
+            for node in block.writes:
+                arguments = {name: self.argument(argument) for name, argument in node.args.items()}
+                self.call(node, arguments | {"writes": "writes"})
+                self.free(next(freed))
+        if has_writes:
+            self.lines.append(f" {self.refer_to(make_writes)}(writes=writes)")
+        self.lines.append(f" return {self.sequence([self.scope[name] for name in self.schedule.results])}")
+        return "\n".join(self.lines)
+
+    def free(self, names: list[str]) -> None:
+        if names:
+            self.lines.append(f"{self.indent}del {', '.join(self.scope[name] for name in names)}")
 
 
 def _number_first(node: Node) -> bool:
-    return not isinstance(node.args.get("self", Ref("tensor")), Ref)
+    return "self" in node.args and not isinstance(node.args["self"], Ref)
 
 
-def _last_uses(blocks: Sequence[Block], kept: set[str]) -> dict[int, list[str]]:
-    """For each node (by position), the tensors that nothing needs after it."""
-    last: dict[str, int] = {}
-    for position, node in enumerate(node for block in blocks for node in block.nodes):
-        last.update((value.name, position) for value in node.values() if value.shape is not None)
-        last.update((name, position) for name in node.reads() if name in last)
-    dying = defaultdict(list)
-    for name, position in last.items():
-        if name not in kept:
-            dying[position].append(name)
-    return dying
-
-
-def generate(
-    arguments: Sequence[Value],
-    blocks: Sequence[Block],
-    results: Sequence[str],
-    bound: Mapping[str, Any],
-    device: torch.device,
-) -> Callable[..., tuple[torch.Tensor, ...]]:
-    """A function of ``arguments`` that runs the blocks and returns ``results``. ``bound`` has the other values."""
-    writer = _Writer(bound, device)
-    writer.lines.append(f"def run({', '.join(writer.new_variable(value.name) for value in arguments)}):")
-    for value in arguments:
-        writer.bind_dims(value, " ")
-    dying = _last_uses(blocks, {*results, *(block.when for block in blocks if block.when)})
-    position = 0
-    for block in blocks:
-        indent = "  " if block.when else " "
-        if block.when and block.nodes:
-            writer.lines.append(f" if {writer.variables[block.when]}:")
-        for node in block.nodes:
-            writer.call(node, indent)
-            if dying[position]:
-                writer.lines.append(f"{indent}del {', '.join(writer.variables[name] for name in dying[position])}")
-            position += 1
-    writer.lines.append(f" return {writer.argument(tuple(map(Ref, results)))}")
-    exec(compile("\n".join(writer.lines), "<trainexport graph>", "exec"), writer.objects)
-    function: Callable[..., tuple[torch.Tensor, ...]] = writer.objects.pop("run")
-    return function
+def generate(schedule: Schedule, bound: Mapping[str, object], device: torch.device) -> Function:
+    """A function of the graph's arguments that runs the schedule. ``bound`` has the state and the hoisted values."""
+    writer = _Writer(schedule, bound, device)
+    exec(compile(writer.source(), "<trainexport graph>", "exec"), writer.objects)
+    return cast(Function, writer.objects.pop("run"))

@@ -12,7 +12,7 @@ from trainexport.artifact.manifest import graph_path
 from trainexport.artifact.reader import Artifact
 from trainexport.backends import threads
 from trainexport.backends.devices import find_device
-from trainexport.backends.fx import pipeline
+from trainexport.backends.fx import lowering
 from trainexport.backends.fx.passes import channels_last
 from trainexport.backends.graphs import checked_graph
 from trainexport.backends.protocol import DeviceLike, Run
@@ -78,7 +78,7 @@ class FxRunner:
         """The entry point as generated Python that is bound to the state."""
         try:
             with running.kernels_only():
-                function = pipeline.for_fx(self._graphs[name], self.state, self.device)
+                function = lowering.lower(self._graphs[name], self.state, self.device)
         except (AssertionError, ArithmeticError, LookupError, RuntimeError, TypeError, ValueError) as error:
             raise self.artifact.damaged(graph_path(name), f"it cannot run ({first_line(error)})") from error
 

@@ -1,27 +1,27 @@
 """One stored graph as a compiled library that updates the state in place."""
 
-from collections.abc import Collection
+from collections.abc import Callable, Collection, Mapping
 from pathlib import Path
-from typing import Any
 
 import torch
 
-from trainexport._torch import inductor, tracing
-from trainexport.artifact.manifest import SIGNATURE_OF, Library
+from trainexport._torch import fakes, inductor
+from trainexport.artifact.manifest import SIGNATURE_OF, EntryName, Library
 from trainexport.artifact.reader import Artifact
 from trainexport.artifact.signature import Signature
-from trainexport.backends.fx import pipeline
 from trainexport.backends.fx.runner import preferred_channels_last
 from trainexport.backends.graphs import checked_graph
-from trainexport.backends.native.passes.aten_calls import aten_calls
+from trainexport.backends.native.pipeline import for_compiler
 from trainexport.capture.expressions import print_size
 from trainexport.errors import BuildError, first_line
 from trainexport.execution import interpreter
 from trainexport.ir import edit, sizes
-from trainexport.ir.graph import Graph
+from trainexport.ir.graph import Graph, Input
 
 
-def _in_place(graph: Graph, device: torch.device) -> Any:
+def _in_place(graph: Graph, device: torch.device) -> Callable[..., tuple[torch.Tensor, ...]]:
+    """The graph as a function of all its inputs, which copies new state into the old and returns the rest."""
+
     def run(*tensors: torch.Tensor) -> tuple[torch.Tensor, ...]:
         state = {port.key: tensor for port, tensor in zip(graph.inputs, tensors, strict=True) if port.role == "state"}
         results = list(zip(graph.outputs, interpreter.run(graph, tensors, device), strict=True))
@@ -33,15 +33,15 @@ def _in_place(graph: Graph, device: torch.device) -> Any:
     return run
 
 
-def _conditions(mode: Any, dims: dict[str, Any]) -> tuple[str, ...]:
+def _conditions(mode: fakes.FakeTensorMode, dims: Mapping[str, torch.SymInt]) -> tuple[str, ...]:
     """All that tracing and compiling assumed about the dimensions. The library itself checks none of it."""
-    now = {name: tracing.expression_of(size) for name, size in dims.items()}
+    now = {name: fakes.expression_of(size) for name, size in dims.items()}
     names = {expression: name for name, expression in reversed(now.items()) if expression.is_Symbol}
     found = [f"{name} == {print_size(each, names)}" for name, each in now.items() if names.get(each) != name]
     for symbol, name in names.items():
-        low, high = tracing.size_range(mode, symbol)
+        low, high = fakes.size_range(mode, symbol)
         found.append(f"{max(low, 2)} <= {name}" + (f" <= {high}" if high else ""))
-    assumed = tracing.size_assumptions(mode)
+    assumed = fakes.size_assumptions(mode)
     return (*found, *(print_size(each, names) for each in assumed if each.free_symbols <= names.keys()))
 
 
@@ -49,30 +49,28 @@ def compile_graph(
     graph: Graph, signature: Signature, device: torch.device, channels_last: Collection[str], path: Path
 ) -> tuple[str, ...]:
     """Write the library of a stored graph to ``path``, and return the conditions on sizes under which it holds."""
-    graph = aten_calls(pipeline.for_compiler(graph, device), device)
-    mode = tracing.new_fake_mode()
+    graph = for_compiler(graph, device)
+    mode = fakes.new_fake_mode()
     dims = {
-        name: tracing.new_size(mode, name, dim.example, 2, dim.max)
+        name: fakes.new_size(mode, name, dim.example, 2, dim.max)
         for name, dim in signature.dims.items()
         if name in edit.names_in(graph)
     }
+
+    def example(port: Input) -> torch.Tensor:
+        shape = [sizes.evaluate(size, dims) for size in port.value.dims]
+        tensor = torch.empty(shape, dtype=getattr(torch, port.value.dtype), device=device)
+        is_converted = port.role == "state" and port.key in channels_last
+        return torch.empty_like(tensor, memory_format=torch.channels_last) if is_converted else tensor
+
     with mode:
-        fakes = [
-            torch.empty(
-                [sizes.evaluate(n, dims) for n in port.value.dims],
-                dtype=getattr(torch, port.value.dtype),
-                device=device,
-            )
-            for port in graph.inputs
-        ]
-        for number, port in enumerate(graph.inputs):
-            if port.role == "state" and port.key in channels_last:
-                fakes[number] = torch.empty_like(fakes[number], memory_format=torch.channels_last)
-    inductor.compile_package(inductor.trace(_in_place(graph, device), fakes, mode), fakes, path)
+        examples = [example(port) for port in graph.inputs]
+    inductor.compile_package(inductor.trace(_in_place(graph, device), examples, mode), examples, path)
     return _conditions(mode, dims)
 
 
-def compile_entry(artifact: Artifact, entry: Any, device: torch.device, prefix: str) -> tuple[Library, ...]:
+def compile_entry(artifact: Artifact, entry: EntryName, device: torch.device, prefix: str) -> tuple[Library, ...]:
+    """Compile an entry point into the artifact's folder, under a file name that starts with ``prefix``."""
     graph, channels_last = checked_graph(artifact, entry), preferred_channels_last(artifact, device)
     signature, file = artifact.manifest.signatures[SIGNATURE_OF.get(entry, "train")], f"{prefix}{entry}.pt2"
     try:

@@ -1,1 +1,1 @@
-"""Passes that choose torch's kernels and layouts for one device."""
+"""Passes that choose kernels and layouts for one target, and the steps that make a schedule. None needs torch."""

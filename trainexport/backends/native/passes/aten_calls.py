@@ -5,11 +5,11 @@ options, layouts or values. So it gets just the operators that gain from fusion,
 """
 
 from collections.abc import Mapping
-from typing import Any
 
 import torch
 from msgspec.structs import replace
 
+from trainexport import ops
 from trainexport._torch import inductor
 from trainexport.execution import operators
 from trainexport.ir import edit
@@ -39,15 +39,14 @@ _LAYERS = """
     mse_loss mse_loss_backward nll_loss_backward nll_loss_forward
 """
 _GENERATED = frozenset(" ".join((_ELEMENTWISE, _ACTIVATIONS, _REDUCTIONS, _SHAPES, _LAYERS)).split())
-# Inductor calls ATen for these itself, and reads the size or the number that they give.
-_DATA_DEPENDENT = frozenset(
-    ("_local_scalar_dense", "_unique2", "bincount", "masked_select", "nonzero", "repeat_interleave")
-)
+
+CALL_ATEN = ops.declare_kernel("call_aten")
+TRUTH_OVER_NO_AXES = ops.declare_kernel("truth_over_no_axes")
+INTEGER_POWER = ops.declare_kernel("integer_power")
 
 
-def _as_declared(value: Any, declared: Any, given: Mapping[str, Any]) -> Any:
+def _as_declared(value: object, kind: str, given: Mapping[str, object]) -> object:
     """The library passes an argument on only if it has the very type that the schema names."""
-    kind = declared.kind
     if not isinstance(value, int | float | torch.SymInt | torch.SymFloat):
         return value
     if kind == "Tensor":
@@ -57,9 +56,11 @@ def _as_declared(value: Any, declared: Any, given: Mapping[str, Any]) -> Any:
     return float(value) if kind in ("float", "Optional[float]") and isinstance(value, int) else value
 
 
-def call_aten(operator_name: str, device_name: str, **given: Any) -> Any:
+@operators.implements(CALL_ATEN)
+def call_aten(operator_name: str, device_name: str, **given: object) -> object:
+    """Call an operator so that Inductor does not see it, with its arguments as the library needs them."""
     operator = operators.resolve(operator_name)
-    arguments = {name: _as_declared(value, operator.row.parameters[name], given) for name, value in given.items()}
+    arguments = {name: _as_declared(value, operator.row.parameters[name].kind, given) for name, value in given.items()}
     for name, declared in operator.row.parameters.items():  # the library loses numbers and lists left at a default
         if isinstance(declared.default, tuple):
             arguments.setdefault(name, list(declared.default))
@@ -72,20 +73,17 @@ def call_aten(operator_name: str, device_name: str, **given: Any) -> Any:
     return inductor.call_as_it_is(operator.function, *operator.split(arguments))
 
 
+@operators.implements(TRUTH_OVER_NO_AXES)
 def truth_over_no_axes(self: torch.Tensor) -> torch.Tensor:
     """``all`` and ``any`` with an empty list of axes, which Inductor takes for every axis."""
     return (self != 0).to(torch.uint8 if self.dtype == torch.uint8 else torch.bool)
 
 
+@operators.implements(INTEGER_POWER)
 def integer_power(self: int, exponent: torch.Tensor) -> torch.Tensor:
     """A number to a power. Both Inductor and the library's call of ATen would make the number a float."""
     dtype = torch.result_type(exponent, 1)
     return torch.full_like(exponent, self, dtype=dtype).pow(exponent.to(dtype))
-
-
-_CALL_ATEN = operators.kernel(call_aten)
-_OVER_NO_AXES = operators.kernel(truth_over_no_axes)
-_INTEGER_POWER = operators.kernel(integer_power)
 
 
 def _has_faulty_options(node: Node, name: str) -> bool:
@@ -100,20 +98,23 @@ def _has_faulty_options(node: Node, name: str) -> bool:
 
 
 def is_left_to_inductor(node: Node) -> bool:
-    namespace, name = node.op.split(".")[:2]
-    if namespace != "aten" or name in _DATA_DEPENDENT or operators.resolve(node.op).row.view_of:
+    """For an operator that is sized by data, Inductor calls ATen itself, and reads the size that it gives."""
+    row = ops.describe(node.op)
+    if not node.op.startswith("aten.") or row.sized_by_data or row.view_of:
         return True
-    return name in _GENERATED and not _has_faulty_options(node, name)
+    return row.name in _GENERATED and not _has_faulty_options(node, row.name)
 
 
 def aten_calls(graph: Graph, device: torch.device) -> Graph:
+    """Ensures that each node is left to Inductor, or is a kernel that keeps its operator from Inductor."""
+
     def rule(node: Node) -> list[Node] | None:
         if node.op in ("aten.all.dims", "aten.any.dims") and node.args.get("dim") == ():
-            return [replace(node, op=_OVER_NO_AXES, args={"self": node.args["self"]})]
+            return [replace(node, op=TRUTH_OVER_NO_AXES, args={"self": node.args["self"]})]
         if node.op == "aten.pow.Scalar" and "int" in node.result.dtype:
-            return [replace(node, op=_INTEGER_POWER)]
+            return [replace(node, op=INTEGER_POWER)]
         if is_left_to_inductor(node):
             return None
-        return [replace(node, op=_CALL_ATEN, args={"operator_name": node.op, "device_name": str(device), **node.args})]
+        return [replace(node, op=CALL_ATEN, args={"operator_name": node.op, "device_name": str(device), **node.args})]
 
     return edit.rewrite(graph, rule)

@@ -2,20 +2,23 @@
 
 import itertools
 import math
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 import torch
-from msgspec.structs import replace
 from torch import Tensor
 
-from trainexport.analysis import tiling
-from trainexport.backends.fx.passes import chunked_loss
-from trainexport.backends.fx.passes.onednn_products import large_product
-from trainexport.execution import operators
-from trainexport.ir import edit
-from trainexport.ir.graph import Graph, Node, Value
+from trainexport import ops
+from trainexport.analysis.loss_head import Gradient
+from trainexport.backends.fx.kernels.products import large_product
+from trainexport.backends.fx.passes.chunked_loss import LINEAR_CROSS_ENTROPY
+from trainexport.execution.operators import implements
+from trainexport.ir.builder import Builder
+from trainexport.ir.graph import Graph, Node
 
+Condition = Callable[[Node, Builder], bool]
+
+_NORM, _NORM_BACKWARD = "aten._native_batch_norm_legit_functional.default", "aten.native_batch_norm_backward.default"
 _TINY_MATRIX, _SHORT_SIDE = 512, 128  # elements
 _LINEAR = 2 * math.sqrt(2 / math.pi)
 _CUBIC = _LINEAR * 0.044715
@@ -65,15 +68,13 @@ def batch_norm_by_rows(
     mean = means.mean(0)
     squares = (within + (means - mean).square() * width).sum(0)
     scale = (squares / count + eps).rsqrt()
-    moved = (
-        old * (1 - momentum) + new * momentum
-        for old, new in ((running_mean, mean), (running_var, squares / (count - 1)))
-    )
-    return _as_images((rows - mean) * (scale * weight) + bias, input), mean, scale, *moved
+    statistics = ((running_mean, mean), (running_var, squares / (count - 1)))
+    output = _as_images((rows - mean) * (scale * weight) + bias, input)
+    return output, mean, scale, *(old * (1 - momentum) + new * momentum for old, new in statistics)
 
 
 def batch_norm_backward_by_rows(
-    grad_out: Tensor, input: Tensor, weight: Tensor, save_mean: Tensor, save_invstd: Tensor, **unused: Any
+    grad_out: Tensor, input: Tensor, weight: Tensor, save_mean: Tensor, save_invstd: Tensor, **unused: object
 ) -> tuple[Tensor, ...]:
     grads, centred = _rows(grad_out), _rows(input) - save_mean
     total, along = grads.sum(1).sum(0), (grads * centred).sum(1).sum(0) * save_invstd
@@ -82,25 +83,8 @@ def batch_norm_backward_by_rows(
     return _as_images(found, input), along, total
 
 
-def tiled_max_pool(self: Tensor, kernel_size: Sequence[int], **unused: Any) -> tuple[Tensor, Tensor]:
-    """The second result is each maximum's place in its window, as a float, which only the form below reads."""
-    tiles = self.permute(0, 2, 3, 1).unflatten(2, (-1, kernel_size[-1])).unflatten(1, (-1, kernel_size[0]))
-    best, *others = (cell for row in tiles.unbind(2) for cell in row.unbind(3))
-    place = torch.zeros_like(best)
-    for number, cell in enumerate(others, 1):
-        wins = (cell > best) | (cell != cell)  # as in ATen: the first of equals, and the last NaN
-        best, place = torch.maximum(best, cell), place.masked_fill(wins, number)
-    return best.permute(0, 3, 1, 2), place
-
-
-def tiled_max_pool_backward(grad_output: Tensor, kernel_size: Sequence[int], indices: Tensor, **unused: Any) -> Tensor:
-    grad, place = (each.unsqueeze(3).unsqueeze(2) for each in (grad_output.permute(0, 2, 3, 1), indices))
-    places = torch.arange(kernel_size[0] * kernel_size[-1], dtype=place.dtype).reshape(-1, 1, kernel_size[-1], 1)
-    return torch.where(place == places, grad, 0.0).flatten(3, 4).flatten(1, 2).permute(0, 3, 1, 2)
-
-
 def whole_linear_cross_entropy(
-    hidden: Tensor, weight: Tensor, bias: Tensor | None, target: Tensor, ignore_index: int, wanted: Sequence[str]
+    hidden: Tensor, weight: Tensor, bias: Tensor | None, target: Tensor, ignore_index: int, wanted: Sequence[Gradient]
 ) -> tuple[Tensor, ...]:
     """In one piece, as a functional graph cannot add to a gradient in place. It takes one exponential, not two."""
     logits = large_product(hidden, weight, bias)
@@ -133,52 +117,61 @@ def product_then_bias(self: Tensor, mat1: Tensor, mat2: Tensor) -> Tensor:
     return product(mat1, mat2) + self
 
 
-def _is_unscaled(node: Node, values: Mapping[str, Value]) -> bool:
+def _trains_on_images(node: Node, build: Builder) -> bool:
+    shape = build.operand("input").dims
+    is_affine = node.args["weight"] is not None and node.args.get("bias", True) is not None
+    is_training = node.args.get("training") or node.args.get("train")
+    is_large = len(shape) == 4 and all(isinstance(size, int) and size >= 8 for size in shape[1:])
+    return is_affine and bool(is_training) and is_large
+
+
+def _is_unscaled(node: Node, build: Builder) -> bool:
     return not node.args.keys() & {"alpha", "beta"}
 
 
-def _is_inverse_root(node: Node, values: Mapping[str, Value]) -> bool:
+def _is_inverse_root(node: Node, build: Builder) -> bool:
     return node.args["exponent"] == -0.5
 
 
-def _is_tanh(node: Node, values: Mapping[str, Value]) -> bool:
+def _is_tanh(node: Node, build: Builder) -> bool:
     return node.args.get("approximate") == "tanh"
 
 
-def _trains_on_images(node: Node, values: Mapping[str, Value]) -> bool:
-    shape = values[node.ref("input")].dims
-    affine = node.args["weight"] and node.args.get("bias", True) and node.args.get("training", node.args.get("train"))
-    return bool(affine) and len(shape) == 4 and all(isinstance(size, int) and size >= 8 for size in shape[1:])
+class _Form(NamedTuple):
+    """A kernel with the arguments and results of the operator that it stands for, and the nodes that it suits."""
+
+    kernel: str
+    suits: Condition | None
+
+
+def _form(name: str, function: Callable[..., object], suits: Condition | None = None) -> _Form:
+    kernel = ops.declare_kernel(name)
+    implements(kernel)(function)
+    return _Form(kernel, suits)
 
 
 _FORMS = {
-    op: (operators.kernel(form), suits)
-    for op, form, suits in (
-        ("aten.mm.default", product, None),
-        ("aten.addmm.default", product_then_bias, _is_unscaled),
-        ("aten.gelu.default", sigmoid_gelu, _is_tanh),
-        ("aten.gelu_backward.default", sigmoid_gelu_backward, _is_tanh),
-        ("aten.hardtanh_backward.default", hardtanh_backward, None),
-        ("aten.hardswish_backward.default", hardswish_backward, None),
-        ("aten.pow.Tensor_Scalar", inverse_root, _is_inverse_root),
-        ("aten._native_batch_norm_legit_functional.default", batch_norm_by_rows, _trains_on_images),
-        ("aten.native_batch_norm_backward.default", batch_norm_backward_by_rows, _trains_on_images),
-        (tiling.POOL, tiled_max_pool, None),
-        (tiling.UNPOOL, tiled_max_pool_backward, None),
-        (chunked_loss.LINEAR_CROSS_ENTROPY, whole_linear_cross_entropy, None),
-    )
+    "aten.mm.default": _form("product", product),
+    "aten.addmm.default": _form("product_then_bias", product_then_bias, _is_unscaled),
+    "aten.gelu.default": _form("sigmoid_gelu", sigmoid_gelu, _is_tanh),
+    "aten.gelu_backward.default": _form("sigmoid_gelu_backward", sigmoid_gelu_backward, _is_tanh),
+    "aten.hardtanh_backward.default": _form("hardtanh_backward", hardtanh_backward),
+    "aten.hardswish_backward.default": _form("hardswish_backward", hardswish_backward),
+    "aten.pow.Tensor_Scalar": _form("inverse_root", inverse_root, _is_inverse_root),
+    _NORM: _form("batch_norm_by_rows", batch_norm_by_rows, _trains_on_images),
+    _NORM_BACKWARD: _form("batch_norm_backward_by_rows", batch_norm_backward_by_rows, _trains_on_images),
+    LINEAR_CROSS_ENTROPY: _form("whole_linear_cross_entropy", whole_linear_cross_entropy),
 }
 
 
 def compiler_forms(graph: Graph) -> Graph:
-    values, tiled = graph.values(), tiling.tiled_pools(graph)
+    """Ensures that each float32 node that has a form here calls it."""
+    build = Builder(graph)
 
     def rule(node: Node) -> list[Node] | None:
         if node.op not in _FORMS or node.values()[0].dtype != "float32":
             return None
-        if node.op in (tiling.POOL, tiling.UNPOOL) and tiling.indices_of(node) not in tiled:
-            return None
-        form, suits = _FORMS[node.op]
-        return [replace(node, op=form)] if suits is None or suits(node, values) else None
+        kernel, suits = _FORMS[node.op]
+        return [build.instead(kernel, node.args)] if suits is None or suits(node, build) else None
 
-    return edit.rewrite(graph, rule)
+    return build.rewrite(rule)

@@ -7,19 +7,23 @@ import torch
 from msgspec.structs import replace
 from torch import Tensor
 
-from trainexport.execution import operators
-from trainexport.ir import edit
-from trainexport.ir.graph import Graph, Node
+from trainexport import ops
+from trainexport.backends.fx.passes.bind_attention import BACKWARD, FORWARD
+from trainexport.execution.operators import implements
+from trainexport.ir.builder import Builder, arguments
+from trainexport.ir.graph import Graph, Node, Value
+from trainexport.ir.matcher import Matcher
 
+SHORT_FORWARD = ops.declare_kernel("short_attention", cost="attention")
+SHORT_BACKWARD = ops.declare_kernel("short_attention_backward", cost="attention")
 _MAX_KEYS = 128
-Kept = tuple[Tensor, ...]
 
 
+@implements(SHORT_FORWARD)
 def short_attention(
     query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, is_causal: bool, scale: float
-) -> tuple[Tensor, Kept]:
-    """A row that is masked throughout gives zeros."""
-    query, key, value = query.contiguous(), key.contiguous(), value.contiguous()
+) -> tuple[Tensor, Tensor]:
+    """The output and the weights. A row that is masked throughout gives zeros."""
     scores = query @ key.mT * scale
     if is_causal:
         rows, columns = map(torch.arange, scores.shape[2:])
@@ -28,31 +32,46 @@ def short_attention(
     top = scores.amax(3, keepdim=True)
     weights = (scores - top.masked_fill(top == float("-inf"), 0.0)).exp()
     weights = weights / weights.sum(3, keepdim=True).clamp(min=1.0)
-    return weights @ value, (query, key, value, weights)
+    return weights @ value, weights
 
 
-def short_attention_backward(grad: Tensor, logsumexp: Kept, scale: float) -> tuple[Tensor, ...]:
-    (query, key, value, weights), grad = logsumexp, grad.contiguous()
+@implements(SHORT_BACKWARD)
+def short_attention_backward(
+    grad: Tensor, query: Tensor, key: Tensor, value: Tensor, weights: Tensor, scale: float
+) -> tuple[Tensor, ...]:
+    grad = grad.contiguous()
     along = grad @ value.mT
     scores = weights * (along - (along * weights).sum(3, keepdim=True)) * scale
     return scores @ key, scores.mT @ query, weights.mT @ grad
 
 
-_FORWARD, _BACKWARD = operators.kernel(short_attention), operators.kernel(short_attention_backward)
+def _is_short(match: Matcher, forward: Node) -> bool:
+    """Whether the attention suits, and its log-sum-exp serves its own backward pass alone."""
+    query, key = match.operand(forward, "query"), match.operand(forward, "key")
+    keys, logsumexp = key.dims[2], forward.values()[1].name
+    if logsumexp in match.returned or any(node.op != BACKWARD for node in match.users[logsumexp]):
+        return False
+    return (
+        isinstance(keys, int) and 0 < keys <= _MAX_KEYS and query.dtype == "float32" and query.dims[:2] == key.dims[:2]
+    )
 
 
 def keep_short_attention(graph: Graph) -> Graph:
-    values = graph.values()
+    """Ensures that short attention gives its weights in place of its log-sum-exp, and that its backward reads them."""
+    match, build = Matcher(graph), Builder(graph)
+    kept: dict[str, dict[str, Value]] = {}  # by the name of the log-sum-exp
 
     def rule(node: Node) -> list[Node] | None:
-        if node.op not in ("trainexport.attention", "trainexport.attention_backward"):
+        if node.op == BACKWARD and node.ref("logsumexp") in kept:
+            operands = {"grad": node.args["grad"], **kept[node.ref("logsumexp")], "scale": node.args["scale"]}
+            return [build.instead(SHORT_BACKWARD, operands)]
+        if node.op != FORWARD or not _is_short(match, node):
             return None
-        query, key = values[node.ref("query")], values[node.ref("key")]
-        short = isinstance(key.dims[2], int) and 0 < key.dims[2] <= _MAX_KEYS
-        if not short or query.dtype != "float32" or query.dims[:2] != key.dims[:2]:
-            return None
-        if node.op == "trainexport.attention":
-            return [replace(node, op=_FORWARD)]
-        return [replace(node, op=_BACKWARD, args={name: node.args[name] for name in ("grad", "logsumexp", "scale")})]
+        given = {name: build.operand(name) for name in ("query", "key", "value")}
+        dense = {name: build.value("aten.contiguous.default", {"self": each}, each) for name, each in given.items()}
+        output, logsumexp = node.values()
+        weights = build.fresh(Value("weights", "float32", (*logsumexp.dims, given["key"].dims[2])))
+        kept[logsumexp.name] = dense | {"weights": weights}
+        return [replace(node, op=SHORT_FORWARD, args=node.args | arguments(dense), results=(output, weights))]
 
-    return edit.rewrite(graph, rule)
+    return build.rewrite(rule)

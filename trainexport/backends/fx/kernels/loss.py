@@ -5,13 +5,15 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from trainexport.backends.fx.passes.chunked_loss import chunk_rows
-from trainexport.backends.fx.passes.onednn_products import large_product
-from trainexport.execution import operators
+from trainexport.analysis.loss_head import Gradient
+from trainexport.backends.fx.kernels.products import large_product
+from trainexport.backends.fx.passes.chunked_loss import LINEAR_CROSS_ENTROPY, chunk_rows
+from trainexport.execution.operators import implements
 
 
+@implements(LINEAR_CROSS_ENTROPY)
 def linear_cross_entropy(
-    hidden: Tensor, weight: Tensor, bias: Tensor | None, target: Tensor, ignore_index: int, wanted: Sequence[str]
+    hidden: Tensor, weight: Tensor, bias: Tensor | None, target: Tensor, ignore_index: int, wanted: Sequence[Gradient]
 ) -> tuple[Tensor, ...]:
     """The mean loss of ``hidden @ weight + bias``, and then each gradient that is ``wanted``."""
     rows, classes = hidden.shape[0], weight.shape[1]
@@ -20,7 +22,7 @@ def linear_cross_entropy(
     shares = counted.to(hidden.dtype) / count.clamp(min=1)
     picked, step = hidden.new_empty(rows, 1), chunk_rows(rows, classes * hidden.element_size())
     shapes = {"hidden": hidden.shape, "weight": weight.shape, "transposed": weight.shape[::-1], "bias": (1, classes)}
-    found = {kind: (hidden.new_empty if rows else hidden.new_zeros)(shapes[kind]) for kind in wanted}
+    found = {kind: hidden.new_empty(shapes[kind]) if rows else hidden.new_zeros(shapes[kind]) for kind in wanted}
     for start in range(0, rows, step):
         length = min(step, rows - start)
         part, label, share = (each.narrow(0, start, length) for each in (hidden, labels, shares))
@@ -34,11 +36,9 @@ def linear_cross_entropy(
         for kind, result in found.items():
             if kind == "hidden":
                 torch.mul(large_product(grad, weight.t()), scale, out=result.narrow(0, start, length))
+            elif kind == "transposed":
+                result.addmm_(grad.t(), part * scale, beta=1 if start else 0)
             else:
-                scaled = scale if kind == "bias" else part * scale
-                result.addmm_(*((grad.t(), scaled) if kind == "transposed" else (scaled.t(), grad)), beta=min(start, 1))
+                result.addmm_((scale if kind == "bias" else part * scale).t(), grad, beta=1 if start else 0)
         del logits, grad  # before the next chunk's are made
     return picked.masked_fill_(~counted, 0.0).sum() / count, *(found[kind] for kind in wanted)
-
-
-operators.kernel(linear_cross_entropy)

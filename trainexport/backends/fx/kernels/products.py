@@ -1,0 +1,76 @@
+"""Matrix products ``left @ right + bias``: on oneDNN where that is faster, or as a batch over blocks of rows."""
+
+import functools
+import logging
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from trainexport._torch import running
+from trainexport.backends.fx.passes import products
+from trainexport.execution.operators import implements
+
+MIN_WORK = 1 << 26  # multiplications. Below that, preparing oneDNN's call costs what it gains
+_MAX_COPIED = 1 << 22  # elements: oneDNN needs a copy of a transposed left operand
+_MAX_BATCH = 64  # for a product in blocks
+
+
+@functools.cache
+def onednn_is_faster() -> bool:
+    try:
+        amd = "AuthenticAMD" in Path("/proc/cpuinfo").read_text()
+    except OSError:
+        logging.getLogger(__name__).debug("The processor's maker is unknown.", exc_info=True)
+        return False
+    return amd and torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability() == "AVX512"
+
+
+def _suits(left: Tensor, right: Tensor) -> bool:
+    rows, terms, columns = map(running.likely_size, (*left.shape, right.shape[1]))
+    return (
+        rows * terms * columns >= MIN_WORK
+        and onednn_is_faster()
+        and bool(torch.backends.mkldnn.enabled)
+        and left.is_cpu
+        and left.dtype is torch.float32
+        and (rows * terms <= _MAX_COPIED or left.is_contiguous())
+        and (right.is_contiguous() or right.t().is_contiguous())
+    )
+
+
+@implements(products.LARGE_PRODUCT)
+def large_product(left: Tensor, right: Tensor, bias: Tensor | None = None) -> Tensor:
+    product = running.onednn_product(left, right) if _suits(left, right) else left @ right
+    return _with_bias(product, bias)
+
+
+def _with_bias(product: Tensor, bias: Tensor | None) -> Tensor:
+    return product if bias is None else product.add_(bias)
+
+
+@implements(products.BLOCKS_OF_OUTPUTS)
+def blocks_of_outputs(left: Tensor, right: Tensor, bias: Tensor | None, blocks: int) -> Tensor:
+    """``right`` is the weight, transposed."""
+    if running.likely_size(left.shape[0]) > _MAX_BATCH:
+        return large_product(left, right, bias)
+    parts = torch.bmm(left.expand(blocks, -1, -1), right.t().unflatten(0, (blocks, -1)).mT)
+    return _with_bias(parts.transpose(0, 1).flatten(1), bias)
+
+
+@implements(products.BLOCKS_OF_TERMS)
+def blocks_of_terms(left: Tensor, right: Tensor, bias: Tensor | None, blocks: int) -> Tensor:
+    """``right`` is the weight."""
+    if running.likely_size(left.shape[0]) > _MAX_BATCH:
+        return large_product(left, right, bias)
+    terms = right.shape[0] // blocks
+    parts = torch.bmm(left.unflatten(1, (blocks, terms)).transpose(0, 1), right.unflatten(0, (blocks, terms)))
+    return _with_bias(parts.sum(0), bias)
+
+
+@implements(products.BLOCKS_OF_GRADIENT)
+def blocks_of_gradient(left: Tensor, right: Tensor, bias: None, blocks: int) -> Tensor:
+    """The result is the weight's gradient."""
+    if running.likely_size(left.shape[1]) > _MAX_BATCH:
+        return large_product(left, right)
+    return torch.bmm(left.unflatten(0, (blocks, left.shape[0] // blocks)), right.expand(blocks, -1, -1)).flatten(0, 1)

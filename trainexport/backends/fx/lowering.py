@@ -1,0 +1,28 @@
+"""From a stored graph to a function that runs it on one of this machine's devices."""
+
+from collections.abc import Mapping
+
+import torch
+
+from trainexport.backends.fx import codegen, pipeline
+from trainexport.backends.fx.kernels import products
+from trainexport.backends.fx.target import Target
+from trainexport.execution import interpreter
+from trainexport.ir.graph import Graph
+
+
+def target_of(device: torch.device, state: Mapping[str, torch.Tensor]) -> Target:
+    """This machine, as it is set now, with the layouts of this state."""
+    strided = frozenset(key for key, tensor in state.items() if not tensor.is_contiguous())
+    return Target(device.type, torch.get_num_threads(), products.onednn_is_faster(), strided)
+
+
+def lower(graph: Graph, state: Mapping[str, torch.Tensor], device: torch.device) -> codegen.Function:
+    """A function of the graph's arguments that updates ``state`` in place and returns the other outputs."""
+    schedule = pipeline.schedule(graph, target_of(device, state))
+    scope = {port.value.name: state[port.key] for port in schedule.graph.inputs if port.role == "state"}
+    for node in schedule.hoisted:
+        interpreter.run_node(node, scope, device)
+    used = {*schedule.results, *(block.when for block in schedule.blocks)}
+    used.update(name for node in schedule.nodes() for name in node.reads())
+    return codegen.generate(schedule, {name: value for name, value in scope.items() if name in used}, device)

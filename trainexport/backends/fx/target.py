@@ -1,0 +1,18 @@
+"""What the passes need to know about the machine, as plain data, so that they run without torch."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Target:
+    """The machine that a graph is lowered for."""
+
+    device_type: str = "cpu"
+    threads: int = 1
+    onednn: bool = False
+    """Whether large matrix products are faster on oneDNN than on the BLAS."""
+    strided_state: frozenset[str] = frozenset()
+    """The keys of the state that is not contiguous."""
+
+
+PLAIN_CPU = Target()  # the same on every machine, so estimates use it

@@ -1,0 +1,25 @@
+"""From a stored graph to the graph that is traced for Inductor."""
+
+import torch
+
+from trainexport.analysis.aliasing import own_outputs
+from trainexport.backends.fx.lowering import target_of
+from trainexport.backends.fx.passes.bind_attention import bind_cuda_attention
+from trainexport.backends.fx.pipeline import CPU_KERNELS
+from trainexport.backends.native.passes.aten_calls import aten_calls
+from trainexport.backends.native.passes.compiler_forms import compiler_forms
+from trainexport.backends.native.passes.short_attention import keep_short_attention
+from trainexport.backends.native.passes.tiled_pooling import pool_by_tiles
+from trainexport.ir.graph import Graph
+from trainexport.ir.pipeline import Pipeline
+from trainexport.passes.dense_operands import dense_operands
+
+_CPU_FORMS = [keep_short_attention, *CPU_KERNELS, pool_by_tiles, compiler_forms]
+PIPELINES = {
+    "cpu": Pipeline("native CPU", [*_CPU_FORMS, own_outputs, aten_calls]),
+    "cuda": Pipeline("native CUDA", [dense_operands, bind_cuda_attention, own_outputs, aten_calls]),
+}
+
+
+def for_compiler(graph: Graph, device: torch.device) -> Graph:
+    return PIPELINES[device.type].run(graph, target=target_of(device, {}), device=device)
