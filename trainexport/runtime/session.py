@@ -6,7 +6,7 @@ import operator
 import threading
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import TYPE_CHECKING, Any, NoReturn
 
 from trainexport.artifact import checkpoint
 from trainexport.artifact.manifest import SEED, UPDATES, group_state
@@ -16,6 +16,9 @@ from trainexport.backends.protocol import Array, Backend, DeviceLike
 from trainexport.errors import InputError, some, suggest
 from trainexport.runtime import interrupts
 from trainexport.runtime.entry import Entry
+
+if TYPE_CHECKING:
+    from torch import nn, optim
 
 
 def seed_bits(seed: int) -> int:
@@ -239,7 +242,12 @@ class Session:
         """The seed to go on with, given a checkpoint's."""
         return saved
 
-    def copy_to(self, model: object, optimizer: object = None, scheduler: object = None) -> None:
+    def copy_to(
+        self,
+        model: "nn.Module",
+        optimizer: "optim.Optimizer | Sequence[optim.Optimizer] | None" = None,
+        scheduler: "optim.lr_scheduler.LRScheduler | Sequence[optim.lr_scheduler.LRScheduler] | None" = None,
+    ) -> None:
         """Copy the state into your own PyTorch objects, so that an ordinary training loop can take over.
 
         Make the objects as you made them for the build. This call needs torch, whatever the backend.

@@ -37,7 +37,10 @@ class Saved:
 
 
 def _gather(tree: Tree, value: object, found: dict[str, object]) -> bool:
-    """Whether the value has the tree's structure, where None or a missing key may stand for any part."""
+    """Whether the value has the tree's structure, where None or a missing key may stand for any part.
+
+    What it has at each leaf goes into ``found``, by key.
+    """
     if value is None or isinstance(tree, Fixed):
         return True
     fields = fields_of(value)
@@ -45,10 +48,12 @@ def _gather(tree: Tree, value: object, found: dict[str, object]) -> bool:
         found[tree.key] = value
         return fields is None and not isinstance(value, list | tuple)
     if isinstance(tree, Items):
-        fits = isinstance(value, list | tuple) and len(value) == len(tree.items)
-        return fits and all(_gather(child, item, found) for child, item in zip(tree.items, value, strict=True))
-    fits = fields is not None and fields.keys() <= tree.fields.keys()
-    return fits and all(_gather(tree.fields[name], item, found) for name, item in (fields or {}).items())
+        if not isinstance(value, list | tuple) or len(value) != len(tree.items):
+            return False
+        return all(_gather(child, item, found) for child, item in zip(tree.items, value, strict=True))
+    if fields is None or not fields.keys() <= tree.fields.keys():
+        return False
+    return all(_gather(tree.fields[name], item, found) for name, item in fields.items())
 
 
 def _spread(tree: Tree, gradients: Mapping[str, Array]) -> object:

@@ -2,15 +2,11 @@
 
 from collections.abc import Mapping
 
-from trainexport.artifact.manifest import Manifest, Native
+from trainexport.artifact.manifest import Manifest
 from trainexport.artifact.reader import Artifact
 from trainexport.backends.native import machine
 from trainexport.backends.protocol import Backend, DeviceLike, Runner
 from trainexport.errors import BuildError
-
-
-def _compiled_for(manifest: Manifest, device: str) -> Native | None:
-    return next((each for kind, each in manifest.native.items() if device.startswith(kind)), None)
 
 
 class NativeBackend(Backend):
@@ -28,13 +24,13 @@ class NativeBackend(Backend):
         return NativeRunner(artifact, device)
 
     def why_not(self, manifest: Manifest, device: str) -> str:
-        native, version = _compiled_for(manifest, device), machine.torch_version()
+        native, version = machine.compiled_for(manifest, device), machine.torch_version()
         if native is None:
             return f"it has no library for {device}; add one with `trainexport compile`"
         return machine.why_unusable(native, version, native.gpu_capability) if version else ""
 
     def has_own_code(self, manifest: Manifest, device: str, entry: str, dims: Mapping[str, int]) -> bool:
-        native = _compiled_for(manifest, device)
+        native = machine.compiled_for(manifest, device)
         return native is not None and machine.library_for(native, entry, dims) is not None
 
     def require_tools(self) -> None:

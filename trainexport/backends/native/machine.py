@@ -9,7 +9,7 @@ from collections.abc import Mapping
 from importlib.util import find_spec
 from pathlib import Path
 
-from trainexport.artifact.manifest import Library, Native
+from trainexport.artifact.manifest import Library, Manifest, Native
 from trainexport.ir import sizes
 
 # The processor features that a compiler may use unasked, by their names in /proc/cpuinfo.
@@ -20,6 +20,7 @@ _INSTRUCTION_SETS = re.compile(
 
 
 def has_compiler() -> bool:
+    """Whether the C++ compiler that Inductor would call is there."""
     usual = {"darwin": "clang++", "win32": "cl"}.get(sys.platform, "g++")
     return shutil.which(os.environ.get("CXX") or usual) is not None
 
@@ -59,6 +60,11 @@ def why_unusable(native: Native, torch_version: str, gpu_capability: str | None)
     if native.gpu_capability != gpu_capability:
         return f"it was built for a GPU of compute capability {native.gpu_capability}, and this has {gpu_capability}"
     return ""
+
+
+def compiled_for(manifest: Manifest, device: str) -> Native | None:
+    """The record of the libraries for this kind of device, if the artifact has any."""
+    return next((each for kind, each in manifest.native.items() if device.startswith(kind)), None)
 
 
 def library_for(native: Native, entry: str, dims: Mapping[str, int]) -> Library | None:

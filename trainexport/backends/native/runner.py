@@ -24,7 +24,7 @@ class NativeRunner(FxRunner):
 
     def __init__(self, artifact: Artifact, device: DeviceLike) -> None:
         device = find_device(device)
-        native = artifact.manifest.native.get(device.type)
+        native = machine.compiled_for(artifact.manifest, device.type)
         option = " --device cuda" if device.type == "cuda" else ""
         remedy = f"Run `trainexport compile {artifact.path}{option}` on this machine, or use backend='fx'."
         if native is None:
