@@ -44,7 +44,7 @@ class _Interpreter(Walker[Any]):
     def call(self, node: Node, arguments: dict[str, object]) -> Sequence[object]:
         callee = operators.resolve(node.op)
         args, kwargs = callee.split(arguments)
-        if callee.is_factory:
+        if callee.row.factory:
             kwargs["device"] = self.device
         found = callee.function(*args, **kwargs)
         if not node.results:

@@ -34,13 +34,6 @@ def implements(op: str) -> Callable[[F], F]:
     return register
 
 
-def kernel(function: Callable[..., object]) -> str:
-    """Declare a kernel that has no traits, with the function that runs it, and give its name in nodes."""
-    op = ops.declare_kernel(function.__name__)
-    _KERNELS[op] = function
-    return op
-
-
 @dataclass(frozen=True)
 class Callee:
     """An operator, ready to be called."""
@@ -49,10 +42,6 @@ class Callee:
     row: ops.Operator
     installed: ops.Operator
     """The row as the installed torch would write it. A release may have other names and defaults, in the same order."""
-
-    @property
-    def is_factory(self) -> bool:
-        return self.row.factory
 
     def returns_sequence(self, node: Node) -> bool:
         if not self.row.results:  # a kernel

@@ -89,7 +89,7 @@ class _Converter(Walker[FxArgument]):
             return inline(self.graph, node, arguments, self.values, self.device)
         op = operators.resolve(node.op)
         args, kwargs = op.split(arguments)
-        if op.is_factory:
+        if op.row.factory:
             kwargs["device"] = self.device
         if not op.returns_sequence(node):
             return [self.graph.create_node("call_function", op.function, tuple(args), kwargs, node.result.name)]

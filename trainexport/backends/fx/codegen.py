@@ -68,7 +68,7 @@ class _Writer(Walker[str]):
         op = ops.describe(node.op).in_place_op if self.schedule.overwrites(node) else node.op
         operator = operators.resolve(op)
         args, kwargs = operator.split(arguments)
-        if operator.is_factory:
+        if operator.row.factory:
             kwargs["device"] = self.device
         function = operator.function
         if op in _FAST and "self" not in kwargs and not _number_first(node):

@@ -60,7 +60,7 @@ class _CodePrinter(printing.Printer):
         operator = operators.resolve(node.op)
         if node.op in DEFINITIONS:
             return [], arguments
-        return operator.split(arguments | ({"device": "device"} if operator.is_factory else {}))
+        return operator.split(arguments | ({"device": "device"} if operator.row.factory else {}))
 
     def returns_sequence(self, node: Node) -> bool:
         return operators.resolve(node.op).returns_sequence(node)

@@ -68,7 +68,7 @@ def call_aten(operator_name: str, device_name: str, **given: object) -> object:
             arguments.setdefault(name, declared.default)
     if arguments.get("stride") == []:  # a pooling, whose stride is then its window
         arguments["stride"] = arguments["kernel_size"]
-    if operator.is_factory:
+    if operator.row.factory:
         arguments["device"] = torch.device(device_name)
     return inductor.call_as_it_is(operator.function, *operator.split(arguments))
 
