@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import cast
 from unittest import mock
 
 import sympy
@@ -32,7 +33,7 @@ def new_size(mode: FakeTensorMode, name: str, example: int, low: int, high: int 
     """A symbolic size. Tracing takes every size to be at least 2."""
     source = ConstantSource(name)
     symbol = _environment(mode).create_symbol(example, source, symbolic_shapes.DimDynamic.DYNAMIC)
-    size: torch.SymInt = _environment(mode).create_symintnode(symbol, hint=example, source=source)
+    size = cast(torch.SymInt, _environment(mode).create_symintnode(symbol, hint=example, source=source))
     assume(size >= low)
     if high is not None:
         assume(size <= high)
@@ -44,9 +45,20 @@ def trace_symbolic(function: Callable[..., object], inputs: Sequence[object]) ->
     return proxy_tensor.make_fx(function, tracing_mode="symbolic")(*inputs)
 
 
-def expression_of(number: Symbolic, as_made: bool = False) -> sympy.Expr:
-    """A symbolic number's SymPy expression, with or without what tracing learnt about it later."""
-    return number.node._expr if as_made else number.node.expr
+def empty(mode: FakeTensorMode, shape: Sequence[int | torch.SymInt], dtype: torch.dtype) -> torch.Tensor:
+    with mode:
+        return torch.empty(shape, dtype=dtype)
+
+
+def expression_of(number: Symbolic) -> sympy.Expr:
+    """A symbolic number's SymPy expression, with what tracing has learnt about it so far."""
+    return number.node.expr
+
+
+def symbol_from_data(number: Symbolic) -> sympy.Symbol | None:
+    """The symbol that torch made for this number, if it was read from a tensor or counts a tensor's elements."""
+    made = number.node._expr
+    return made if made.is_Symbol and made.name.startswith(("u", "zuf")) else None
 
 
 def upper_limit(bound: sympy.Expr | int | None) -> int | None:

@@ -23,7 +23,12 @@ from torch.fx.experimental.proxy_tensor import disable_proxy_modes_tracing, make
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 from torch.utils._pytree import TreeSpec, tree_flatten, tree_leaves, tree_unflatten
 
-_OPTIONS: dict[str, Any] = {
+from trainexport._torch.dispatch import Args, Kwargs, Overload
+from trainexport._torch.fakes import FakeTensorMode
+
+_Patch = contextlib.AbstractContextManager[object]
+
+_OPTIONS: dict[str, object] = {
     "aot_inductor.package": True,
     # The thread count is the loader's to choose, not the build machine's.
     "cpp.dynamic_threads": True,
@@ -38,24 +43,22 @@ _OPTIONS: dict[str, Any] = {
 _EAGER_ROUNDING = {"emulate_precision_casts": True}
 
 
-@contextlib.contextmanager
-def _small_loops_serial() -> Iterator[None]:
+def _small_loops_serial() -> _Patch:
     """With a dynamic thread count, Inductor would share out every loop, however short."""
-    usual = CppKernel.decide_parallel_depth
+    usual: Callable = CppKernel.decide_parallel_depth
 
-    def decide(*args: Any) -> Any:
+    def decide(*args: object) -> object:
         with torch._inductor.config.patch({"cpp.dynamic_threads": False}):
             return usual(*args)
 
-    with mock.patch.object(CppKernel, "decide_parallel_depth", decide):
-        yield
+    return mock.patch.object(CppKernel, "decide_parallel_depth", decide)
 
 
-def _accumulate_along_one_axis() -> Any:
+def _accumulate_along_one_axis() -> _Patch:
     """In a loop that is tiled along two axes, Inductor adds to the wrong addresses, some of them past the buffer."""
     usual = TilingSelect._select_tiling_indices
 
-    def select(self: Any, bodies: Any, sizes: Any, factor: int) -> Any:
+    def select(self: TilingSelect, bodies: Sequence[Callable], sizes: Sequence[tuple], factor: int) -> list[int]:
         axes = usual(self, bodies, sizes, factor)
         if len(axes) < 2:
             return axes
@@ -66,23 +69,23 @@ def _accumulate_along_one_axis() -> Any:
 
 
 @dataclasses.dataclass(frozen=True)
-class _Call:
+class _HiddenCall:
     """An ATen call that is hidden from Inductor's rewrites. Its tensors and symbolic sizes travel apart from it."""
 
-    operator: Any
+    operator: Overload
     structure: TreeSpec
-    leaves: list[Any]  # the types Tensor and SymInt stand for those that travel
+    leaves: list[object]  # the types Tensor and SymInt stand for those that travel
     operand_formats: list[torch.memory_format]
     result_formats: list[torch.memory_format]
 
-    def run(self, function: Callable[..., Any], tensors: Sequence[Any], sizes: Sequence[Any]) -> list[Any]:
+    def run(self, function: Callable, tensors: Args, sizes: Args) -> list[Any]:
         sources = {torch.Tensor: iter(tensors), torch.SymInt: iter(sizes)}
         leaves = [next(sources[leaf]) if isinstance(leaf, type) else leaf for leaf in self.leaves]
         args, kwargs = tree_unflatten(leaves, self.structure)
         return [each for each in tree_leaves(function(*args, **kwargs)) if each is not None]
 
 
-_CALLS: list[_Call] = []
+_CALLS: list[_HiddenCall] = []
 
 
 @torch.library.custom_op("trainexport_native::hidden", mutates_args=(), tags=(torch.Tag.flexible_layout,))
@@ -104,7 +107,7 @@ def _hidden_results(number: int, tensors: list[torch.Tensor], sizes: list[int]) 
     return [torch.empty_like(each, memory_format=kind) for each, kind in zip(found, call.result_formats, strict=True)]
 
 
-def _lower_hidden(number: int, tensors: list[Any], sizes: list[Any]) -> list[Any]:
+def _lower_hidden(number: int, tensors: list[TensorBox], sizes: Args) -> list[TensorBox]:
     """The library assumes each result's strides, and a kernel need not give those that tracing predicts."""
     call, operands = _CALLS[number], []
     for tensor, kind in zip(tensors, call.operand_formats, strict=True):
@@ -115,7 +118,7 @@ def _lower_hidden(number: int, tensors: list[Any], sizes: list[Any]) -> list[Any
     return [settle(each, memory_format=kind) for each, kind in zip(found, call.result_formats, strict=True)]
 
 
-def call_as_it_is(operator: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+def call_as_it_is(operator: Overload, args: Args, kwargs: Kwargs) -> object:
     """While tracing, a call that the library will hand to ATen's own kernel."""
     leaves, structure = tree_flatten((args, kwargs))
     has_empty_list = any(isinstance(each, list) and not each for each in (*args, *kwargs.values()))
@@ -127,7 +130,7 @@ def call_as_it_is(operator: Any, args: Sequence[Any], kwargs: dict[str, Any]) ->
     with disable_proxy_modes_tracing():
         predicted, returned = tree_flatten(operator(*args, **kwargs))
         result_formats = [_format_of(each) for each in predicted if each is not None]
-        _CALLS.append(_Call(operator, structure, kinds, [*map(_format_of, tensors)], result_formats))
+        _CALLS.append(_HiddenCall(operator, structure, kinds, [*map(_format_of, tensors)], result_formats))
     found = iter(_hidden(len(_CALLS) - 1, tensors, sizes))
     return tree_unflatten([None if each is None else next(found) for each in predicted], returned)
 
@@ -135,18 +138,16 @@ def call_as_it_is(operator: Any, args: Sequence[Any], kwargs: dict[str, Any]) ->
 @contextlib.contextmanager
 def _hidden_calls() -> Iterator[None]:
     """Inductor logs a warning for each operator that it reaches through the dispatcher."""
-    log, lowering = (
-        logging.getLogger("torch._inductor.ir"),
-        {torch.ops.trainexport_native.hidden.default: _lower_hidden},
-    )
+    log = logging.getLogger("torch._inductor.ir")
+    lowering = {torch.ops.trainexport_native.hidden.default: _lower_hidden}
     with mock.patch.dict(lowerings, lowering), mock.patch.object(log, "disabled", True):
         yield
 
 
-def _onednn_on_any_weight() -> Any:
+def _onednn_on_any_weight() -> _Patch:
     """Inductor's own lowering is for frozen, packed weights. The kernel takes any, transposed or not."""
 
-    def lower(left: Any, right: Any, bias: None, *rest: Any) -> Any:
+    def lower(left: Any, right: TensorBox, bias: None, *rest: Any) -> object:
         left = ExternKernel.require_contiguous(ExternKernel.realize_input(left))
         with mock.patch.object(LinearUnary, "require_contiguous", ExternKernel.require_stride1):
             return TensorBox.create(LinearUnary.create(left, right, bias, *rest))
@@ -174,7 +175,7 @@ def _share_scalars(graph: torch.fx.Graph) -> None:
                 graph.erase_node(node)
 
 
-def trace(function: Callable[..., Any], fakes: Sequence[torch.Tensor], mode: Any) -> torch.fx.GraphModule:
+def trace(function: Callable, fakes: Sequence[torch.Tensor], mode: FakeTensorMode) -> torch.fx.GraphModule:
     with mode, torch.no_grad(), torch._inductor.config.patch(_EAGER_ROUNDING):
         module = make_fx(function, tracing_mode="symbolic")(*fakes)
     _share_scalars(module.graph)

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from torch import nn
 from torch.nn.modules import module as _module
 
-HookTable = dict[int, Callable[..., object]]
+HookTable = dict[int, Callable]
 BatchNorm = nn.modules.batchnorm._BatchNorm
 Dropout = nn.modules.dropout._DropoutNd
 
@@ -21,8 +21,8 @@ def global_backward_hook_tables() -> list[HookTable]:
     return [_module._global_backward_pre_hooks, _module._global_backward_hooks]
 
 
-def global_forward_hook_tables() -> list[HookTable]:
-    return [_module._global_forward_pre_hooks, _module._global_forward_hooks]
+def global_hook_tables() -> list[HookTable]:
+    return [_module._global_forward_pre_hooks, _module._global_forward_hooks, *global_backward_hook_tables()]
 
 
 def is_module_hook(hook: object) -> bool:

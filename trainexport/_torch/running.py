@@ -1,12 +1,13 @@
 """Every private torch name that loading and running an artifact relies on."""
 
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
 
 _C: Any = torch._C
-Schema = Any
+Schema = torch.FunctionSchema
 EXTENSION_FILE: str = _C.__file__
 
 _ABOVE_KERNELS = _C.DispatchKeySet(_C.DispatchKey.AutogradFunctionality)
@@ -18,15 +19,15 @@ fused_adamw: Callable[..., None] = torch._fused_adamw_
 fused_sgd: Callable[..., None] = torch._fused_sgd_
 autocast_is_on: Callable[[], bool] = _C._is_any_autocast_enabled
 function_mode_is_on: Callable[[], bool] = _C._is_torch_function_mode_enabled
-no_function_modes: Callable[[], Any] = _C.DisableTorchFunction
-copy_each: Callable[..., Any] = torch._foreach_copy_
+no_function_modes: Callable[[], AbstractContextManager[None]] = _C.DisableTorchFunction
+copy_each: Callable[..., object] = torch._foreach_copy_
 cpu_attention = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu.default
 cpu_attention_backward = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward.default
 cuda_attention = torch.ops.aten._scaled_dot_product_efficient_attention.default
 cuda_attention_backward = torch.ops.aten._scaled_dot_product_efficient_attention_backward.default
 
 
-def kernels_only() -> Any:
+def kernels_only() -> AbstractContextManager[None]:
     """A context in which operators skip autograd and the caller's autocast.
 
     Unlike ``inference_mode``, it leaves results as ordinary tensors.
@@ -35,20 +36,19 @@ def kernels_only() -> Any:
 
 
 def onednn_product(left: torch.Tensor, right: torch.Tensor) -> torch.Tensor:
-    result: torch.Tensor = torch.ops.mkldnn._linear_pointwise.default(left, right.t(), None, "none", [], "")
-    return result
+    return torch.ops.mkldnn._linear_pointwise.default(left, right.t(), None, "none", [], "")
 
 
-def likely_size(size: Any) -> int:
+def likely_size(size: int | torch.SymInt) -> int:
     """The size or, while a compiler traces, the example's. It assumes nothing, so it may decide only about speed."""
     return size if isinstance(size, int) else int(size.node.hint or 0)
 
 
-def schema_of(overload: Any) -> Schema:
+def schema_of(overload: torch._ops.OpOverload) -> Schema:
     return overload._schema
 
 
-def direct_call(overload: Any) -> Callable[..., Any]:
+def direct_call(overload: torch._ops.OpOverload) -> Callable[..., Any]:
     """The overload without its Python wrapper."""
     return overload._op
 

@@ -49,11 +49,6 @@ def is_from_control_flow(error: Exception) -> bool:
     return any("_higher_order_ops" in frame.filename for frame in traceback.extract_tb(error.__traceback__))
 
 
-# OLD: remove this, scheduler_field and restart_scheduler when recipe/ uses _torch/optim.py
-def has_step_hooks(optimizer: Any) -> bool:
-    return bool(optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks)
-
-
 def graph_being_traced() -> torch.fx.Graph | None:
     mode = get_proxy_mode()
     return None if mode is None else mode.tracer.graph
@@ -182,13 +177,3 @@ def quiet() -> Iterator[None]:
         yield
     finally:
         logging.disable(before)
-
-
-def scheduler_field(scheduler: Any, name: str) -> Any:
-    """One of a learning-rate scheduler's private settings."""
-    return getattr(scheduler, f"_{name}")
-
-
-def restart_scheduler(scheduler: Any) -> None:
-    """What ``SequentialLR`` does to a scheduler whose turn has come."""
-    scheduler._update_lr(0)

@@ -4,35 +4,42 @@ import copy
 import dataclasses
 import inspect
 import math
-from collections.abc import Callable, Mapping, MutableMapping, Sequence
-from typing import Any
+from collections.abc import Callable, Mapping, MutableMapping
+from typing import Any, TypeGuard
 
 import numpy as np
 import torch
+from torch import Tensor
 
+from trainexport._torch.dispatch import Args, Kwargs
 from trainexport.artifact.signature import Fields, Fixed, Items, Leaf, Parameter, Tree, fields_of
 from trainexport.errors import BuildError
 from trainexport.execution.operators import dtype_name
 from trainexport.ir.graph import ITEM_SIZE
 
-Tensors = dict[str, torch.Tensor]
+Tensors = dict[str, Tensor]
 
 
-def _is_plain(value: Any) -> bool:
+def cpu_copy(tensor: Tensor) -> Tensor:
+    return tensor.to("cpu", memory_format=torch.contiguous_format, copy=True)
+
+
+def _is_constant(value: object) -> TypeGuard[bool | int | float | str | None]:
+    """Whether a signature can hold this Python value."""
     return value is None or isinstance(value, bool | int | str) or (isinstance(value, float) and math.isfinite(value))
 
 
-def describe(value: Any, key: str, found: Tensors, strict: bool = True) -> Tree | None:
+def describe(value: object, key: str, found: Tensors, strict: bool = True) -> Tree | None:
     """The value's structure, with its tensors put into ``found``.
 
     What a signature cannot hold is an error if ``strict``, and is otherwise left out.
     """
-    if isinstance(value, torch.Tensor | np.ndarray):
+    if isinstance(value, Tensor | np.ndarray):
         if key in found:
             raise BuildError(f"Two tensors would both be called {key!r}. Rename one of them.")
-        found[key] = value if isinstance(value, torch.Tensor) else torch.from_numpy(value.copy())
+        found[key] = value if isinstance(value, Tensor) else torch.from_numpy(value.copy())
         return Leaf(key)
-    if _is_plain(value):
+    if _is_constant(value):
         return Fixed(value)
     if isinstance(value, list | tuple):
         items = [describe(item, f"{key}.{position}", found, strict) for position, item in enumerate(value)]
@@ -49,7 +56,14 @@ def describe(value: Any, key: str, found: Tensors, strict: bool = True) -> Tree 
     return None
 
 
-def _refill(value: Any, tree: Tree, tensors: Mapping[str, torch.Tensor]) -> Any:
+def tensors_of(output: object, key: str = "output") -> Tensors:
+    """The tensors in a model's output, by the keys that a signature gives them."""
+    found: Tensors = {}
+    describe(output, key, found, strict=False)
+    return found
+
+
+def _refill(value: Any, tree: Tree, tensors: Mapping[str, Tensor]) -> object:
     """A copy of the value, in its own container types, around other tensors."""
     if isinstance(tree, Leaf):
         return tensors[tree.key]
@@ -68,7 +82,7 @@ def _refill(value: Any, tree: Tree, tensors: Mapping[str, torch.Tensor]) -> Any:
     return value
 
 
-def _named(forward: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[tuple[Parameter, Any]]:
+def _named(forward: Callable[..., object], args: Args, kwargs: Kwargs) -> list[tuple[Parameter, object]]:
     """Each argument that the model takes, in its own order, with the example's value. Trees are filled in later."""
     signature = inspect.signature(forward)
     try:
@@ -77,7 +91,7 @@ def _named(forward: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str
         raise BuildError(
             f"The example does not fit the model's forward({', '.join(signature.parameters)}): {error}. "
             "Pass one batch as args=(...) or kwargs={...}."
-        ) from None
+        ) from error
     found, in_order = [], True
     for name, declared in signature.parameters.items():
         in_order = in_order and declared.kind is not declared.KEYWORD_ONLY
@@ -86,9 +100,9 @@ def _named(forward: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str
         elif declared.kind is declared.VAR_KEYWORD:
             found += [(Parameter(key, Fixed(None), False), value) for key, value in given.get(name, {}).items()]
         elif name in given:
-            default = _is_plain(given[name]) and _is_plain(declared.default) and given[name] == declared.default
+            default = _is_constant(given[name]) and _is_constant(declared.default) and given[name] == declared.default
             found.append((Parameter(name, Fixed(None), in_order, optional=default), given[name]))
-        elif _is_plain(declared.default):
+        elif _is_constant(declared.default):
             found.append((Parameter(name, Fixed(None), in_order, optional=True), declared.default))
         else:
             in_order = False
@@ -96,14 +110,14 @@ def _named(forward: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str
 
 
 class Batch:
-    """``tensors`` are the example's, by key: each a contiguous copy on the CPU, so that none aliases another.
+    """The example's arguments and target.
 
+    ``tensors`` are the example's, by key: each a contiguous copy on the CPU, so that none aliases another.
+    ``differentiable`` has the keys of those that get a gradient in a stage.
     A program does not know its model's own order of arguments, so its keywords go ``by_name`` only.
     """
 
-    def __init__(
-        self, forward: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any], target: Any, by_name: bool
-    ) -> None:
+    def __init__(self, forward: Callable, args: Args, kwargs: Kwargs, target: object, by_name: bool) -> None:
         named = _named(forward, args, kwargs)
         if by_name:
             named = [(Parameter(p.name, p.tree, p.name not in kwargs), value) for p, value in named]
@@ -114,29 +128,23 @@ class Batch:
             self.target = "loss_target" if any(parameter.name == "target" for parameter, _ in named) else "target"
             named.append((Parameter(self.target, Fixed(None)), target))
         found: Tensors = {}
-        self.parameters = tuple(
-            Parameter(
-                p.name,
-                describe(value, p.name, found) or Fixed(None),
-                p.positional,
-                p.optional or (p.name in kwargs and _is_plain(value)),
-            )
-            for p, value in named
-        )
+        self.parameters: tuple[Parameter, ...] = ()
+        for parameter, value in named:
+            tree = describe(value, parameter.name, found) or Fixed(None)
+            optional = parameter.optional or (parameter.name in kwargs and _is_constant(value))
+            self.parameters += (Parameter(parameter.name, tree, parameter.positional, optional),)
         self._values = {parameter.name: value for parameter, value in named}
         for key, tensor in found.items():
             if tensor.layout is not torch.strided or tensor.is_meta or dtype_name(tensor.dtype) not in ITEM_SIZE:
                 raise BuildError(f"The input {key!r} is not a dense tensor of one of {', '.join(ITEM_SIZE)}.")
             if tensor.numel() == 0:
                 raise BuildError(f"The example's {key!r} is empty, so nothing could be checked. Pass a real batch.")
+        self.target_keys = [key for key in found if key.partition(".")[0] == self.target]
         floating = [key for key, tensor in found.items() if tensor.is_floating_point() or tensor.is_complex()]
         self.differentiable = [key for key in floating if found[key].requires_grad] or floating
-        self.tensors = {
-            key: tensor.detach().to("cpu", memory_format=torch.contiguous_format, copy=True)
-            for key, tensor in found.items()
-        }
+        self.tensors = {key: cpu_copy(tensor.detach()) for key, tensor in found.items()}
 
-    def call(self, tensors: Mapping[str, torch.Tensor]) -> tuple[list[Any], dict[str, Any], Any]:
+    def call(self, tensors: Mapping[str, Tensor]) -> tuple[Args, Kwargs, object]:
         """The model's positional and keyword arguments, and the target."""
         values = {p.name: _refill(self._values[p.name], p.tree, tensors) for p in self.parameters}
         target = values[self.target] if self.target else None

@@ -1,7 +1,6 @@
 """SymPy expressions over traced sizes, printed as the format's size expressions."""
 
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Iterable, Mapping
 
 import sympy
 
@@ -20,10 +19,10 @@ _CALLS = {
 }  # fmt: skip
 
 
-def print_size(expression: Any, names: Mapping[Any, str]) -> str:
-    """``names`` gives each symbol's dimension."""
+def print_size(expression: sympy.Basic, names: Mapping[sympy.Symbol, str]) -> str:
+    """The text of a size expression. ``names`` gives each symbol's dimension."""
 
-    def inner(part: Any) -> str:
+    def inner(part: sympy.Basic) -> str:
         text = print_size(part, names)
         return text if part.is_Atom and not part.is_negative and " " not in text else f"({text})"
 
@@ -54,5 +53,11 @@ def print_size(expression: Any, names: Mapping[Any, str]) -> str:
     if kind == "Identity":
         return inner(parts[0])
     if kind == "Piecewise":
-        return " else ".join([*(f"{inner(v)} if {inner(c)}" for v, c in parts[:-1]), inner(parts[-1][0])])
+        *cases, (otherwise, _) = parts
+        return "".join(f"{inner(value)} if {inner(test)} else " for value, test in cases) + inner(otherwise)
     raise BuildError(f"The model computes a size with {kind}, which a graph cannot. Make that dimension static.")
+
+
+def print_conditions(conditions: Iterable[sympy.Basic], names: Mapping[sympy.Symbol, str]) -> list[str]:
+    """The text of each condition whose symbols all have names."""
+    return [print_size(condition, names) for condition in conditions if condition.free_symbols <= names.keys()]

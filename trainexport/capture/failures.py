@@ -1,6 +1,7 @@
 """Turning whatever went wrong inside the user's model into a BuildError that says where."""
 
 import contextlib
+import logging
 import re
 import traceback
 from collections.abc import Iterator
@@ -15,7 +16,8 @@ from trainexport.ir.calls import check_call
 from trainexport.ir.graph import Graph
 from trainexport.ops import is_storable
 
-_LIBRARIES = (*(str(Path(module.__file__ or "").parent) for module in (torch, errors, traceback)), "<")
+_TORCH_AND_OURS = tuple(str(Path(module.__file__ or "").parent) for module in (torch, errors))
+_PYTHONS_OWN = (str(Path(traceback.__file__).parent), "<")
 _EXPERTS = "For a Hugging Face mixture of experts, make the model with experts_implementation='batched_mm'."
 # The files and functions in which torch branches on a value, and how a model can keep out of them.
 _OWN_VALUE_CHECKS = {
@@ -26,8 +28,9 @@ _OWN_VALUE_CHECKS = {
 
 
 def is_users(filename: str) -> bool:
-    own_package = filename.startswith(_LIBRARIES[:2])
-    return not own_package and ("site-packages" in filename or not filename.startswith(_LIBRARIES[2:]))
+    """Whether a file holds the user's code, or a library's other than torch, Python's own and this one."""
+    is_pythons = filename.startswith(_PYTHONS_OWN) and "site-packages" not in filename
+    return not is_pythons and not filename.startswith(_TORCH_AND_OURS)
 
 
 def source_line(error: BaseException) -> str:
@@ -44,6 +47,15 @@ def without_paths(message: str) -> str:
 
 
 @contextlib.contextmanager
+def tolerated(kind: type[Exception], what: str) -> Iterator[None]:
+    """A context that logs an error of this kind, as a failure of ``what``, and lets the build go on."""
+    try:
+        yield
+    except kind:
+        logging.getLogger(__name__).debug("%s failed.", what, exc_info=True)
+
+
+@contextlib.contextmanager
 def no_hidden_branch() -> Iterator[None]:
     """A branch on a tensor's value stops a trace, unless the model catches the error. This raises that one again."""
     with fakes.noting_branches() as made:
@@ -54,20 +66,19 @@ def no_hidden_branch() -> Iterator[None]:
 
 
 def explain_trace(error: Exception, layer: str) -> BuildError:
+    """What stopped a trace while it was in this layer, and the remedy."""
     where = f"Cannot capture {layer_in_words(layer)}{source_line(error)}"
-    text = str(error)
+    text, about_experts = str(error), f" {_EXPERTS}" if "expert" in layer else ""
     if isinstance(error, BuildError):
         return BuildError(f"{where}. {error}")
     if isinstance(error, fakes.DataDependent) or "DataDependent" in type(error).__name__:
-        frames = traceback.extract_tb(error.__traceback__)
-        places = [place for frame in frames if not is_users(frame.filename) for place in (frame.filename, frame.name)]
+        frames = [frame for frame in traceback.extract_tb(error.__traceback__) if not is_users(frame.filename)]
         for ending, remedy in _OWN_VALUE_CHECKS.items():
-            if any(each.endswith(ending) for each in places):
+            if any(frame.filename.endswith(ending) or frame.name.endswith(ending) for frame in frames):
                 return BuildError(f"{where}: torch itself looks at a tensor's values there. {remedy}")
         return BuildError(
             f"{where}: Python needs a tensor's value there, for a branch, a loop or a size, and a graph takes the "
-            "same path for every batch. Write it with tensor operations, such as torch.where or a mask."
-            + (f" {_EXPERTS}" if "expert" in layer else "")
+            f"same path for every batch. Write it with tensor operations, such as torch.where or a mask.{about_experts}"
         )
     if tracing.is_from_control_flow(error):
         return BuildError(f"{where}: a graph is straight-line code. Compute both sides and choose with torch.where.")
@@ -78,9 +89,7 @@ def explain_trace(error: Exception, layer: str) -> BuildError:
         )
     if ".numpy()" in text:
         return BuildError(f"{where}: it leaves torch for NumPy. Write that part with torch operations.")
-    return BuildError(
-        f"{where}: {type(error).__name__}: {first_line(error)}" + (f" {_EXPERTS}" if "expert" in layer else "")
-    )
+    return BuildError(f"{where}: {type(error).__name__}: {first_line(error)}{about_experts}")
 
 
 def require_storable(graph: Graph) -> None:

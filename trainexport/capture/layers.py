@@ -3,7 +3,7 @@
 import bisect
 import contextlib
 import contextvars
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import torch
 from torch import nn
@@ -18,42 +18,50 @@ _ACTIVE: contextvars.ContextVar["LayerTracker | None"] = contextvars.ContextVar(
 def at_layer(name: str) -> None:
     """Called from a program's flat graph, which has no modules left to hook."""
     if tracker := _ACTIVE.get():
-        tracker.move([name])
+        tracker.move(name)
 
 
 class LayerTracker(dispatch.OperatorMode):
-    """A backward operator belongs to the layer that made its autograd node, found by sequence number."""
+    """Knows the phase and the layer that is running, and tags the nodes that are traced meanwhile.
+
+    A backward operator belongs to the layer that made its autograd node. ``_layers[n]`` made the nodes whose sequence
+    numbers begin at ``_starts[n]``.
+    """
 
     def __init__(self) -> None:
         super().__init__()
         self.phase = "forward"
-        self.stack: list[str] = []
+        self._stack: tuple[str, ...] = ()
         self._starts: list[int] = [0]
         self._layers: list[str] = [""]
 
-    def move(self, stack: list[str]) -> None:
-        self.stack = stack
+    def move(self, *stack: str) -> None:
+        """Say which layers the forward pass is inside now, outermost first."""
+        self._stack = stack
         self._starts.append(autograd.next_sequence_number())
         self._layers.append(stack[-1] if stack else "")
 
     @property
+    def forward_layer(self) -> str:
+        return self._layers[-1]
+
+    @property
     def layer(self) -> str:
         running = autograd.running_sequence_number()
-        if running is None:
-            return self.stack[-1] if self.stack else ""
-        return self._layers[bisect.bisect_right(self._starts, running) - 1]
+        return self.forward_layer if running is None else self._layers[bisect.bisect_right(self._starts, running) - 1]
+
+    def _entering(self, name: str) -> Callable[..., None]:
+        return lambda *_: self.move(*self._stack, name)
 
     @contextlib.contextmanager
     def watching(self, module: nn.Module) -> Iterator[None]:
+        """A context in which the module's layers report to this tracker."""
         with contextlib.ExitStack() as stack:
             stack.callback(_ACTIVE.reset, _ACTIVE.set(self))
             for name, layer in module.named_modules():
                 if name and not isinstance(layer, torch.jit.ScriptModule):
-                    enter = layer.register_forward_pre_hook(
-                        lambda *_, n=name: self.move([*self.stack, n]), prepend=True
-                    )
-                    stack.enter_context(enter)
-                    stack.enter_context(layer.register_forward_hook(lambda *_: self.move(self.stack[:-1])))
+                    stack.enter_context(layer.register_forward_pre_hook(self._entering(name), prepend=True))
+                    stack.enter_context(layer.register_forward_hook(lambda *_: self.move(*self._stack[:-1])))
             yield
 
     def intercept(self, operator: dispatch.Overload, args: dispatch.Args, kwargs: dispatch.Kwargs) -> object:

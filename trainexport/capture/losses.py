@@ -10,10 +10,10 @@ from torch import Tensor
 from trainexport.artifact.signature import fields_of
 from trainexport.errors import BuildError, suggest
 
-LossFunction = Callable[[Any, Any], Any]
+LossFunction = Callable[[Any, Any], object]  # takes the model's output and the target
 
 
-def prediction(output: Any) -> Tensor:
+def _predicted(output: object) -> Tensor:
     """The tensor that a named loss applies to: the output itself, its ``logits``, or its first item."""
     fields = fields_of(output)
     if fields is not None:
@@ -30,16 +30,18 @@ def prediction(output: Any) -> Tensor:
     return output
 
 
-def _cross_entropy(output: Any, target: Tensor) -> Tensor:
+def _cross_entropy(output: object, target: Tensor) -> Tensor:
     """Classes are on the last axis of ``[batch, time, classes]``, and otherwise on axis 1, as torch has them."""
-    logits = prediction(output)
+    logits = _predicted(output)
     if logits.dim() == 3 and (target.is_floating_point() or target.shape[1:] == logits.shape[1:2]):
         logits, target = logits.flatten(0, 1), target.flatten(0, 1)
     return F.cross_entropy(logits, target)
 
 
-def doubts(loss: LossFunction | None, output: Any) -> list[str]:
-    if loss is not _cross_entropy or len(shape := prediction(output).shape) != 3 or shape[1] != shape[2]:
+def doubts(loss: LossFunction | None, output: object) -> list[str]:
+    """A warning if it is not clear which axis of the logits holds the classes."""
+    shape = _predicted(output).shape if loss is _cross_entropy else ()
+    if len(shape) != 3 or shape[1] != shape[2]:
         return []
     return [
         f"The logits have shape {list(shape)}, which cross_entropy reads as [batch, time, classes]. If the classes are "
@@ -48,8 +50,8 @@ def doubts(loss: LossFunction | None, output: Any) -> list[str]:
 
 
 def _elementwise(function: Callable[[Tensor, Tensor], Tensor]) -> LossFunction:
-    def loss(output: Any, target: Tensor) -> Tensor:
-        predicted = prediction(output)
+    def loss(output: object, target: Tensor) -> Tensor:
+        predicted = _predicted(output)
         if predicted.shape != target.shape:
             raise BuildError(
                 f"Expected the target to have the shape of the model's output, {list(predicted.shape)}, and found "
@@ -85,9 +87,9 @@ def find(loss: str | LossFunction | None) -> tuple[str, LossFunction | None]:
     return f"callable {getattr(loss, '__name__', type(loss).__name__)}", loss
 
 
-def example_target(name: str, output: Any) -> Tensor:
+def example_target(name: str, output: object) -> Tensor:
     """A made-up target that fits the output, for a named loss."""
-    predicted = prediction(output)
+    predicted = _predicted(output)
     if name != "cross_entropy":
         return torch.rand(predicted.shape, dtype=torch.promote_types(predicted.dtype, torch.float32))
     if predicted.dim() == 0:
@@ -97,7 +99,8 @@ def example_target(name: str, output: Any) -> Tensor:
     return torch.randint(classes, shape)
 
 
-def own_loss(output: Any) -> Any:
+def own_loss(output: object) -> object:
+    """The loss in the output of a model that computes its own."""
     if isinstance(output, Mapping):
         return output.get("loss", output)
     if hasattr(output, "loss"):
@@ -105,7 +108,8 @@ def own_loss(output: Any) -> Any:
     return output[0] if isinstance(output, list | tuple) and output else output
 
 
-def as_scalar(loss: Any, attached: bool) -> Tensor:
+def as_scalar(loss: object, attached: bool) -> Tensor:
+    """The loss without axes. It is ``attached`` if it came from a loss function and not from the model."""
     if isinstance(loss, Tensor) and loss.is_floating_point() and loss.numel() == 1:
         return loss.reshape(()) if loss.dim() else loss
     if isinstance(loss, Tensor):

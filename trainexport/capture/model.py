@@ -1,15 +1,17 @@
 """The tensors of the user's module, and borrowing that module without leaving a mark on it."""
 
 import contextlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Hashable, Iterator, Mapping
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Literal
 
 import torch
 from torch import nn
 
 from trainexport._torch import modules
 from trainexport.artifact.tensors import STORABLE
+from trainexport.capture.batch import cpu_copy
+from trainexport.capture.python_state.reachable import Root
 from trainexport.capture.python_state.snapshot import Snapshot, restoring
 from trainexport.errors import BuildError, layer_in_words
 from trainexport.execution.operators import dtype_name
@@ -25,19 +27,19 @@ class ModelTensor:
     tensor: torch.Tensor
     kind: Kind
     names: list[str] = field(default_factory=list)
-    places: list[tuple[dict[str, Any], str]] = field(default_factory=list)
+    places: list[tuple[dict[str, object], str]] = field(default_factory=list)
 
     def put(self, tensor: torch.Tensor) -> None:
         for table, name in self.places:
             table[name] = tensor
 
-    def current(self) -> Any:
+    def current(self) -> object:
         """What the module holds now: forward may have assigned another tensor."""
         table, name = self.places[0]
         return table.get(name)
 
 
-def _identity(tensor: torch.Tensor, by_memory: bool) -> Any:
+def _identity(tensor: torch.Tensor, by_memory: bool) -> Hashable:
     if by_memory and tensor.numel():
         return tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype
     return id(tensor)
@@ -55,15 +57,16 @@ def _require_storable(name: str, tensor: torch.Tensor) -> None:
 
 
 class Model:
-    """``held`` has each tensor once, under its first name. A loaded program shows ties ``by_memory`` alone.
+    """A module and its tensors. ``held`` has each tensor once, under its first name, to which ``key_of`` maps all.
 
+    A loaded program shows its ties ``by_memory`` alone.
     Borrowing moves that memory, so a second module of the same program takes its ties from the one it is ``like``.
     """
 
     def __init__(self, module: nn.Module, by_memory: bool = False, like: "Model | None" = None) -> None:
         self.module = module
         self._trains_in_train_mode = module.training
-        found: dict[Any, ModelTensor] = {}
+        found: dict[Hashable, ModelTensor] = {}
         layers = list(module.named_modules(remove_duplicate=False))
         for kind, table_name in _TABLES.items():
             for prefix, layer in layers:
@@ -78,6 +81,10 @@ class Model:
                         held.places.append((table, name))
         self.held = {held.names[0]: held for held in found.values()}
         self.key_of: dict[str, str] = {name: key for key, held in self.held.items() for name in held.names}
+
+    def key_like(self, twin: ModelTensor) -> str | None:
+        """The key of the tensor that shares a name with ``twin``, which belongs to another form of this model."""
+        return next((self.key_of[name] for name in twin.names if name in self.key_of), None)
 
     def state_dict_keys(self) -> dict[str, list[str]]:
         """For each held tensor, the keys that ``state_dict`` gives it."""
@@ -97,14 +104,10 @@ class Model:
         """Those that ``borrowed`` and ``load`` look after."""
         return [held.tensor for held in self.held.values()]
 
-    def roots(self) -> list[tuple[str, object]]:
+    def roots(self) -> list[Root]:
         """Where its Python-side state starts: each layer, and the hooks that torch calls for all modules."""
-        layers = self.module.named_modules()
-        found: list[tuple[str, object]] = [
-            (layer_in_words(name) if name else "the model", layer) for name, layer in layers
-        ]
-        tables = modules.global_forward_hook_tables() + modules.global_backward_hook_tables()
-        return found + [("a global module hook", table) for table in tables]
+        layers = [(layer_in_words(name) if name else "the model", each) for name, each in self.module.named_modules()]
+        return [*layers, *(("a global module hook", table) for table in modules.global_hook_tables())]
 
     def restoring(self) -> contextlib.AbstractContextManager[Snapshot]:
         """Undo the changes to all that the module can reach, other than the values of its ``held`` tensors."""
@@ -140,7 +143,7 @@ class Model:
         for key, held in self.held.items():
             if key in values:
                 held.put(held.tensor)
-                _set_data(held.tensor, values[key].to("cpu", memory_format=torch.contiguous_format, copy=True))
+                _set_data(held.tensor, cpu_copy(values[key]))
 
 
 def _set_data(tensor: torch.Tensor, data: torch.Tensor) -> None:

@@ -3,13 +3,13 @@
 import contextlib
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any
 
 import torch
 
 from trainexport.capture import losses
 from trainexport.capture.batch import Batch
 from trainexport.capture.model import Model
+from trainexport.capture.python_state.reachable import Root
 from trainexport.capture.python_state.snapshot import Snapshot, restoring
 
 
@@ -28,11 +28,11 @@ class ModelCall:
     is_stage: bool = False
     scratch: list[torch.Tensor] = field(default_factory=list)
 
-    def _precision(self) -> contextlib.AbstractContextManager[Any]:
+    def _precision(self) -> contextlib.AbstractContextManager[object]:
         """Not a disabled autocast: that would keep the model's own regions from dropping their cached casts."""
         return torch.autocast("cpu", dtype=torch.bfloat16) if self.autocast else contextlib.nullcontext()
 
-    def roots(self) -> list[tuple[str, object]]:
+    def roots(self) -> list[Root]:
         """Where the Python-side state of a call starts. A layer that the loss shares with the model is the model's."""
         return [*self.model.roots(), ("the loss", self.loss)]
 
@@ -46,18 +46,19 @@ class ModelCall:
         """
         return restoring(self.roots(), self.model.tensors())
 
-    def output(self, tensors: Mapping[str, torch.Tensor]) -> Any:
+    def output(self, tensors: Mapping[str, torch.Tensor]) -> object:
+        """What the model returns when these tensors stand in the place of the example's."""
         torch.clear_autocast_cache()
         args, kwargs, _ = self.batch.call(tensors)
         with self._precision():
             return self.model.module(*args, **kwargs)
 
-    def run(self, tensors: Mapping[str, torch.Tensor]) -> tuple[torch.Tensor | None, Any]:
+    def run(self, tensors: Mapping[str, torch.Tensor]) -> tuple[torch.Tensor | None, object]:
         """The loss and the model's output."""
         output = self.output(tensors)
         return self.loss_of(output, tensors), output
 
-    def loss_of(self, output: Any, tensors: Mapping[str, torch.Tensor]) -> torch.Tensor | None:
+    def loss_of(self, output: object, tensors: Mapping[str, torch.Tensor]) -> torch.Tensor | None:
         if self.is_stage:
             return None
         with self._precision():

@@ -15,7 +15,7 @@ def matching_keys(model: Model, other: Model, what: str) -> dict[str, str]:
     """For each of a model's tensors that another form of it has too, the key there."""
     found = {}
     for key, held in model.held.items():
-        own = next((other.key_of[name] for name in held.names if name in other.key_of), None)
+        own = other.key_like(held)
         twin = other.held[own].tensor if own else None
         if own and twin is not None and (twin.shape, twin.dtype) == (held.tensor.shape, held.tensor.dtype):
             found[key] = own

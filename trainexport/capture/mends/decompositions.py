@@ -9,6 +9,7 @@ from torch import Tensor
 
 from trainexport._torch import dispatch, traced_operators, tracing
 from trainexport.capture import canonical
+from trainexport.capture.mends.distributions import require
 from trainexport.errors import BuildError
 from trainexport.ops import is_storable
 
@@ -23,6 +24,7 @@ def _memory_order(tensor: Tensor) -> list[int]:
 
 
 def _positions(tensor: Tensor, size: Sequence[int], stride: Sequence[int], offset: int | None) -> Tensor:
+    """Where each element of the strided view lies in the tensor's memory."""
     start: Any = 0 if offset is None else offset - tensor.storage_offset()
     index = torch.full((), start)
     for length, step in zip(size, stride, strict=True):
@@ -45,7 +47,7 @@ def _as_strided_scatter(
 
 
 def _linalg_check_errors(info: Tensor, name: str, *, is_matrix: bool) -> None:
-    aten._assert_async.msg((info == 0).all(), f"{name} failed: a matrix is singular or not positive definite")
+    require(info == 0, f"{name} failed: a matrix is singular or not positive definite")
 
 
 _OWN: tracing.Decompositions = {
@@ -57,6 +59,8 @@ _OWN: tracing.Decompositions = {
 
 @functools.cache
 def table() -> tracing.Decompositions:
+    """The decompositions for a trace: ours, and torch's for each operator that we can neither store nor respell."""
+
     def is_foreign(overload: dispatch.Overload) -> bool:
         name = str(overload)
         kept = is_storable(name) or canonical.handles(name) or dispatch.is_mutable(overload)

@@ -9,7 +9,7 @@ from torch import Tensor
 from trainexport._torch import dispatch
 from trainexport.execution.custom_ops import ops
 
-Size = Sequence[int]
+Lengths = Sequence[int]
 _BITS = 24  # of one uniform draw
 _NARROW = 2**32  # up to this many integers, 48 random bits choose evenly among them
 _SEARCH_ROUNDS = 31  # for a number of classes that varies
@@ -34,17 +34,17 @@ class Sampler:
     def __init__(self, key: Tensor, next_site: Callable[[], int]) -> None:
         self._key, self._next_site = key, next_site
 
-    def mask(self, size: Size, p: float) -> Tensor:
+    def mask(self, size: Lengths, p: float) -> Tensor:
         return ops.bernoulli(self._key, self._next_site(), list(size), float(p))
 
-    def fraction(self, size: Size, dtype: torch.dtype = torch.float32) -> Tensor:
+    def fraction(self, size: Lengths, dtype: torch.dtype = torch.float32) -> Tensor:
         """From ``[0, 1)``, with 48 random bits for float64 and 24 for any other dtype."""
         first: Tensor = ops.uniform(self._key, self._next_site(), list(size))
         if dtype != torch.float64:
             return first
         return first.double() + self.fraction(size).double() * 2.0**-_BITS
 
-    def uniform(self, size: Size, dtype: torch.dtype, low: float, high: float) -> Tensor:
+    def uniform(self, size: Lengths, dtype: torch.dtype, low: float, high: float) -> Tensor:
         """As in torch, a draw that would round to ``high`` becomes ``low``."""
         drawn = self.fraction(size, dtype)
         if (low, high) != (0, 1):
@@ -56,19 +56,19 @@ class Sampler:
         rounds_to_high = nearest if drawn.dtype == dtype else (below + nearest) / 2
         return drawn.masked_fill(drawn >= rounds_to_high, low)
 
-    def exponential(self, size: Size, dtype: torch.dtype = torch.float32) -> Tensor:
+    def exponential(self, size: Lengths, dtype: torch.dtype = torch.float32) -> Tensor:
         """With rate 1, and never 0."""
         smallest = 2.0 ** -(2 * _BITS + 1 if dtype == torch.float64 else _BITS + 1)
         return -torch.log1p(-self.fraction(size, dtype).clamp(min=smallest))
 
-    def normal(self, size: Size, dtype: torch.dtype) -> Tensor:
+    def normal(self, size: Lengths, dtype: torch.dtype) -> Tensor:
         return (2 * self.exponential(size, dtype)).sqrt() * (2 * math.pi * self.fraction(size, dtype)).cos()
 
-    def cauchy(self, size: Size, dtype: torch.dtype) -> Tensor:
+    def cauchy(self, size: Lengths, dtype: torch.dtype) -> Tensor:
         angle = math.pi * (self.fraction(size, torch.float64) - 0.5 + 2.0 ** -(2 * _BITS + 1))
         return (angle.sin() / angle.cos()).to(torch.promote_types(dtype, torch.float32))
 
-    def integers(self, size: Size, low: int, high: int | Tensor) -> Tensor:
+    def integers(self, size: Lengths, low: int, high: int | Tensor) -> Tensor:
         """int64 from ``[low, high)``."""
         fraction, count = self.fraction(size, torch.float64), high - low
         if not isinstance(count, int) or count <= _NARROW:

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 import torch.nn.functional as F
@@ -10,9 +10,10 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from trainexport._torch import autograd, dispatch, modules, tracing
+from trainexport.capture.mends.distributions import require
 from trainexport.errors import BuildError
 
-aten: Any = torch.ops.aten
+aten = torch.ops.aten
 
 
 def assign_data(tensor: Tensor, value: Tensor) -> None:
@@ -25,9 +26,7 @@ def one_hot(tensor: Tensor, num_classes: int = -1) -> Tensor:
     """Traced as it is, it gives a row of zeros for a class that is out of range, where eager raises."""
     if num_classes == -1:
         raise BuildError("one_hot without num_classes has a width that depends on the data. Pass num_classes.")
-    aten._assert_async.msg(
-        ((tensor >= 0) & (tensor < num_classes)).all(), f"one_hot needs classes from 0 to {num_classes - 1}"
-    )
+    require((tensor >= 0) & (tensor < num_classes), f"one_hot needs classes from 0 to {num_classes - 1}")
     return (tensor.unsqueeze(-1) == torch.arange(num_classes)).long()
 
 
@@ -43,6 +42,7 @@ def embedding(
     input: Tensor, weight: Tensor, padding_idx: int | None = None, max_norm: float | None = None,
     norm_type: float = 2.0, scale_grad_by_freq: bool = False, sparse: bool = False,
 ) -> Tensor:  # fmt: skip
+    """``F.embedding``, with ``max_norm`` in operators that can be traced."""
     if sparse and weight.requires_grad:
         raise BuildError(
             "An embedding with sparse=True has a sparse gradient, which no graph can hold. Use sparse=False."
@@ -67,7 +67,7 @@ def embedding_bag(
     else:
         ordered = (offsets[0] == 0) & (offsets.diff() >= 0).all() & (offsets[-1] <= input.shape[0])
         aten._assert_async.msg(ordered, "the offsets of an EmbeddingBag must rise from 0 to at most the input's length")
-        bags = offsets.shape[0] - include_last_offset
+        bags = offsets.shape[0] - int(include_last_offset)
         bag = torch.bucketize(torch.arange(input.shape[0]), offsets, right=True) - 1
         counted, bag = counted & (bag < bags), bag.clamp(max=bags - 1)
     rows, counted = rows.flatten(0, -2), counted.reshape(-1, 1)
@@ -80,7 +80,7 @@ def embedding_bag(
     return total if mode == "sum" else total / counts.clamp(min=1)
 
 
-def layer_by_layer(rnn: Callable[..., Any], *args: Any) -> Any:
+def layer_by_layer(rnn: Callable[..., tuple[Tensor, ...]], *args: Any) -> tuple[Tensor, ...]:
     """torch's decomposition of a stacked RNN leaves out the dropout between its layers."""
     if isinstance(args[3], list | tuple):
         raise BuildError("A packed sequence has a shape that depends on the data. Pass the padded batch and mask it.")
@@ -88,7 +88,7 @@ def layer_by_layer(rnn: Callable[..., Any], *args: Any) -> Any:
     if not (dropout and train and layers > 1):
         return rnn(*args)
     tensor = tensor.transpose(0, 1) if batch_first else tensor
-    directions, per_layer, finals = 1 + bidirectional, len(weights) // layers, []
+    directions, per_layer, finals = 2 if bidirectional else 1, len(weights) // layers, []
     for layer in range(layers):
         rows = slice(layer * directions, (layer + 1) * directions)
         start = hidden[rows] if isinstance(hidden, Tensor) else [each[rows] for each in hidden]
@@ -100,7 +100,7 @@ def layer_by_layer(rnn: Callable[..., Any], *args: Any) -> Any:
     return tensor.transpose(0, 1) if batch_first else tensor, *map(torch.cat, zip(*finals, strict=True))
 
 
-def ctc_loss(*args: Any, **kwargs: Any) -> Tensor:
+def ctc_loss(*args: object, **kwargs: object) -> NoReturn:
     raise BuildError(
         "ctc_loss reads its lengths in Python, so they would become constants. "
         "Build the network with trainexport.build_stage, and compute this loss outside it."
@@ -118,7 +118,7 @@ def cumulative_batch_norm(layer: Any, tensor: Tensor) -> Tensor:
 
 
 def mend_layers(module: nn.Module) -> None:
-    """The caller restores the layers' attributes afterwards."""
+    """Give stand-ins to the layers that need one. The caller restores the layers' attributes afterwards."""
     for layer in module.modules():
         stock = type(layer).forward is modules.BatchNorm.forward
         if stock and layer.training and layer.track_running_stats and layer.momentum is None:
@@ -132,22 +132,16 @@ def _program_embedding(
 
 
 def _program_embedding_bag(
-    weight: Tensor,
-    ids: Tensor,
-    offsets: Tensor,
-    by_frequency: bool = False,
-    mode: int = 0,
-    sparse: bool = False,
+    weight: Tensor, ids: Tensor, offsets: Tensor, by_frequency: bool = False, mode: int = 0, sparse: bool = False,
     *rest: Any,
-) -> tuple[Tensor | None, ...]:
+) -> tuple[Tensor | None, ...]:  # fmt: skip
     reduction = ("sum", "mean", "max")[mode]
     return embedding_bag(ids, weight, offsets, None, 2.0, by_frequency, reduction, sparse, *rest), None, None, None
 
 
-_RNNS = [
-    f for name in ("lstm", "gru", "rnn_tanh", "rnn_relu") for f in (getattr(torch, name), getattr(aten, name).input)
-]
-_STAND_INS: dict[Any, Callable[..., Any]] = {
+_RNNS: list[Callable] = [torch.lstm, torch.gru, torch.rnn_tanh, torch.rnn_relu]
+_RNNS += [aten.lstm.input, aten.gru.input, aten.rnn_tanh.input, aten.rnn_relu.input]
+_STAND_INS: dict[Callable, Callable] = {
     Tensor.data.__set__: assign_data,  # type: ignore[attr-defined]
     F.one_hot: one_hot,
     aten.one_hot.default: one_hot,
@@ -163,15 +157,18 @@ _STAND_INS: dict[Any, Callable[..., Any]] = {
 }
 
 
-class Mends(TorchFunctionMode):
-    """Also swaps in the traced tensors where the model reaches its own by a list or a closure."""
+class StandIns(TorchFunctionMode):
+    """A context that calls the stand-ins.
+
+    Where the model reaches its own tensors by a list or a closure, it swaps in the ``traced`` ones, given by id.
+    """
 
     def __init__(self, traced: Mapping[int, Tensor]) -> None:
         super().__init__()
         self._traced = traced
 
-    def _swap(self, value: Any) -> Any:
-        if type(value) in (list, tuple):
+    def _swap(self, value: object) -> object:
+        if type(value) is list or type(value) is tuple:
             return type(value)(map(self._swap, value))
         if not isinstance(value, Tensor) or tracing.is_traced(value):
             return value
@@ -180,6 +177,6 @@ class Mends(TorchFunctionMode):
         with dispatch.outside_modes():  # not the model's, so a constant: backward must not reach it
             return value.detach().cpu() if value.requires_grad or not value.is_cpu else value
 
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_function__(self, func: Callable, types: object, args: tuple = (), kwargs: dict | None = None) -> object:
         swapped = {name: self._swap(value) for name, value in (kwargs or {}).items()}
-        return _STAND_INS.get(func, func)(*self._swap(args), **swapped)
+        return _STAND_INS.get(func, func)(*map(self._swap, args), **swapped)

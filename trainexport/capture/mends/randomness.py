@@ -2,16 +2,16 @@
 
 import math
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeGuard
 
 import torch
 from torch import Tensor
 
 from trainexport._torch import dispatch, patches, tracing
-from trainexport.capture.mends.distributions import Sampler, Size, neighbours, require
+from trainexport.capture.mends.distributions import Lengths, Sampler, neighbours, require
 from trainexport.errors import BuildError
 
-Named = dict[str, Any]
+Named = dict[str, Any]  # all the arguments of a call, by name
 _SEED = 0x7E57ED
 
 
@@ -39,7 +39,7 @@ class ExplicitRandomness(dispatch.OperatorMode):
             token = int(torch.empty((), dtype=torch.int64).random_())
         return self._sites.setdefault(token, len(self._sites))
 
-    def _is_outside_trace(self, value: object) -> bool:
+    def _is_outside_trace(self, value: object) -> TypeGuard[Tensor]:
         """Whether, in a trace, this is a tensor that takes no writes: a constant, or one made from constants alone."""
         return isinstance(value, Tensor) and tracing.is_traced(self._key) and type(value) is not type(self._key)
 
@@ -51,13 +51,12 @@ class ExplicitRandomness(dispatch.OperatorMode):
             return result
         return tuple(map(self._writable, result)) if type(result) is tuple else self._writable(result)
 
-    def _writable(self, result: Any) -> Any:
+    def _writable(self, result: object) -> object:
         """A new tensor that was made from constants may be drawn into, as gumbel_softmax does."""
         if not self._is_outside_trace(result) or result.layout is not torch.strided:
             return result
-        return torch.empty_strided(result.shape, result.stride(), dtype=result.dtype, device=result.device).copy_(
-            result
-        )
+        fresh = torch.empty_strided(result.shape, result.stride(), dtype=result.dtype, device=result.device)
+        return fresh.copy_(result)
 
     def _draw(self, operator: dispatch.Overload, args: dispatch.Args, kwargs: dispatch.Kwargs) -> object:
         name = operator.overloadpacket.__name__
@@ -89,7 +88,7 @@ class ExplicitRandomness(dispatch.OperatorMode):
         return target.copy_(drawn)
 
 
-def _result_type(family: str, named: Named) -> tuple[Size, torch.dtype]:
+def _result_type(family: str, named: Named) -> tuple[Lengths, torch.dtype]:
     models = [named[name] for name in ("self", "mean", "std") if isinstance(named.get(name), Tensor)]
     size = torch.broadcast_shapes(*(tensor.shape for tensor in models)) if models else named["size"]
     if named.get("out") is not None:
@@ -101,7 +100,7 @@ def _result_type(family: str, named: Named) -> tuple[Size, torch.dtype]:
     return size, torch.int64 if family == "randint" else torch.get_default_dtype()
 
 
-def _bernoulli(sampler: Sampler, named: Named, size: Size, dtype: torch.dtype) -> Tensor:
+def _bernoulli(sampler: Sampler, named: Named, size: Lengths, dtype: torch.dtype) -> Tensor:
     p: Tensor | float = named["p"] if "p" in named else named["self"]
     if not isinstance(p, Tensor):
         return sampler.mask(size, p)
@@ -109,24 +108,24 @@ def _bernoulli(sampler: Sampler, named: Named, size: Size, dtype: torch.dtype) -
     return sampler.fraction(size, p.dtype) < p
 
 
-def _normal(sampler: Sampler, named: Named, size: Size, dtype: torch.dtype) -> Tensor:
+def _normal(sampler: Sampler, named: Named, size: Lengths, dtype: torch.dtype) -> Tensor:
     if isinstance(named["std"], Tensor):
         require(named["std"] >= 0, "normal needs standard deviations of 0 or more")
     return sampler.normal(size, dtype) * named["std"] + named["mean"]
 
 
-def _exponential(sampler: Sampler, named: Named, size: Size, dtype: torch.dtype) -> Tensor:
+def _exponential(sampler: Sampler, named: Named, size: Lengths, dtype: torch.dtype) -> Tensor:
     drawn = sampler.exponential(size, dtype) / named["lambd"]
     if dtype == torch.float16:  # it would round the smallest draws to 0, whose logarithm is Gumbel noise
         return drawn.clamp(min=neighbours(0, dtype)[2])
     return drawn
 
 
-def _geometric(sampler: Sampler, named: Named, size: Size, dtype: torch.dtype) -> Tensor:
+def _geometric(sampler: Sampler, named: Named, size: Lengths, dtype: torch.dtype) -> Tensor:
     return (sampler.exponential(size, torch.float64) / -math.log1p(-named["p"])).long() + 1
 
 
-def _integers(sampler: Sampler, size: Size, dtype: torch.dtype, low: int, high: int | Tensor) -> Tensor:
+def _integers(sampler: Sampler, size: Lengths, dtype: torch.dtype, low: int, high: int | Tensor) -> Tensor:
     if isinstance(high, Tensor):
         require(high > low, "randint needs an upper bound above the lower one")
     elif dtype.is_floating_point and isinstance(low, int) and isinstance(high, int):
@@ -136,11 +135,11 @@ def _integers(sampler: Sampler, size: Size, dtype: torch.dtype, low: int, high: 
     return sampler.integers(size, low, high)
 
 
-def _randint(sampler: Sampler, named: Named, size: Size, dtype: torch.dtype) -> Tensor:
+def _randint(sampler: Sampler, named: Named, size: Lengths, dtype: torch.dtype) -> Tensor:
     return _integers(sampler, size, dtype, named.get("low", 0), named["high"])
 
 
-def _random(sampler: Sampler, named: Named, size: Size, dtype: torch.dtype) -> Tensor:
+def _random(sampler: Sampler, named: Named, size: Lengths, dtype: torch.dtype) -> Tensor:
     """Without an upper bound, it goes up to the last integer before the dtype's first gap."""
     if named.get("to") is not None:
         high = named["to"]
@@ -195,7 +194,7 @@ _WHOLE: dict[str, Callable[[Sampler, Named], Any]] = {
     "multinomial": _multinomial,
     "randperm": _permutation,
 }
-_BY_ELEMENT: dict[str, Callable[[Sampler, Named, Size, torch.dtype], Tensor]] = {
+_BY_ELEMENT: dict[str, Callable[[Sampler, Named, Lengths, torch.dtype], Tensor]] = {
     "bernoulli": _bernoulli,
     "cauchy": lambda sampler, named, size, dtype: sampler.cauchy(size, dtype) * named["sigma"] + named["median"],
     "exponential": _exponential,

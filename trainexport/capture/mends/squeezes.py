@@ -4,7 +4,7 @@ Eager drops that axis when its length is 1, and a graph keeps it. Many uses give
 the result is followed through the model, and only a use that could tell the difference rules such a batch out.
 """
 
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from typing import Any
 
 import torch
@@ -13,7 +13,7 @@ from torch.overrides import TorchFunctionMode
 
 from trainexport._torch import autograd, dispatch, fakes
 
-aten: Any = torch.ops.aten
+aten = torch.ops.aten
 _PROBLEM = (
     "squeeze() meets an axis whose length depends on the data and is 1 for this batch, so eager PyTorch would drop it. "
     "Name the axis that is meant, as in nonzero().squeeze(1)"
@@ -29,7 +29,7 @@ _LOSSES = frozenset("mse_loss l1_loss smooth_l1_loss huber_loss binary_cross_ent
 _CLASS_LOSSES = ("cross_entropy", "nll_loss")
 
 
-def _name_of(function: Any) -> str:
+def _name_of(function: object) -> str:
     """The same for ``x.sum``, ``torch.sum`` and ``aten.sum.default``."""
     return str(getattr(function, "__name__", "")).partition(".")[0].strip("_")
 
@@ -40,11 +40,11 @@ def _is_pointwise(name: str) -> bool:
     return any(torch.Tag.pointwise in getattr(overloads, each).tags for each in names)
 
 
-def _may_be_one(length: Any) -> bool:
+def _may_be_one(length: int | torch.SymInt) -> bool:
     return isinstance(length, torch.SymInt) and fakes.depends_on_data(length) and not fakes.is_always_true(length != 1)
 
 
-def _rule_out_one(lengths: list[Any]) -> None:
+def _rule_out_one(lengths: list[int]) -> None:
     for length in lengths:
         aten._assert_async.msg(torch.full((), length, dtype=torch.int64) != 1, _PROBLEM)
 
@@ -52,18 +52,13 @@ def _rule_out_one(lengths: list[Any]) -> None:
 class _Use:
     """One call of a torch function. ``loose`` has the ids of the loose tensors."""
 
-    def __init__(self, function: Any, args: Any, kwargs: dict[str, Any], loose: Collection[int]) -> None:
-        self.function, self.name, self.args, self.kwargs, self._loose = (
-            function,
-            _name_of(function),
-            args,
-            kwargs,
-            loose,
-        )
+    def __init__(self, function: Callable, args: tuple, kwargs: dispatch.Kwargs, loose: Collection[int]) -> None:
+        self.function, self.args, self.kwargs, self._loose = function, args, kwargs, loose
+        self.name = _name_of(function)
         self.tensors = dispatch.tensors_in((args, kwargs))
         self.has_options = len(args) + len(kwargs) > 1
 
-    def is_loose(self, value: Any) -> bool:
+    def is_loose(self, value: object) -> bool:
         return id(value) in self._loose
 
     def axes_to_squeeze(self) -> list[int]:
@@ -76,7 +71,7 @@ class _Use:
     def ends_the_difference(self) -> bool:
         """Whether the call gives the very same result with and without the axis."""
         if self.name == "get":
-            return any(self.function.__self__ is attribute for attribute in _ATTRIBUTES)
+            return any(getattr(self.function, "__self__", None) is attribute for attribute in _ATTRIBUTES)
         if self.name in _OVER_ALL_ELEMENTS:
             return not self.has_options
         if self.name in ("view", "reshape"):
@@ -130,18 +125,17 @@ class _Use:
 
 
 class Squeezes(TorchFunctionMode):
-    """A tensor is *loose* if eager's lacks its first axis whenever that axis has length 1."""
+    """A context that follows *loose* tensors: those of which eager's lack the first axis when it has length 1."""
 
     def __init__(self) -> None:
         super().__init__()
         self._loose: dict[int, Tensor] = {}
 
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_function__(self, func: Callable, types: object, args: tuple = (), kwargs: dict | None = None) -> object:
         kwargs = kwargs or {}
-        if not self._loose and _name_of(func) != "squeeze":
-            return func(*args, **kwargs)
-        if dispatch.is_overload(func) and autograd.running_sequence_number() is not None:
-            return func(*args, **kwargs)  # autograd's own call
+        may_matter = self._loose or _name_of(func) == "squeeze"
+        if not may_matter or (dispatch.is_overload(func) and autograd.running_sequence_number() is not None):
+            return func(*args, **kwargs)  # an operator in the backward pass is autograd's own call
         use = _Use(func, args, kwargs, self._loose)
         lengths = [tensor.shape[0] for tensor in use.tensors if use.is_loose(tensor)]
         if any(_may_be_one(use.tensors[0].shape[axis]) for axis in use.axes_to_squeeze()):
@@ -154,7 +148,7 @@ class Squeezes(TorchFunctionMode):
                 _rule_out_one(lengths)
         return found
 
-    def _squeeze(self, use: _Use, loose_lengths: list[Any]) -> Tensor:
+    def _squeeze(self, use: _Use, loose_lengths: list[int]) -> Tensor:
         """It names just the axes that are sure to go, or else its backward would ask about the others."""
         tensor, axes = use.tensors[0], use.axes_to_squeeze()
         sure = [axis for axis in axes if fakes.is_always_true(tensor.shape[axis] == 1)]

@@ -6,13 +6,14 @@ doubles its size, and so pick other elements when the scale is fractional.
 
 import contextlib
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from trainexport._torch import tracing
+from trainexport._torch.dispatch import Overload
 
 _NEAREST = ("upsample_nearest1d", "upsample_nearest2d", "upsample_nearest3d")
 _NAMES = (
@@ -29,7 +30,7 @@ def _takes_channels_last_kernel(image: Tensor) -> bool:
     return layout is not None and image.is_contiguous(memory_format=layout) and image.shape[1] > 3
 
 
-def _by_size_or_scale(name: str, image: Tensor, lengths: Sequence[Any] | None, *options: Any) -> Any:
+def _by_size_or_scale(name: str, image: Tensor, lengths: Sequence[int] | None, *options: Any) -> Tensor:
     """The overload that ``interpolate`` calls. ATen's own would pin the image's sizes."""
     *corners, factors = options
     operator = getattr(torch.ops.aten, name).default
@@ -46,16 +47,15 @@ def _by_size_or_scale(name: str, image: Tensor, lengths: Sequence[Any] | None, *
 
 
 def kept_whole() -> contextlib.AbstractContextManager[None]:
-    kernels: dict[Any, Any] = {}
+    """A context in which a trace records the upsampling operators."""
+    kernels: dict[Overload, Callable | None] = {}
     for name in _NAMES:
         overloads = getattr(torch.ops.aten, name)
         kernels |= {overloads.default: None, overloads.vec: functools.partial(_by_size_or_scale, name)}
     return tracing.python_kernels(kernels)
 
 
-def _empty_gradient(
-    grad_output: Tensor, output_size: Any, input_size: Sequence[int], *rest: Any, **more: Any
-) -> Tensor:
+def _empty_gradient(grad_output: Tensor, output_size: list, input_size: list, *_: object, **__: object) -> Tensor:
     return grad_output.new_empty(input_size)
 
 

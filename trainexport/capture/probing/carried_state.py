@@ -3,17 +3,16 @@
 A graph repeats the first call for ever. It is right only if nothing that a call leaves behind matters to a later one.
 """
 
-import contextlib
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from typing import Any, NoReturn
+from typing import NoReturn
 
 import torch
 from torch import Tensor
 
+from trainexport.capture import failures
 from trainexport.capture.batch import Tensors
 from trainexport.capture.model_call import ModelCall
-from trainexport.capture.probing import safeguards
 from trainexport.capture.probing.dataflow import Dataflow, Origin
 from trainexport.capture.python_state.changes import Change, changes_between
 from trainexport.capture.python_state.reachable import Place, Walk
@@ -52,7 +51,7 @@ class _Poison:
     def __init__(self, uses: list[str]) -> None:
         object.__setattr__(self, "uses", uses)
 
-    def _use(self, *arguments: Any) -> NoReturn:
+    def _use(self, *arguments: object) -> NoReturn:
         object.__getattribute__(self, "uses").append("used")
         raise TypeError("This value was expected to be written before it is read.")
 
@@ -73,25 +72,25 @@ class _Results:
         return {name for origin in (*self.computed, *self.state.values()) for name in origin.carried}
 
 
-class Inquiry:
+class StateInquiry:
     """Made after a first call has changed something since ``start``. It calls the model a few times more.
 
-    ``judge`` fills in ``changed`` and ``warnings`` for a ``Probe``, and ``scratch`` for the ``ModelCall``.
+    ``judge`` refuses state that a graph cannot keep. Otherwise it fills in ``changed`` and ``warnings``, as a ``Probe``
+    has them, and adds to the call's ``scratch``.
     """
 
     def __init__(self, model_call: ModelCall, step: Step, start: Snapshot) -> None:
-        self._task, self._step, self._start = model_call, step, start
+        self._call, self._step, self._start = model_call, step, start
         self._held = model_call.model.held
         self._captured = {(id(table), name) for held in self._held.values() for table, name in held.places}
         self._places: dict[str, Place] = {}
         self._varying: set[str] = set()  # the keys of the model's tensors that differ from step to step
         self._moving: set[str] = set()  # the names of other tensors that do
         self.changed: list[str] = []
-        self.scratch: list[Tensor] = []
         self.warnings: list[str] = []
 
     def judge(self) -> None:
-        once = self._task.snapshot()
+        once = self._call.snapshot()
         first = changes_between(self._start, once, self._captured)
         written = [key for key, each in self._start.tensors.items() if each.has_changed()]
         first += [Change(self._start.walk.places[key], "tensor") for key in written]
@@ -100,13 +99,13 @@ class Inquiry:
         second = self._second_call(once)
         self.changed = _names(second)
         in_place = [change.place.value for change in (*first, *second) if change.kind == "tensor"]
-        self.scratch = [tensor for tensor in in_place if id(tensor) in self._start.tensors]
+        self._call.scratch.extend(tensor for tensor in in_place if id(tensor) in self._start.tensors)
         self._judge_python_values(first, second)
         settled = all(change.kind in ("tensor", "object", "rewritten") for change in second)
         self._judge_tensors(first, 2 if settled else 3)
 
     def _batch(self) -> Tensors:
-        return {key: tensor.clone() for key, tensor in self._task.batch.tensors.items()}
+        return {key: tensor.clone() for key, tensor in self._call.batch.tensors.items()}
 
     def _current(self) -> Tensors:
         found = {key: held.current() for key, held in self._held.items()}
@@ -120,9 +119,9 @@ class Inquiry:
         with flow:
             self._step(self._batch())
         self._varying = {key for key, tensor in self._current().items() if not flow.is_marked(tensor, unwritten)}
-        if not self._task.model.is_evaluating:
+        if not self._call.model.is_evaluating:
             self._varying |= {key for key, held in self._held.items() if held.tensor.requires_grad}
-        found = changes_between(once, self._task.snapshot(), self._captured)
+        found = changes_between(once, self._call.snapshot(), self._captured)
         for key, each in once.tensors.items():
             if not flow.is_marked(each.tensor, unwritten) and id(each.tensor) in self._start.tensors:
                 found.append(Change(once.walk.places[key], "tensor"))
@@ -134,13 +133,12 @@ class Inquiry:
         if not changes:
             return False
         uses: list[str] = []
-        with self._task.restoring() as now:
+        with self._call.restoring() as now:
             wanted = set(_names(changes))
-            for parent in now.walk.places.values():
-                for place in now.walk.children(parent).values():
-                    if any(place.key == change.place.key for change in changes) and str(place) in wanted:
-                        safeguards.replace(place, _Poison(uses))
-            with contextlib.suppress(BuildError):
+            for place in now.walk.every_place():
+                if any(place.key == change.place.key for change in changes) and str(place) in wanted:
+                    place.put(_Poison(uses))
+            with failures.tolerated(BuildError, "A call with poisoned Python-side state"):
                 self._step(self._batch())
                 return bool(uses)
         return True
@@ -172,8 +170,9 @@ class Inquiry:
         ]
 
     def _followed_call(self, flow: Dataflow) -> _Results:
+        """Make one more call, and note what each of its results stems from."""
         flow.next_call()
-        for place in Walk(self._task.roots()).places.values():
+        for place in Walk(self._call.roots()).places.values():
             if issubclass(type(place.value), Tensor) and (flow.varies(place.value) or str(place) in self._moving):
                 self._places[str(place)] = place
                 flow.carry(place.value, str(place))
@@ -195,6 +194,7 @@ class Inquiry:
         )
 
     def _judge_tensors(self, changed_at_first: list[Change], calls: int) -> None:
+        """From the start again, make some calls, which must do the same work and take nothing from each other."""
         self._start.restore()
         self._start.set_gradients_aside()
         flow = Dataflow()
@@ -232,6 +232,7 @@ class Inquiry:
         )
 
     def _judge_first_call(self, first: _Results, later: _Results, changes: list[Change]) -> None:
+        """The first call did other work than later ones. That passes with a warning if its numbers are the same."""
         flags = [change for change in changes if change.kind in ("value", "appears")] or changes
         places = {str(change.place): change.place for change in flags}
         text = (

@@ -8,7 +8,6 @@ import hashlib
 import weakref
 from collections.abc import Hashable
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -32,7 +31,7 @@ class Origin:
     carried: frozenset[str] = frozenset()
 
 
-def _memory(tensor: Tensor) -> Any:
+def _memory(tensor: Tensor) -> torch.UntypedStorage | Tensor:
     return tensor.untyped_storage() if is_plain(tensor) else tensor
 
 
@@ -61,7 +60,7 @@ class Dataflow(dispatch.OperatorMode):
 
     def __init__(self) -> None:
         super().__init__()
-        self._origins: dict[int, tuple[weakref.ref[Any], Origin]] = {}
+        self._origins: dict[int, tuple[weakref.ref[object], Origin]] = {}
         self._draws = 0
         self.decisions: list[Origin] = []
 
@@ -89,6 +88,7 @@ class Dataflow(dispatch.OperatorMode):
         return Origin(hash((known.digest, _geometry(tensor))), known.varies, known.carried)
 
     def carry(self, tensor: Tensor, name: str) -> None:
+        """Mark a tensor as the state of this name that an earlier call left."""
         self.mark(tensor, Origin(hash(name), True, frozenset([name])))
 
     def next_call(self) -> None:
@@ -98,7 +98,7 @@ class Dataflow(dispatch.OperatorMode):
         self._origins = {key: (memory, unnamed if old.varies else old) for key, (memory, old) in alive.items()}
         self._draws, self.decisions = 0, []
 
-    def _combined(self, operator: Any, arguments: list[Any]) -> Origin | None:
+    def _combined(self, operator: dispatch.Overload, arguments: list[object]) -> Origin | None:
         """The origin of an operator's results, or None if they are constants."""
         is_random = dispatch.is_random(operator)
         if not is_random and not any(isinstance(each, Tensor) and self.varies(each) for each in arguments):
@@ -116,7 +116,7 @@ class Dataflow(dispatch.OperatorMode):
         arguments = dispatch.leaves((args, kwargs))
         given = {id(_memory(each)) for each in arguments if isinstance(each, Tensor)}
         if name in _FROM_SHAPE_ALONE or name.endswith("_like") or (name in _OVERWRITING and _fills_memory(args[0])):
-            arguments[0] = _geometry(args[0])
+            arguments[0] = _geometry(arguments[0])  # its values do not matter
         origin = self._combined(operator, arguments)
         result = operator(*args, **kwargs)
         made = [tensor for tensor in dispatch.tensors_in(result) if id(_memory(tensor)) not in given]
@@ -133,5 +133,5 @@ class Dataflow(dispatch.OperatorMode):
         return result
 
 
-def _fills_memory(tensor: Tensor) -> bool:
-    return is_plain(tensor) and tensor.nbytes == tensor.untyped_storage().nbytes()
+def _fills_memory(tensor: object) -> bool:
+    return isinstance(tensor, Tensor) and is_plain(tensor) and tensor.nbytes == tensor.untyped_storage().nbytes()

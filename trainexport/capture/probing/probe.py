@@ -5,7 +5,6 @@ import functools
 import random
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field
-from typing import Any
 
 import numpy as np
 import torch
@@ -14,7 +13,7 @@ from torch.autograd.graph import Node
 
 from trainexport._torch import autograd, patches, tracing
 from trainexport.capture import failures, losses
-from trainexport.capture.batch import Tensors, describe
+from trainexport.capture.batch import Tensors, tensors_of
 from trainexport.capture.model_call import ModelCall
 from trainexport.capture.probing import carried_state, safeguards
 from trainexport.capture.python_state.data import GeneratorState
@@ -24,8 +23,9 @@ from trainexport.errors import BuildError, first_line, some
 
 @dataclass
 class Probe:
-    """``listed`` has the parameters behind tensors that a custom Function got inside a list, with its name.
+    """What the eager calls showed. ``outputs`` are empty tensors that say which outputs need a gradient.
 
+    ``listed`` has the parameters behind tensors that a custom Function got inside a list, with its name.
     ``changed`` names, in words, each piece of Python-side state that was seen to change. A cache that has settled
     after one call, and that was shown to change no result, is left out.
     """
@@ -58,8 +58,7 @@ def _watching_functions(model_call: ModelCall, listed: dict[str, str]) -> contex
     key_of = {id(held.tensor): key for key, held in model_call.model.held.items()}
 
     def watch(function: type, arguments: list[object]) -> None:
-        hidden: Tensors = {}
-        describe([each for each in arguments if not isinstance(each, Tensor)], "", hidden, strict=False)
+        hidden = tensors_of([each for each in arguments if not isinstance(each, Tensor)], "")
         behind = _leaves([tensor for tensor in hidden.values() if tensor.requires_grad])
         listed.update((key_of[id(leaf)], function.__name__) for leaf in behind if id(leaf) in key_of)
 
@@ -82,20 +81,15 @@ def explained() -> Iterator[None]:
         ) from error
 
 
-def _forward(model_call: ModelCall, batch: Tensors, differentiable: Collection[str]) -> tuple[Tensor | None, Any]:
+def _forward(model_call: ModelCall, batch: Tensors, differentiable: Collection[str]) -> tuple[Tensor | None, object]:
     with explained():
-        return model_call.run(
-            {key: t.detach().requires_grad_(key in differentiable).clone() for key, t in batch.items()}
-        )
+        given = {key: tensor.detach().requires_grad_(key in differentiable).clone() for key, tensor in batch.items()}
+        return model_call.run(given)
 
 
-def results_of(loss: Tensor | None, output: Any) -> list[Tensor]:
+def results_of(loss: Tensor | None, output: object) -> list[Tensor]:
     """The tensors that a backward pass starts from: the loss, or a stage's outputs."""
-    if loss is not None:
-        return [loss]
-    outputs: Tensors = {}
-    describe(output, "output", outputs, strict=False)
-    return list(outputs.values())
+    return list(tensors_of(output).values()) if loss is None else [loss]
 
 
 def _backward(model_call: ModelCall, results: list[Tensor]) -> None:
@@ -153,16 +147,15 @@ def _first_call(model_call: ModelCall, differentiable: Collection[str]) -> Probe
             raise BuildError(
                 f"The loss of the example is {loss.item()}, so nothing could be checked. Use another batch."
             )
-        with contextlib.suppress(BuildError):  # the trace, which comes next, knows more about why
+        with failures.tolerated(BuildError, "The eager backward pass"):  # the trace, which comes next, knows why
             _backward(model_call, results_of(loss, output))
-    describe(output, "output", found.outputs, strict=False)
-    found.outputs = {k: t.new_empty(0).requires_grad_(t.requires_grad) for k, t in found.outputs.items()}
+    found.outputs = {k: t.new_empty(0).requires_grad_(t.requires_grad) for k, t in tensors_of(output).items()}
     found.warnings = losses.doubts(model_call.loss, output)
     return found
 
 
 def probe(model_call: ModelCall, differentiable: Collection[str]) -> Probe:
-    """The model must be borrowed: this changes its buffers."""
+    """Call the model, and refuse what a graph could not keep. The model must be borrowed: its buffers change."""
     with safeguards.untouched(model_call) as start:
         generators = _python_generators(start)
         found = _first_call(model_call, differentiable)
@@ -174,9 +167,10 @@ def probe(model_call: ModelCall, differentiable: Collection[str]) -> Probe:
             )
         found.warnings += _about_outsiders(start)
         if start.has_changed():
-            inquiry = carried_state.Inquiry(model_call, functools.partial(_step, model_call, differentiable), start)
+            inquiry = carried_state.StateInquiry(
+                model_call, functools.partial(_step, model_call, differentiable), start
+            )
             inquiry.judge()
-            model_call.scratch.extend(inquiry.scratch)
             found.changed = inquiry.changed
             found.warnings += inquiry.warnings
     model_call.model.clear_gradients()

@@ -4,7 +4,7 @@ import collections
 import contextlib
 import types
 from collections.abc import Iterator
-from typing import Any, NoReturn
+from typing import NoReturn
 
 from trainexport._torch import dispatch
 from trainexport.capture.model_call import ModelCall
@@ -45,7 +45,7 @@ class _Tripwire:
     def __iter__(self) -> "_Tripwire":
         return self
 
-    def __next__(self, *sent: Any) -> NoReturn:
+    def __next__(self, *sent: object) -> NoReturn:
         error = BuildError(
             f"The Python iterator {self._name} changes at every call, and a graph would keep its first value. "
             "Count the calls in a buffer of the model (register_buffer), and compute the value from that."
@@ -56,42 +56,10 @@ class _Tripwire:
     send = __call__ = __next__
 
 
-def _is_iterator(value: Any) -> bool:
-    if type(value) in (types.MethodWrapperType, types.BuiltinMethodType):
+def _is_iterator(value: object) -> bool:
+    if type(value) is types.MethodWrapperType or type(value) is types.BuiltinMethodType:
         return _is_iterator(value.__self__)
     return type(value).__module__ in ("builtins", "itertools") and hasattr(type(value), "__next__")
-
-
-def _current(place: Place) -> Any:
-    if place.parent is None or place.holder is None:
-        return place.value
-    if issubclass(type(place.parent.value), tuple) and not place.holder.is_writable:
-        return _current(place.parent)[place.key]
-    return place.holder.read().get(place.key)
-
-
-def replace(place: Place, value: Any) -> None:
-    """Put a value in a place, if that can be done. A tuple around it is made anew."""
-    if place.parent is None or place.holder is None:
-        return
-    if place.holder.is_writable:
-        place.holder.put(place.key, value)
-    elif issubclass(type(place.parent.value), tuple) and place.holder.is_container:
-        old = _current(place.parent)
-        items = [value if position == place.key else item for position, item in enumerate(old)]
-        replace(place.parent, tuple.__new__(type(old), items))
-
-
-def _set_tripwires(snapshot: Snapshot, tripped: list[BuildError]) -> bool:
-    walk = snapshot.walk
-    iterators = {key for key, place in walk.places.items() if _is_iterator(place.value)}
-    if not iterators:
-        return False
-    for parent in walk.places.values():
-        for place in walk.children(parent).values():
-            if id(place.value) in iterators:
-                replace(place, _Tripwire(place, tripped))
-    return True
 
 
 @contextlib.contextmanager
@@ -100,7 +68,10 @@ def untouched(model_call: ModelCall) -> Iterator[Snapshot]:
     tripped: list[BuildError] = []
     with contextlib.ExitStack() as stack:
         snapshot = stack.enter_context(model_call.restoring())
-        if _set_tripwires(snapshot, tripped):
+        if iterators := {key for key, place in snapshot.walk.places.items() if _is_iterator(place.value)}:
+            for place in snapshot.walk.every_place():
+                if id(place.value) in iterators:
+                    place.put(_Tripwire(place, tripped))
             snapshot = stack.enter_context(model_call.restoring())
         if uncopied := [each for each in snapshot.tensors.values() if each.values is None]:
             stack.enter_context(_CopyBeforeWriting(uncopied))

@@ -5,6 +5,7 @@ Comparing numbers shows only what the example triggers, so this looks at what a 
 
 import contextlib
 import functools
+import operator
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, replace
 
@@ -15,6 +16,7 @@ from torch.autograd.graph import Node
 from trainexport._torch import autograd, dispatch, modules
 from trainexport._torch.autograd import Hook
 from trainexport._torch.modules import HookTable
+from trainexport.capture import failures
 from trainexport.capture.layers import LayerTracker
 from trainexport.capture.model import Model
 from trainexport.capture.model_call import ModelCall
@@ -22,7 +24,12 @@ from trainexport.capture.probing import probe, safeguards
 from trainexport.capture.python_state.data import same_values
 from trainexport.errors import BuildError, layer_in_words, some
 
-_Picker = Callable[..., object]  # picks, from a hook's arguments, the gradient that its result would replace
+_Picker = Callable[[tuple], object]  # picks, from a hook's arguments, the gradient that its result would replace
+_FIRST, _SECOND = operator.itemgetter(0), operator.itemgetter(1)
+_TENSOR_HOOKS: dict[str, _Picker] = {
+    "register_hook": _FIRST,
+    "register_post_accumulate_grad_hook": lambda arguments: arguments[0].grad,
+}
 _REMEDY = "Build from the live module, which keeps it."
 _LOUD = 1e4  # scales the gradients of a second backward pass, to wake a hook that clips them
 
@@ -64,21 +71,18 @@ class _Search:
             finding.ran = True
             if finding.layer is None:
                 finding.layer = self.layers.layer
-            before = [tensor.clone() for tensor in dispatch.tensors_in(gradient(*arguments))]
+            before = [tensor.clone() for tensor in dispatch.tensors_in(gradient(arguments))]
             result = hook(*arguments)
-            finding.changes_gradients |= _differ(before, gradient(*arguments) if result is None else result)
+            finding.changes_gradients |= _differ(before, gradient(arguments) if result is None else result)
             return result
 
         self.findings.append(finding)
         return watcher
 
     def _watch_table(
-        self,
-        table: HookTable,
-        finding: _Finding,
-        gradient: _Picker,
-        is_kept: Callable[[Hook], bool] = lambda hook: False,
+        self, table: HookTable, finding: _Finding, gradient: _Picker, is_kept: Callable[[Hook], bool] = lambda _: False
     ) -> None:
+        """Watch each hook in the table, except those that the program has kept."""
         for key, hook in list(table.items()):
             if not is_kept(hook):
                 self._undo.callback(table.__setitem__, key, hook)
@@ -87,44 +91,32 @@ class _Search:
     def watch_layers(self, model: Model) -> None:
         for name, layer in model.module.named_modules():
             for table in modules.backward_hook_tables(layer):
-                self._watch_table(table, _Finding("a module's backward hook", name), _second_argument)
+                self._watch_table(table, _Finding("a module's backward hook", name), _SECOND)
         for table in modules.global_backward_hook_tables():
-            self._watch_table(table, _Finding("a global backward hook"), _second_argument)
+            self._watch_table(table, _Finding("a global backward hook"), _SECOND)
 
     def watch_parameter(self, key: str, tensor: Tensor, programs_own: Tensor) -> None:
         """Tracing applies the hooks of the program's own tensor, which may be this very one."""
         kept = {_identity(hook) for table in autograd.tensor_hook_tables(programs_own) for hook in table.values()}
         finding = _Finding(f"a hook on the parameter {key!r}", key.rpartition(".")[0])
-        tables = autograd.tensor_hook_tables(tensor)
-        for table, gradient in zip(tables, (_first_argument, _accumulated), strict=True):
+        for table, gradient in zip(autograd.tensor_hook_tables(tensor), _TENSOR_HOOKS.values(), strict=True):
             self._watch_table(table, finding, gradient, lambda hook: _identity(hook) in kept)
 
-    def watching_new_hooks(self, method: str, gradient: _Picker) -> contextlib.AbstractContextManager[object]:
-        """A context that watches each hook that is registered with this method of ``Tensor``."""
-        return autograd.wrapping_new_hooks(
-            method, lambda hook: self._watched(hook, _Finding("a hook on a tensor", self.layers.layer), gradient)
-        )
+    def watch_new_hooks(self, until: contextlib.ExitStack) -> None:
+        def watched(gradient: _Picker, hook: Hook) -> Hook:
+            return self._watched(hook, _Finding("a hook on a tensor", self.layers.layer), gradient)
+
+        for method, gradient in _TENSOR_HOOKS.items():
+            until.enter_context(autograd.wrapping_new_hooks(method, functools.partial(watched, gradient)))
 
     def watch_node(self, node: Node) -> None:
         if autograd.serves_module_hooks(node):
             return
         for table in autograd.node_hook_tables(node):
-            self._watch_table(table, _Finding("a hook on a grad_fn"), _first_argument, modules.is_module_hook)
+            self._watch_table(table, _Finding("a hook on a grad_fn"), _FIRST, modules.is_module_hook)
         if function := autograd.custom_function(node):
             finding = _Finding(f"the backward of the custom autograd.Function {function.__name__}")
             self._undo.enter_context(node.register_prehook(self._watched(lambda _: None, finding, lambda _: ())))
-
-
-def _first_argument(*arguments: object) -> object:
-    return arguments[0]
-
-
-def _second_argument(*arguments: object) -> object:
-    return arguments[1]
-
-
-def _accumulated(parameter: Tensor) -> Tensor | None:
-    return parameter.grad
 
 
 def _search(
@@ -138,16 +130,12 @@ def _search(
         leaves = {key: t.detach().requires_grad_(key in differentiable) for key, t in model_call.batch.tensors.items()}
         wanted = [leaves[key] for key in differentiable]
         for key in trained:
-            held = model_call.model.held[key]
-            if own := next((reference.key_of[name] for name in held.names if name in reference.key_of), None):
-                search.watch_parameter(own, reference.held[own].tensor, held.tensor)
+            if own := reference.key_like(model_call.model.held[key]):
+                search.watch_parameter(own, reference.held[own].tensor, model_call.model.held[key].tensor)
                 wanted.append(reference.held[own].tensor)
         batch = {key: tensor.clone() for key, tensor in leaves.items()}
-        with (
-            search.layers.watching(reference.module),
-            search.watching_new_hooks("register_hook", _first_argument),
-            search.watching_new_hooks("register_post_accumulate_grad_hook", _accumulated),
-        ):
+        with search.layers.watching(reference.module), contextlib.ExitStack() as forward_pass:
+            search.watch_new_hooks(until=forward_pass)
             output = live.output(batch)
         nodes = list(probe.nodes_behind(probe.results_of(None, output)))
         for node in nodes:
@@ -160,7 +148,7 @@ def _search(
         inputs = None if any(map(autograd.custom_function, nodes)) else wanted
         tangents = [torch.randn_like(root) if model_call.is_stage else torch.ones_like(root) for root in roots]
         torch.autograd.backward(roots, tangents, retain_graph=True, inputs=inputs)
-        with contextlib.suppress(Exception):  # a hook may insist on gradients of a sane size
+        with failures.tolerated(Exception, "The loud backward pass"):  # a hook may insist on gradients of a sane size
             torch.autograd.backward(roots, [tangent * _LOUD for tangent in tangents], inputs=inputs)
     return [finding for finding in search.findings if finding.ran]
 
@@ -175,20 +163,20 @@ def judge(
     with torch.random.fork_rng(devices=[]):
         findings = _search(model_call, reference, trained, differentiable)
     reference.clear_gradients()
-    layers: dict[str, dict[str, None]] = {}
+    layers: dict[str, list[str]] = {}
     for finding in findings:
         if finding.changes_gradients:
             raise BuildError(
                 f"The reference has {finding.what}, in {layer_in_words(finding.layer or '')}, which changes gradients. "
                 f"torch.export erased it, so the program would not train as the model does. {_REMEDY}"
             )
-        layers.setdefault(finding.what, {})[finding.layer or ""] = None
+        layers.setdefault(finding.what, []).append(finding.layer or "")
     return [
-        f"torch.export erased {what}, in {_places(list(names))}. Unless that leaves every gradient as autograd would "
+        f"torch.export erased {what}, in {_places(names)}. Unless that leaves every gradient as autograd would "
         f"compute it, the gradients may not be the model's. {_REMEDY}"
         for what, names in layers.items()
     ]
 
 
 def _places(layers: list[str]) -> str:
-    return layer_in_words(layers[0]) if len(layers) == 1 else f"the layers {some(layers)}"
+    return layer_in_words(layers[0]) if len(set(layers)) == 1 else f"the layers {some(dict.fromkeys(layers))}"

@@ -54,7 +54,10 @@ def _switch(node: fx.Node, operator: dispatch.Overload) -> None:
         called = operator.overloadpacket.__name__
         raise _refuse(f"{layer_in_words(layer_of(node)[0])} calls {called} in a way that may not follow the mode")
     off = 0.0 if name == "dropout_p" else False
-    node.update_kwarg(name, off) if name in node.kwargs else node.update_arg(declared.index(name), off)
+    if name in node.kwargs:
+        node.update_kwarg(name, off)
+    else:
+        node.update_arg(declared.index(name), off)
 
 
 def switch_to_eval(module: torch.nn.Module) -> bool:
@@ -65,10 +68,8 @@ def switch_to_eval(module: torch.nn.Module) -> bool:
             raise _refuse(f"the code of {getattr(scope, 'name', 'a lambda')} depends on self.training")
     for part in graph_modules(module):
         for node in list(part.graph.nodes):
-            counts_batches = node.target is torch.ops.aten.add_.Tensor and str(
-                getattr(node.args[0], "target", "")
-            ).endswith("num_batches_tracked")
-            if counts_batches and not node.users:
+            added_to = getattr(node.args[0], "target", "") if node.target is torch.ops.aten.add_.Tensor else ""
+            if str(added_to).endswith("num_batches_tracked") and not node.users:
                 part.graph.erase_node(node)
             elif dispatch.is_overload(node.target):
                 _switch(node, node.target)

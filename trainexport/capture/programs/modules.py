@@ -1,7 +1,6 @@
 """An exported program as a module that can be traced and run like the user's own."""
 
 from collections.abc import Iterator
-from typing import Any
 
 import torch
 from torch import fx
@@ -19,15 +18,16 @@ STATIC_NOTE = (
 )
 
 
+def _tensor_inputs(graph: fx.Graph) -> list[fx.Node]:
+    return [node for node in graph.find_nodes(op="placeholder") if isinstance(node.meta.get("val"), torch.Tensor)]
+
+
 def require_distinct_inputs(program: ExportedProgram) -> None:
     """``torch.export`` takes one tensor that is passed twice for one input, and ignores the other from then on."""
-    inputs = [
-        node for node in program.graph.find_nodes(op="placeholder") if node.name in program.graph_signature.user_inputs
-    ]
     tensors = dispatch.tensors_in(program.example_inputs)
-    nodes = [node for node in inputs if isinstance(node.meta.get("val"), torch.Tensor)]
-    for node, tensor in zip(nodes, tensors, strict=False):
-        twins = [other.name for other, each in zip(nodes, tensors, strict=False) if each is tensor and other.users]
+    inputs = [node for node in _tensor_inputs(program.graph) if node.name in program.graph_signature.user_inputs]
+    for node, tensor in zip(inputs, tensors, strict=False):
+        twins = [other.name for other, each in zip(inputs, tensors, strict=False) if each is tensor and other.users]
         if twins and all("sym_size" in str(user.target) for user in node.users) and twins != [node.name]:
             raise BuildError(
                 f"The program was exported with one tensor as both {node.name!r} and {twins[-1]!r}, so it reads only "
@@ -46,16 +46,16 @@ def nodes(module: torch.nn.Module) -> Iterator[fx.Node]:
 
 def layer_of(node: fx.Node) -> tuple[str, str]:
     """The name and the class of the innermost module that made a node."""
-    name, kind = [("", ""), *(node.meta.get("nn_module_stack") or {}).values()][-1]
+    name, kind = next(reversed((node.meta.get("nn_module_stack") or {}).values()), ("", ""))
     return name.partition("@")[0], str(kind)
 
 
-def _on_cpu(argument: Any) -> Any:
+def _on_cpu(argument: fx.node.Argument) -> fx.node.Argument:
     return torch.device("cpu") if isinstance(argument, torch.device) else argument
 
 
-def as_module(program: ExportedProgram) -> torch.nn.Module:
-    """It shares the program's tensors, runs on the CPU, and says which layer it is in."""
+def as_module(program: ExportedProgram) -> fx.GraphModule:
+    """A module that shares the program's tensors, runs on the CPU, and says which layer it is in."""
     module = program.module()
     exported.drop_input_checks(module)
     for part in graph_modules(module):
@@ -73,11 +73,10 @@ def as_module(program: ExportedProgram) -> torch.nn.Module:
     return module
 
 
-def program_axes(program: ExportedProgram, module: Any, batch: Batch) -> Axes:
+def program_axes(program: ExportedProgram, module: torch.nn.Module, batch: Batch) -> Axes:
     """The axes that the program was exported with as dynamic."""
-    inputs = [node.meta.get("val") for node in module.graph.find_nodes(op="placeholder")]
-    traced = [each for each in inputs if isinstance(each, torch.Tensor)]
-    keys = [key for key in batch.tensors if key.partition(".")[0] != batch.target]
+    traced = [node.meta["val"] for node in _tensor_inputs(graph_modules(module)[0].graph)]
+    keys = [key for key in batch.tensors if key not in batch.target_keys]
     if [fake.dim() for fake in traced] != [batch.tensors[key].dim() for key in keys]:
         raise BuildError(
             "The example's tensors are not those that the program was exported with. Leave out args and kwargs."
@@ -98,9 +97,8 @@ def program_axes(program: ExportedProgram, module: Any, batch: Batch) -> Axes:
                 axes[key, position] = Axis(f"{key}/{position}")  # the program's guards tie it to the others
                 continue
             allowed = program.range_constraints[symbol]
-            high = fakes.upper_limit(allowed.upper)
-            low = int(allowed.lower)  # an unbounded Dim.AUTO starts at 2 only because tracing does
-            axes[key, position] = Axis(
-                str(symbol), "", 1 if low < 2 or (low, high) == (2, None) else low, high, int(scale), int(offset)
-            )
+            low, high = int(allowed.lower), fakes.upper_limit(allowed.upper)
+            # An unbounded Dim.AUTO starts at 2 only because tracing does.
+            low = 1 if low < 2 or (low, high) == (2, None) else low
+            axes[key, position] = Axis(str(symbol), "", low, high, int(scale), int(offset))
     return axes

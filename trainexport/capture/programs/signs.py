@@ -14,7 +14,6 @@ from trainexport.capture.programs.modules import layer_of, nodes
 from trainexport.capture.programs.source_code import Frame, frames, scopes, user_code
 from trainexport.errors import layer_in_words
 
-_ERASED = {"register_hook": "a backward hook", "inference_mode": "an inference_mode region"}
 _REMEDY = "Build from the live module, or pass it as reference= so that the build can compare."
 
 
@@ -25,7 +24,7 @@ def _is_method(frame: Frame) -> bool:
     return bool(functions) and [each.arg for each in functions[-1].args.args[:1]] == ["self"]
 
 
-def _custom_function(node: fx.Node) -> bool:
+def _is_in_custom_function(node: fx.Node) -> bool:
     """A Function's forward is a frame that no module accounts for."""
     stack = frames(node)
     called = [inner for outer, inner in itertools.pairwise(stack) if not re.search(r"super\(|\.forward\(", outer.text)]
@@ -36,21 +35,24 @@ def _custom_function(node: fx.Node) -> bool:
 
 
 def _erased_in_source(scope: ast.AST) -> Iterator[str]:
+    """What a function does that a program does not keep."""
     for part in ast.walk(scope):
-        if isinstance(part, ast.Attribute):
-            if part.attr in _ERASED or part.attr.endswith("backward_hook"):
-                yield _ERASED.get(part.attr, "a backward hook")
-            elif part.attr == "data":
+        match part:
+            case ast.Attribute(attr=name) if name == "register_hook" or name.endswith("backward_hook"):
+                yield "a backward hook"
+            case ast.Attribute(attr="inference_mode"):
+                yield "an inference_mode region"
+            case ast.Attribute(attr="data"):
                 yield "a use of .data"
-        elif isinstance(part, ast.AugAssign) and getattr(scope, "name", "__init__") != "__init__":
-            counts = isinstance(part.target, ast.Attribute) and isinstance(part.value, ast.Constant)
-            yield from ["a counter"] * counts
+            case ast.AugAssign(target=ast.Attribute(), value=ast.Constant()):
+                if isinstance(scope, ast.FunctionDef) and scope.name != "__init__":
+                    yield "a counter"
 
 
 def lost_behaviour(module: torch.nn.Module) -> list[str]:
     """A warning for each sign that ``torch.export`` erased something that training depends on."""
     signs = {}
-    for node in filter(_custom_function, nodes(module)):
+    for node in filter(_is_in_custom_function, nodes(module)):
         signs["a custom autograd.Function, whose backward it drops"] = layer_of(node)[0]
     for scope, layer in user_code(module)[0].items():
         if not isinstance(scope, ast.ClassDef):

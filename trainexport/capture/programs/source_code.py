@@ -2,6 +2,7 @@
 
 import ast
 import functools
+import itertools
 import linecache
 import re
 from dataclasses import dataclass
@@ -17,6 +18,8 @@ _FRAME = re.compile(r'File "([^"]+)", line (\d+), in (\S+)(?:\n +(?!File ")(.*))
 
 @dataclass(frozen=True)
 class Frame:
+    """One line of a node's stack trace."""
+
     file: str
     line: int
     function: str
@@ -24,8 +27,9 @@ class Frame:
 
     @property
     def is_torch(self) -> bool:
-        parts = PurePath(self.file).parts
-        return "torch" in parts and not {"nn", "ao", "utils"}.isdisjoint(parts[parts.index("torch") :][:2])
+        """Whether the line is in one of torch's own layers."""
+        folders = itertools.pairwise(PurePath(self.file).parts)
+        return next((inner for outer, inner in folders if outer == "torch"), None) in ("nn", "ao", "utils")
 
 
 def frames(node: fx.Node) -> list[Frame]:
@@ -38,7 +42,7 @@ def _parsed(source: str) -> ast.Module | None:
     try:
         return ast.parse(source)
     except (SyntaxError, ValueError):
-        return None
+        return None  # it is not the file that ran
 
 
 def scopes(frame: Frame) -> list[ast.AST] | None:
@@ -51,7 +55,8 @@ def scopes(frame: Frame) -> list[ast.AST] | None:
     found: list[ast.AST] = []
     inside: ast.AST | None = tree
     while inside is not None:
-        found += [inside] if isinstance(inside, ast.ClassDef | ast.FunctionDef | ast.Lambda) else []
+        if isinstance(inside, ast.ClassDef | ast.FunctionDef | ast.Lambda):
+            found.append(inside)
         children = (each for each in ast.iter_child_nodes(inside) if isinstance(each, ast.stmt | ast.expr))
         inside = next((each for each in children if each.lineno <= frame.line <= (each.end_lineno or 0)), None)
     return found

@@ -10,8 +10,14 @@ from torch import Tensor, nn
 
 from trainexport._torch import dispatch, tracing
 
-RANDOM_GENERATORS = (random.Random, np.random.RandomState, np.random.Generator, np.random.BitGenerator, torch.Generator)
-ARRAYS = (np.ndarray, bytearray, array.array)
+_RANDOM_GENERATORS = (
+    random.Random,
+    np.random.RandomState,
+    np.random.Generator,
+    np.random.BitGenerator,
+    torch.Generator,
+)
+Array = np.ndarray | bytearray | array.array
 
 
 def is_plain(tensor: Tensor) -> bool:
@@ -22,12 +28,13 @@ def is_plain(tensor: Tensor) -> bool:
     return not special and str(tensor.layout) == "torch.strided"
 
 
-def is_generator(value: Any) -> bool:
+def is_generator(value: object) -> bool:
     """Whether it is a random generator that has a state."""
-    return issubclass(type(value), RANDOM_GENERATORS) and not issubclass(type(value), random.SystemRandom)
+    return issubclass(type(value), _RANDOM_GENERATORS) and not issubclass(type(value), random.SystemRandom)
 
 
 def same_values(first: Tensor, second: Tensor) -> bool:
+    """Whether they are equal, if a NaN equals a NaN."""
     if (first.shape, first.dtype, first.device) != (second.shape, second.dtype, second.device):
         return False
     return torch.equal(first, second) or bool(((first == second) | (first.isnan() & second.isnan())).all())
@@ -79,7 +86,7 @@ class ArrayData:
     def __init__(self, target: Any) -> None:
         self.target = target
         self.nbytes = target.nbytes if isinstance(target, np.ndarray) else memoryview(target).nbytes
-        self.values: Any = None
+        self.values: Array | None = None
 
     def copy_values(self) -> None:
         self.values = self.target.copy() if isinstance(self.target, np.ndarray) else self.target[:]
@@ -97,7 +104,7 @@ class ArrayData:
             self.target[... if isinstance(self.target, np.ndarray) else slice(None)] = self.values
 
 
-def _bytes_of(values: Any) -> bytes:
+def _bytes_of(values: Array) -> bytes:
     return values.tobytes() if isinstance(values, np.ndarray) else bytes(values)
 
 

@@ -5,22 +5,24 @@ import contextlib
 import gc
 import operator
 import types
-from collections.abc import Hashable, Mapping
-from typing import Any
+from collections.abc import Mapping
+from typing import Any, Generic, TypeVar
+
+from torch import Tensor
 
 from trainexport._torch import autograd, dispatch, tracing
 from trainexport._torch.modules import HookTable
 
-Contents = dict[Hashable, Any]
+Contents = dict[Any, Any]
+Target = TypeVar("Target")
 
 
-class Holder:
-    """Something that refers to other objects, each under a key."""
+class Holder(Generic[Target]):
+    """Something that refers to other objects, each under a key. ``saved`` has them as they were when it was made."""
 
     is_container = False  # its keys are data, where other holders' keys are names
-    is_writable = True
 
-    def __init__(self, target: Any) -> None:
+    def __init__(self, target: Target) -> None:
         self.target = target
         self.saved = self.read()
 
@@ -38,31 +40,29 @@ class Holder:
         if self.has_changed():
             self.write(self.saved)
 
-    def put(self, key: Hashable, value: Any) -> None:
-        self.write({**self.read(), key: value})
 
-
-class Attributes(Holder):
+class Attributes(Holder[dict]):
     """An object's ``__dict__``. A subclass's own methods may load things or refuse, so they are not called."""
 
-    def _base(self) -> Any:
+    def _base(self) -> type[dict]:
         return collections.OrderedDict if isinstance(self.target, collections.OrderedDict) else dict
 
     def read(self) -> Contents:
         return dict(self._base().items(self.target))
 
     def write(self, contents: Contents) -> None:
-        base = self._base()
-        base.clear(self.target)
+        self._base().clear(self.target)
         for key, value in contents.items():
-            base.__setitem__(self.target, key, value)
+            self._base().__setitem__(self.target, key, value)
 
 
 class Dictionary(Attributes):
+    """A dict that is a value in its own right."""
+
     is_container = True
 
 
-class Series(Holder):
+class Series(Holder[list | collections.deque]):
     """A list or a deque."""
 
     is_container = True
@@ -78,7 +78,7 @@ class Series(Holder):
         self._base().extend(self.target, contents.values())
 
 
-class Members(Holder):
+class Members(Holder[set]):
     """A set."""
 
     is_container = True
@@ -91,13 +91,11 @@ class Members(Holder):
         set.update(self.target, contents)
 
 
-class Fixed(Holder):
+class Immutable(Holder[Contents]):
     """What cannot change itself, such as a tuple or a bound method, but may lead to something that can."""
 
-    is_writable = False
-
-    def __init__(self, contents: Mapping[Any, Any], is_container: bool = False) -> None:
-        super().__init__(dict(contents))
+    def __init__(self, contents: Contents, is_container: bool = False) -> None:
+        super().__init__(contents)
         self.is_container = is_container
 
     def read(self) -> Contents:
@@ -107,10 +105,10 @@ class Fixed(Holder):
         return False
 
 
-class Fields(Holder):
+class Slots(Holder[object]):
     """Values behind descriptors: an object's ``__slots__``, or the variable in a closure's cell."""
 
-    def __init__(self, target: Any, descriptors: Mapping[str, Any]) -> None:
+    def __init__(self, target: object, descriptors: Mapping[str, types.MemberDescriptorType]) -> None:
         self._descriptors = descriptors
         super().__init__(target)
 
@@ -123,12 +121,12 @@ class Fields(Holder):
 
     def write(self, contents: Contents) -> None:
         for name in self.read().keys() - contents.keys():
-            self._descriptors[str(name)].__delete__(self.target)
+            self._descriptors[name].__delete__(self.target)
         for name, value in contents.items():
-            self._descriptors[str(name)].__set__(self.target, value)
+            self._descriptors[name].__set__(self.target, value)
 
 
-class Defaults(Holder):
+class Defaults(Holder[types.FunctionType]):
     """The default values of a function's arguments."""
 
     def _positional_names(self) -> tuple[str, ...]:
@@ -155,10 +153,10 @@ class Partial(Holder):
         self.target.__setstate__((contents["__func__"], contents["args"], contents["keywords"], vars(self.target)))
 
 
-class Global(Holder):
+class Global(Holder[dict[str, object]]):
     """One name among a file's globals. The others are not the model's business."""
 
-    def __init__(self, table: dict[str, Any], name: str) -> None:
+    def __init__(self, table: dict[str, object], name: str) -> None:
         self._name = name
         super().__init__(table)
 
@@ -172,34 +170,31 @@ class Global(Holder):
             del self.target[self._name]
 
 
-class ClassAttributes(Holder):
+class ClassAttributes(Holder[type]):
+    """What a class defines, less the special names, such as ``__annotations__``, that Python fills in on demand."""
+
     def read(self) -> Contents:
-        """Python itself fills in special names, such as ``__annotations__``, when they are first asked for."""
         table = vars(self.target).items()
         return {name: value for name, value in table if name[:2] != "__" or type(value) is types.FunctionType}
 
     def write(self, contents: Contents) -> None:
         now = self.read()
         for name in now.keys() - contents.keys():
-            type.__delattr__(self.target, str(name))
+            type.__delattr__(self.target, name)
         for name, value in contents.items():
             if name not in now or now[name] is not value:
-                type.__setattr__(self.target, str(name), value)
+                type.__setattr__(self.target, name, value)
 
 
-class TensorTraits(Holder):
+class TensorTraits(Holder[Tensor]):
     """Whether a leaf tensor needs a gradient, and its tables of hooks."""
 
-    _TABLES = ("hooks", "post_accumulate_hooks")
-
     def _tables(self) -> dict[str, HookTable]:
-        tables = zip(self._TABLES, autograd.tensor_hook_tables(self.target), strict=True)
+        tables = zip(("hooks", "post_accumulate_hooks"), autograd.tensor_hook_tables(self.target), strict=True)
         return {name: table for name, table in tables if table}
 
     def read(self) -> Contents:
-        found: Contents = {"requires_grad": self.target.requires_grad}
-        found.update(self._tables())
-        return found
+        return {"requires_grad": self.target.requires_grad, **self._tables()}
 
     def write(self, contents: Contents) -> None:
         if self.target.is_leaf:

@@ -17,6 +17,9 @@ from trainexport._torch import modules
 from trainexport.capture.python_state import holders
 from trainexport.capture.python_state.holders import Holder
 
+Root = tuple[str, object]  # where a walk starts: its owner in words, and the object
+_Titled = tuple[Holder, str | None]  # a holder, and the title of the places in it
+
 _MAX_ITEMS = 10_000  # a longer container is watched, but the objects in it are not
 _ATOMS = frozenset({type(None), bool, int, float, complex, str, bytes})
 _CONTAINERS = frozenset({dict, collections.OrderedDict, list, set})
@@ -47,6 +50,7 @@ class Place:
 
     @property
     def name(self) -> str:
+        """The dotted path from the root or the last title, as the user would write it."""
         if self.parent is None:
             return ""
         start = self.parent.name if self.title is None else self.title
@@ -55,15 +59,34 @@ class Place:
         end = str(self.key) if isinstance(self.key, str | int) else f"<{type(self.key).__name__}>"
         return f"{start}.{end}" if start else end
 
+    def current(self) -> Any:
+        """The value that is here now."""
+        if self.parent is None or self.holder is None:
+            return self.value
+        return self.parent.current()[self.key] if self._is_in_tuple() else self.holder.read().get(self.key)
+
+    def put(self, value: object) -> None:
+        """Put a value here, if that can be done. A tuple around it is made anew."""
+        if self.parent is not None and self._is_in_tuple():
+            old = self.parent.current()
+            items = [value if position == self.key else item for position, item in enumerate(old)]
+            self.parent.put(tuple.__new__(type(old), items))
+        elif self.holder is not None and not isinstance(self.holder, holders.Immutable):
+            self.holder.write({**self.holder.read(), self.key: value})
+
+    def _is_in_tuple(self) -> bool:
+        is_item = isinstance(self.holder, holders.Immutable) and self.holder.is_container
+        return is_item and self.parent is not None and issubclass(type(self.parent.value), tuple)
+
     def __repr__(self) -> str:
         return f"{self.name!r} of {self.owner}" if self.name else self.owner
 
 
-def _is_library(module_name: Any) -> bool:
+def _is_library(module_name: object) -> bool:
     return str(module_name).partition(".")[0] in _LIBRARIES
 
 
-def _is_installed(table: dict[str, Any]) -> bool:
+def _is_installed(table: dict[str, object]) -> bool:
     """Whether these are the globals of a file in an installed package."""
     file = str(table.get("__file__"))
     return "site-packages" in file or "dist-packages" in file
@@ -82,7 +105,7 @@ def _names_in(code: types.CodeType) -> tuple[tuple[str, ...], tuple[str, ...]]:
     return tuple(dict.fromkeys(named)), tuple(dict.fromkeys(every))
 
 
-def _slots(kind: type) -> dict[str, Any]:
+def _slots(kind: type) -> dict[str, types.MemberDescriptorType]:
     tables = [vars(base) for base in kind.__mro__ if "__slots__" in vars(base)]
     return {name: each for table in tables for name, each in table.items() if type(each) is types.MemberDescriptorType}
 
@@ -90,16 +113,17 @@ def _slots(kind: type) -> dict[str, Any]:
 class Walk:
     """Breadth first, so that each object is known by its shortest name. No code of the objects' own is run.
 
+    That is why this package tests ``issubclass(type(value), kind)``: ``isinstance`` may ask the value for its class.
     ``holders`` has the holders of each object that was entered, by its id. Each has a title, as a ``Place`` does.
     An ``empty`` container needs none, which saves most of the work: each layer has a dozen unused tables of hooks.
     """
 
-    def __init__(self, roots: Iterable[tuple[str, Any]]) -> None:
+    def __init__(self, roots: Iterable[Root]) -> None:
         self.roots = [Place(value, title=owner) for owner, value in roots]
         self.places: dict[int, Place] = {}
-        self.holders: dict[int, list[tuple[Holder, str | None]]] = {}
-        self.empty: dict[int, Any] = {}
-        self._slots: Callable[[type], dict[str, Any]] = functools.cache(_slots)
+        self.holders: dict[int, list[_Titled]] = {}
+        self.empty: dict[int, dict | list | set] = {}
+        self._slots: Callable[[type], dict] = functools.cache(_slots)
         waiting: collections.deque[Place] = collections.deque()
         for root in self.roots:
             if self.places.setdefault(id(root.value), root) is root:
@@ -118,25 +142,31 @@ class Walk:
                         waiting.append(child)
 
     def children(self, place: Place) -> dict[Hashable, Place]:
+        """The places inside a place's value, under keys that are the same in another walk."""
         return {
             (type(holder), title, key): Place(value, place, holder, key, title)
             for holder, title in self.holders.get(id(place.value), ())
             for key, value in holder.saved.items()
         }
 
-    def _holders_of(self, value: Any) -> Iterator[tuple[Holder, str | None]]:
+    def every_place(self) -> Iterator[Place]:
+        """Each place that holds a value. ``places`` has only the first for each object."""
+        for parent in self.places.values():
+            yield from self.children(parent).values()
+
+    def _holders_of(self, value: Any) -> Iterator[_Titled]:
         kind = type(value)
         if kind is types.FunctionType:
             yield from self._of_function(value)
         elif issubclass(kind, type):
             if not _is_library(vars(value).get("__module__", "builtins")):
                 yield holders.ClassAttributes(value), value.__name__
-                yield holders.Fixed({base.__name__: base for base in value.__bases__}), ""
+                yield holders.Immutable({base.__name__: base for base in value.__bases__}), ""
         elif not issubclass(kind, types.ModuleType):
             for holder in (*_of_builtin(value), *self._of_instance(value)):
                 yield holder, None
 
-    def _of_instance(self, value: Any) -> Iterator[Holder]:
+    def _of_instance(self, value: object) -> Iterator[Holder]:
         kind = type(value)
         is_users = not _is_library(kind.__module__)
         if is_users or issubclass(kind, nn.Module | Tensor) or str(kind.__module__).startswith(_OPEN_PARTS):
@@ -145,14 +175,14 @@ class Walk:
             elif kind.__module__ == "_thread" and hasattr(value, "__dict__"):
                 yield holders.Attributes(vars(value))
             if slots := self._slots(kind):
-                yield holders.Fields(value, slots)
+                yield holders.Slots(value, slots)
         if is_users:
-            yield holders.Fixed({"__class__": kind})
+            yield holders.Immutable({"__class__": kind})
 
-    def _of_function(self, function: types.FunctionType) -> Iterator[tuple[Holder, str | None]]:
+    def _of_function(self, function: types.FunctionType) -> Iterator[_Titled]:
         """A library's function is entered only for what it wraps."""
         for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
-            yield holders.Fields(cell, {name: _CELL_CONTENTS}), ""
+            yield holders.Slots(cell, {name: _CELL_CONTENTS}), ""
         table = function.__globals__
         if _is_library(table.get("__name__")):
             return
@@ -165,8 +195,8 @@ class Walk:
             yield from self._of_imported(imported, every, set())
 
     def _of_file(
-        self, table: dict[str, Any], names: Iterable[str], attributes: tuple[str, ...], entered: set[int]
-    ) -> Iterator[tuple[Holder, str | None]]:
+        self, table: dict[str, object], names: Iterable[str], attributes: tuple[str, ...], entered: set[int]
+    ) -> Iterator[_Titled]:
         """An installed package's code is followed within its file only: beyond it lies the whole package."""
         file, installed = str(table.get("__name__")), _is_installed(table)
         for name in names:
@@ -179,10 +209,10 @@ class Walk:
                     yield holders.Global(table, name), file
 
     def _of_imported(
-        self, modules: Iterable[Any], attributes: tuple[str, ...], entered: set[int]
-    ) -> Iterator[tuple[Holder, str | None]]:
+        self, imported: Iterable[object], attributes: tuple[str, ...], entered: set[int]
+    ) -> Iterator[_Titled]:
         """What code may reach as ``settings.step``, in the user's own files."""
-        for module in modules:
+        for module in imported:
             if type(module) is not types.ModuleType or id(module) in entered:
                 continue
             entered.add(id(module))
@@ -201,22 +231,22 @@ def _of_builtin(value: Any) -> Iterator[Holder]:
     elif issubclass(kind, set):
         yield holders.Members(value)
     elif issubclass(kind, tuple):
-        yield holders.Fixed(dict(enumerate(tuple.__iter__(value))), is_container=True)
+        yield holders.Immutable(dict(enumerate(tuple.__iter__(value))), is_container=True)
     elif issubclass(kind, Tensor):
         if value.is_leaf:
             yield holders.TensorTraits(value)
     elif kind is types.MethodType:
-        yield holders.Fixed({"__self__": value.__self__, "__func__": value.__func__})
+        yield holders.Immutable({"__self__": value.__self__, "__func__": value.__func__})
     elif kind in (types.BuiltinMethodType, types.MethodWrapperType):
-        yield holders.Fixed({"__self__": value.__self__})
+        yield holders.Immutable({"__self__": value.__self__})
     elif kind in (staticmethod, classmethod):
-        yield holders.Fixed({"__func__": value.__func__})
+        yield holders.Immutable({"__func__": value.__func__})
     elif kind is property:
-        yield holders.Fixed({"getter": value.fget, "setter": value.fset})
+        yield holders.Immutable({"getter": value.fget, "setter": value.fset})
     elif issubclass(kind, functools.partial):
         yield holders.Partial(value)
     elif kind is _MEMO:
         yield holders.Memo(value)
-        yield holders.Fixed({"__func__": inspect.getattr_static(value, "__wrapped__", None)})
+        yield holders.Immutable({"__func__": inspect.getattr_static(value, "__wrapped__", None)})
     elif kind is np.ndarray and value.dtype == object and value.size <= _MAX_ITEMS:
-        yield holders.Fixed(dict(enumerate(value.flat)), is_container=True)
+        yield holders.Immutable(dict(enumerate(value.flat)), is_container=True)

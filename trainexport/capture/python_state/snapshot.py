@@ -2,7 +2,6 @@
 
 import contextlib
 from collections.abc import Iterable, Iterator
-from typing import Any
 
 import numpy as np
 import torch
@@ -10,20 +9,20 @@ from torch import Tensor, nn
 
 from trainexport._torch import dispatch
 from trainexport.capture.python_state import holders, reachable
-from trainexport.capture.python_state.data import ARRAYS, ArrayData, GeneratorState, TensorData, is_generator, is_plain
+from trainexport.capture.python_state.data import Array, ArrayData, GeneratorState, TensorData, is_generator, is_plain
 
-Roots = Iterable[tuple[str, Any]]  # objects, each with its owner in words
 _COPY_BUDGET = 64 * 2**20  # bytes
 
 
 class Snapshot:
-    """The values and gradients of the tensors in ``held`` are somebody else's to look after.
+    """All that the roots lead to, as it is now. ``tensors`` and ``arrays`` go by id.
 
+    The values and gradients of the tensors in ``held`` are somebody else's to look after.
     Other tensors and arrays are copied, smallest first, as far as a budget goes. Parameters never are:
     ``safeguards.untouched`` copies those when they are about to be written.
     """
 
-    def __init__(self, roots: Roots, held: Iterable[Tensor]) -> None:
+    def __init__(self, roots: Iterable[reachable.Root], held: Iterable[Tensor]) -> None:
         skipped = {id(tensor) for tensor in held}
         self.tensors: dict[int, TensorData] = {}
         self.arrays: dict[int, ArrayData] = {}
@@ -34,7 +33,7 @@ class Snapshot:
                 value, kind = place.value, type(place.value)
                 if issubclass(kind, Tensor) and key not in skipped and is_plain(value):
                     self.tensors[key] = TensorData(value)
-                elif issubclass(kind, ARRAYS) and not issubclass(kind, np.memmap):
+                elif issubclass(kind, Array) and not issubclass(kind, np.memmap):
                     self.arrays[key] = ArrayData(value)
                 elif is_generator(value):
                     self.generators.append(GeneratorState(value))
@@ -51,8 +50,7 @@ class Snapshot:
 
     def _parts(self) -> Iterator[holders.Holder | TensorData | ArrayData | GeneratorState]:
         for found in self.walk.holders.values():
-            for holder, _ in found:
-                yield holder
+            yield from (holder for holder, _ in found)
         yield from self.tensors.values()
         yield from self.arrays.values()
         yield from self.generators
@@ -75,7 +73,8 @@ class Snapshot:
 
 
 @contextlib.contextmanager
-def restoring(roots: Roots, held: Iterable[Tensor]) -> Iterator[Snapshot]:
+def restoring(roots: Iterable[reachable.Root], held: Iterable[Tensor]) -> Iterator[Snapshot]:
+    """A context that gives a snapshot, and restores it at its end."""
     snapshot = Snapshot(roots, held)
     try:
         snapshot.set_gradients_aside()
