@@ -57,8 +57,8 @@ class Translator(Walker[object]):
         return items
 
     def call(self, node: Node, arguments: dict[str, object]) -> list[Tensor | None]:
-        involved = [*node.values(), *(self.e.tensor(name) for name in operand_names(node))]
-        if any(each.dtype.startswith("complex") for each in involved):
+        dtypes = [value.dtype for value in node.values()] + [self.e.tensor(name).dtype for name in operand_names(node)]
+        if any(dtype.startswith("complex") for dtype in dtypes):
             raise Untranslatable
         made = iter(self._by_any_way(node, arguments))
         return [self._result(node, value, next(made)) if value else None for value in node.results]

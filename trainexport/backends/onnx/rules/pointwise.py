@@ -97,7 +97,7 @@ def sigmoid(e: Emitter, x: Tensor) -> ir.Value:
 
 
 @translates("rsqrt")
-def rsqrt(e: Emitter, x: Tensor) -> ir.Value:
+def rsqrt(e: Emitter, x: Operand) -> ir.Value:
     return e.Reciprocal(e.Sqrt(e.cast(x)))
 
 
