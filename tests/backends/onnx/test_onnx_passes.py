@@ -29,7 +29,9 @@ def test_statistics_are_at_least_float32(dtype, statistics):
     assert after.results == (y, None, replace(scale, dtype=statistics))
 
 
-@pytest.mark.parametrize(("stride", "returns_indices", "tiled"), [(2, False, True), (1, False, False), (2, True, False)])
+@pytest.mark.parametrize(
+    ("stride", "returns_indices", "tiled"), [(2, False, True), (1, False, False), (2, True, False)]
+)
 def test_only_a_tiled_pooling_whose_indices_stay_inside_loses_them(stride, returns_indices, tiled):
     side = 2 // stride + 1
     x, x_grad = tensor("x", 1, 1, 4, 4), tensor("x_grad", 1, 1, 4, 4)
@@ -37,7 +39,9 @@ def test_only_a_tiled_pooling_whose_indices_stay_inside_loses_them(stride, retur
     window = {"kernel_size": (2, 2), "stride": (stride, stride), "padding": (0, 0), "dilation": (1, 1)}
     nodes = [
         call("max_pool2d_with_indices", top, at, self=x, **window),
-        call("max_pool2d_with_indices_backward", x_grad, grad_output=top, self=x, **window, ceil_mode=False, indices=at),
+        call(
+            "max_pool2d_with_indices_backward", x_grad, grad_output=top, self=x, **window, ceil_mode=False, indices=at
+        ),
     ]
     before = graph([x], nodes, [x_grad, at] if returns_indices else [x_grad])
     expected = [tiled_pooling.POOL, tiled_pooling.UNPOOL] if tiled else [node.op for node in nodes]
