@@ -66,9 +66,9 @@ def test_a_refusal_reaches_the_user_as_it_is():
         ({"nodes": CHAIN.nodes[::-1]}, "reads the undefined value 'a'"),
         ({"nodes": CHAIN.nodes * 2}, "'a' is defined twice"),
         ({"nodes": CHAIN.nodes[:1]}, "the output 'b' is undefined"),
-        ({"nodes": (call("sum", tensor("b"), self=x),)}, r"an output changed from .*float32\[3\] to .*float32\[\]"),
-        ({"nodes": (call("exp", b, self=w),), "inputs": CHAIN.inputs[:1]}, "an input changed from batch 'x'"),
-        ({"outputs": ()}, "an output changed"),
+        ({"nodes": (call("sum", tensor("b"), self=x),)}, r"result 'b': float32\[3\] became .*float32\[\]"),
+        ({"nodes": (call("exp", b, self=w),), "inputs": CHAIN.inputs[:1]}, "the batch input 'x'.* became"),
+        ({"outputs": ()}, "became nothing"),
     ],
 )
 def test_a_broken_contract_is_laid_to_the_pass_that_broke_it(change, problem):

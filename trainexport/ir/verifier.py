@@ -4,7 +4,7 @@ import itertools
 from collections.abc import Iterable
 
 from trainexport.ir import sizes
-from trainexport.ir.graph import ITEM_SIZE, Graph, Input, Ref, Size, Special, Value, bare_dims
+from trainexport.ir.graph import ITEM_SIZE, Graph, Ref, Size, Special, Value, bare_dims
 from trainexport.ir.printing import type_text
 
 
@@ -59,23 +59,16 @@ def check_rewrite(before: Graph, after: Graph) -> None:
     """Raise ValueError unless ``after`` is well formed and can be called in the place of ``before``."""
     check_graph(after, effects=True)
     kept = {port.key for port in after.inputs if port.role == "state"}
-    expected = [port for port in before.inputs if port.role != "state" or port.key in kept]
-    _require_same("input", _input_types(expected), _input_types(after.inputs))
-    _require_same("output", _output_types(before), _output_types(after))
+    for old, new in itertools.zip_longest(_ports(before, kept), _ports(after, kept), fillvalue="nothing"):
+        require(old == new, f"{old} became {new}")
 
 
-def _input_types(ports: Iterable[Input]) -> list[str]:
-    return [f"{port.role} {port.key!r}: {type_text(port.value)}" for port in ports]
-
-
-def _output_types(graph: Graph) -> list[str]:
+def _ports(graph: Graph, state: set[str]) -> list[str]:
+    """The inputs and outputs in words. Of the inputs that are state, only those with these keys count."""
     values = graph.values()
-    return [f"{port.role} {port.key!r}: {type_text(values[port.value])}" for port in graph.outputs]
-
-
-def _require_same(kind: str, before: list[str], after: list[str]) -> None:
-    for old, new in itertools.zip_longest(before, after, fillvalue="none"):
-        require(old == new, f"an {kind} changed from {old} to {new}")
+    inputs = [port for port in graph.inputs if port.role != "state" or port.key in state]
+    found = [f"the {port.role} input {port.key!r}: {type_text(port.value)}" for port in inputs]
+    return found + [f"the {port.role} result {port.key!r}: {type_text(values[port.value])}" for port in graph.outputs]
 
 
 def _check_special(atom: Special) -> None:

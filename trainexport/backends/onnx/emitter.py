@@ -33,17 +33,14 @@ class TensorType:
 
 
 @dataclass(frozen=True)
-class Tensor:
+class Tensor(TensorType):
     """An ONNX value with its type in the stored graph, and the node there that made it."""
 
     value: ir.Value
-    dtype: str
-    shape: Shape = ()
     source: Node | None = None
 
-    @property
-    def rank(self) -> int:
-        return len(self.shape)
+    def made_by(self, op: str) -> Node | None:
+        return self.source if self.source is not None and self.source.op == op else None
 
 
 class Axis(NamedTuple):
@@ -144,9 +141,7 @@ class Emitter:
                 nodes.append(node)
         return ir.Graph(inputs, outputs, nodes=nodes[::-1], name=name, opset_imports={"": OPSET})
 
-    def branch(
-        self, flag: Readable, then: "Side", otherwise: "Side", results: Sequence[Tensor | TensorType]
-    ) -> list[ir.Value]:
+    def branch(self, flag: Readable, then: "Side", otherwise: "Side", results: Sequence[TensorType]) -> list[ir.Value]:
         """An If, whose outputs have the types of ``results``. Each side writes to an emitter of its own."""
         graphs = {}
         for name, side in (("then_branch", then), ("else_branch", otherwise)):
@@ -207,6 +202,13 @@ class Emitter:
             shape = [size if isinstance(size, int) else -1 for size in shape]
         return self.Reshape(value, self.ints(shape), allowzero=-1 not in shape)
 
+    def column(self, value: Readable, later_axes: int) -> ir.Value:
+        """All the elements along the first axis, with axes of length 1 after it, for broadcasting."""
+        return self.reshape(value, [-1] + [1] * later_axes)
+
+    def permute(self, value: ir.Value, order: list[int]) -> ir.Value:
+        return value if order == sorted(order) else self.Transpose(value, perm=order)
+
     def full(self, shape: Sequence[Length], fill: Operand, dtype: str | None = None) -> ir.Value:
         dtype = held_as(dtype or self.out.dtype)
         if isinstance(fill, Size | Tensor):
@@ -222,7 +224,7 @@ class Emitter:
     def size(self, expression: str | Size) -> Tensor:
         tree = sizes.tree(expression.expression if isinstance(expression, Size) else expression)
         value = arithmetic.size_value(self, tree)
-        return Tensor(value, dtype_of(value))
+        return Tensor(dtype_of(value), (), value)
 
     def dimension(self, name: str) -> ir.Value:
         if isinstance(axis := self.scope[name], Axis):

@@ -22,16 +22,9 @@ from trainexport.ir.graph import Node
 _FAKED_RESULTS = ("nll_loss", "attention", "_native_batch_norm", "native_group_norm", "native_layer_norm")
 # It is wrong for these on NaN, infinities or large numbers.
 _WRONG_AT_EDGES = (
-    "addbmm",
-    "diagonal",
-    "logcumsumexp",
-    "trace",
-    "max_pool",
-    "adaptive_max_pool",
-    "scatter_reduce",
-    "special_erfcx",
-    "special_log_ndtr",
-)
+    "addbmm", "diagonal", "logcumsumexp", "trace", "max_pool", "adaptive_max_pool", "scatter_reduce",
+    "special_erfcx", "special_log_ndtr",
+)  # fmt: skip
 _log = logging.getLogger("trainexport.onnx")
 
 

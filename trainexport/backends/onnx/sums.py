@@ -19,8 +19,7 @@ def _integer_total(e: Emitter, value: ir.Value, shape: Shape, axes: Sequence[int
     """A product with ones."""
     kept = [axis for axis in range(len(shape)) if axis not in axes]
     order, terms = [*kept, *axes], product([shape[axis] for axis in axes])
-    moved = value if order == sorted(order) else e.Transpose(value, perm=order)
-    rows = e.reshape(moved, [product([shape[axis] for axis in kept]), terms])
+    rows = e.reshape(e.permute(value, order), [product([shape[axis] for axis in kept]), terms])
     found = e.MatMul(rows, e.full([terms, 1], 1, dtype_of(value)))
     if keepdim:
         return e.reshape(found, [1 if axis in axes else size for axis, size in enumerate(shape)])

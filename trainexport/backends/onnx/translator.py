@@ -5,6 +5,7 @@ from collections.abc import Iterable
 
 from onnxscript import ir
 
+from trainexport import ops
 from trainexport.backends.onnx import decompositions, kernels, rules, stock
 from trainexport.backends.onnx.emitter import Axis, Emitter, Tensor, TensorType
 from trainexport.backends.onnx.expansion import Expander, in_schema_order, operand_names
@@ -20,7 +21,7 @@ _MAX_DEPTH = 6
 def as_tensor(value: Value, made: ir.Value, source: Node | None = None) -> Tensor:
     """``made`` as the translation of a value of the stored graph."""
     kernels.set_dtype(made, "" if value.dtype.startswith("complex") else held_as(value.dtype))
-    return Tensor(made, value.dtype, value.dims, source)
+    return Tensor(value.dtype, value.dims, made, source)
 
 
 class Translator(Walker[object]):
@@ -65,7 +66,7 @@ class Translator(Walker[object]):
 
     def _result(self, node: Node, value: Value, made: ir.Value) -> Tensor:
         """A 16-bit result is rounded to its dtype, and then held as float32."""
-        if value.dtype != held_as(value.dtype) and not operators.resolve(node.op).row.view_of:
+        if value.dtype != held_as(value.dtype) and not ops.traits(node.op).view_of:
             made = self.e.Cast(self.e.Cast(made, to=int(onnx_type(value.dtype))), to=int(onnx_type("float32")))
         return as_tensor(value, made, node)
 

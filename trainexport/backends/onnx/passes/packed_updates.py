@@ -9,9 +9,9 @@ from collections.abc import Mapping, Sequence
 import msgspec
 from msgspec.structs import replace
 
-from trainexport.ir import edit
 from trainexport.ir.builder import Builder
 from trainexport.ir.graph import Graph, Node, Ref, Value
+from trainexport.ir.matcher import Matcher
 from trainexport.ops.definitions.optimizers import OPTIMIZERS
 
 _BY_ELEMENT = {op for op, optimizer in OPTIMIZERS.items() if optimizer.is_elementwise}
@@ -44,7 +44,7 @@ def _pack(members: Sequence[Node], build: Builder) -> None:
 
 def pack_updates(graph: Graph) -> Graph:
     """Needs commits whose results only the outputs read. Ensures that they come last, after the packed updates."""
-    build, users = Builder(graph), edit.users(graph)
+    build, users = Builder(graph), Matcher(graph).users
     groups: dict[bytes, list[Node]] = defaultdict(list)
     for node in graph.nodes:
         if node.op not in _BY_ELEMENT or not all(node.results) or not node.result.dims:

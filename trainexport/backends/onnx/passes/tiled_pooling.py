@@ -11,6 +11,7 @@ import numpy as np
 from msgspec.structs import replace
 from onnxscript import ir
 
+from trainexport import ops
 from trainexport.analysis import tiling
 from trainexport.backends.onnx.emitter import Emitter, Readable, Tensor
 from trainexport.backends.onnx.rules import pooling
@@ -18,7 +19,7 @@ from trainexport.backends.onnx.rules.registry import Rule
 from trainexport.ir.builder import Builder
 from trainexport.ir.graph import Argument, Graph, Node
 
-POOL, UNPOOL = "tiled.max_pool", "tiled.max_pool_backward"
+POOL, UNPOOL = ops.declare_kernel("pool_without_indices"), ops.declare_kernel("unpool_without_indices")
 
 
 def without_indices(graph: Graph) -> Graph:

@@ -3,6 +3,7 @@
 A transposed convolution is the input gradient of a plain one, so three pieces serve for both.
 """
 
+import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -10,9 +11,10 @@ import numpy as np
 from onnxscript import ir
 
 from trainexport.backends.onnx import sums
-from trainexport.backends.onnx.emitter import Emitter, Ints, Tensor, Untranslatable, computed, product, text
+from trainexport.backends.onnx.emitter import Emitter, Ints, Length, Tensor, Untranslatable, computed, product, text
 from trainexport.backends.onnx.rules.registry import translates
 from trainexport.backends.onnx.rules.shapes import flip, pad
+from trainexport.ir.graph import Shape
 
 _FEW_TAPS = 32  # over all channels, as in a first layer
 _MAX_TAPS = 64  # beyond this, copying the input once for each tap costs too much memory
@@ -30,9 +32,7 @@ class _Geometry:
 
     @classmethod
     def of(cls, weight: Tensor, groups: int, *options: Ints) -> "_Geometry":
-        if not all(
-            isinstance(each, int) for each in (*weight.shape, groups, *(n for option in options for n in option))
-        ):
+        if not all(isinstance(each, int) for each in itertools.chain(weight.shape, [groups], *options)):
             raise Untranslatable
         stride, padding, dilation = (list(option) * ((weight.rank - 2) // len(option)) for option in options)
         return cls(weight, stride, padding, dilation, groups)
@@ -56,9 +56,7 @@ def _narrowing(e: Emitter, wide: Tensor, at: _Geometry, bias: Tensor | None) -> 
     return e.Conv(*operands, kernel_shape=at.kernel, **options)
 
 
-def _widening(
-    e: Emitter, narrow: Tensor, at: _Geometry, wide_shape: Sequence[int | str], exact: bool = True
-) -> ir.Value:
+def _widening(e: Emitter, narrow: Tensor, at: _Geometry, wide_shape: Shape, exact: bool = True) -> ir.Value:
     options = {"dilations": at.dilation, "group": at.groups, "kernel_shape": at.kernel}
     margins = [reach - padding for reach, padding in zip(at.reach, at.padding, strict=True)]
     if exact and set(at.stride) == {1} and min(margins) >= 0:  # Conv is the faster kernel
@@ -67,17 +65,13 @@ def _widening(
         weight = e.reshape(e.Transpose(split, perm=[0, 2, 1, 3]), [at.groups * inputs, outputs, *at.kernel])
         return e.Conv(narrow, weight, pads=margins * 2, **options)
     whole = e.ConvTranspose(narrow, at.weight, strides=at.stride, **options)
-    extra = {
-        axis: computed(
-            f"max(0, {text(wide_shape[axis])} + {padding} - ({text(narrow.shape[axis])} - 1) * {stride} - {reach + 1})"
-        )
-        for axis, stride, padding, reach in zip(at.spatial, at.stride, at.padding, at.reach, strict=True)
-    }
-    ends = [
-        computed(f"{text(wide_shape[axis])} + {padding}") for axis, padding in zip(at.spatial, at.padding, strict=True)
-    ]
-    whole = pad(e, whole, narrow.rank, {axis: (0, more) for axis, more in extra.items()})
-    return e.Slice(whole, e.ints(at.padding), e.ints(ends), e.ints(at.spatial))
+    ends: list[Length] = []
+    lacking: dict[int, tuple[Length, Length]] = {}
+    for axis, stride, padding, reach in zip(at.spatial, at.stride, at.padding, at.reach, strict=True):
+        end = f"{text(wide_shape[axis])} + {padding}"
+        ends.append(computed(end))
+        lacking[axis] = (0, computed(f"max(0, {end} - ({text(narrow.shape[axis])} - 1) * {stride} - {reach + 1})"))
+    return e.Slice(pad(e, whole, narrow.rank, lacking), e.ints(at.padding), e.ints(ends), e.ints(at.spatial))
 
 
 def _weight_gradient_by_rows(e: Emitter, wide: Tensor, narrow: Tensor, at: _Geometry) -> ir.Value:
@@ -87,17 +81,14 @@ def _weight_gradient_by_rows(e: Emitter, wide: Tensor, narrow: Tensor, at: _Geom
     lengths = [computed(f"{text(size)} + {2 * p}") for size, p in zip(wide.shape[2:], at.padding, strict=True)]
     pixels = e.constant(0)
     for n in range(count):
-        starts = e.reshape(
-            e.Mul(e.arange(narrow.shape[2 + n]), e.constant(at.stride[n])), [-1] + [1] * (2 * count - 1 - n)
-        )
-        taps = e.reshape(e.constant(range(0, at.reach[n] + 1, at.dilation[n])), [-1] + [1] * (count - 1 - n))
+        starts = e.column(e.Mul(e.arange(narrow.shape[2 + n]), e.constant(at.stride[n])), 2 * count - 1 - n)
+        taps = e.column(e.constant(range(0, at.reach[n] + 1, at.dilation[n])), count - 1 - n)
         pixels = e.Add(e.Mul(pixels, e.cast(lengths[n], "int64")), e.Add(starts, taps))
     rows = e.Gather(e.reshape(padded, [wide.shape[0], product(lengths), channels]), pixels, axis=1)
     grads = e.reshape(e.Transpose(narrow, perm=last), [-1, narrow.shape[1]])
     found = e.Gemm(grads, e.reshape(rows, [-1, product([*at.kernel, channels])]), transA=1)
-    return e.Transpose(
-        e.reshape(found, [narrow.shape[1], *at.kernel, channels]), perm=[0, count + 1, *range(1, count + 1)]
-    )
+    channels_last = e.reshape(found, [narrow.shape[1], *at.kernel, channels])
+    return e.Transpose(channels_last, perm=[0, count + 1, *range(1, count + 1)])
 
 
 def _weight_gradient_by_planes(e: Emitter, wide: Tensor, narrow: Tensor, at: _Geometry, extra: Ints) -> ir.Value:
@@ -129,16 +120,16 @@ def _weight_gradient(e: Emitter, wide: Tensor, narrow: Tensor, at: _Geometry, ex
     images = e.reshape(moved, [inputs, product([at.groups, batch]), *wide.shape[2:]])
     options = {"strides": at.dilation, "dilations": at.stride, "pads": at.padding * 2, "group": at.groups}
     found = e.Conv(images, e.Transpose(narrow, perm=swapped), **options)
-    return e.Transpose(
-        e.Slice(found, e.ints([0] * len(at.kernel)), e.ints(at.kernel), e.ints(at.spatial)), perm=swapped
-    )
+    return e.Transpose(_corner(e, found, at.kernel, at), perm=swapped)
 
 
-def _trimmed(e: Emitter, value: ir.Value, shape: Sequence[int | str], extra: Ints, at: _Geometry) -> ir.Value:
+def _corner(e: Emitter, value: ir.Value, lengths: Sequence[Length], at: _Geometry) -> ir.Value:
+    return e.Slice(value, e.ints([0] * len(lengths)), e.ints(lengths), e.ints(at.spatial))
+
+
+def _trimmed(e: Emitter, value: ir.Value, shape: Shape, extra: Ints, at: _Geometry) -> ir.Value:
     """An output padding as large as the stride gives the plain convolution a position that the input lacks."""
-    if max(extra) < min(at.stride):
-        return value
-    return e.Slice(value, e.ints([0] * len(at.kernel)), e.ints(shape[2:]), e.ints(at.spatial))
+    return value if max(extra) < min(at.stride) else _corner(e, value, shape[2:], at)
 
 
 @translates("convolution")
@@ -150,7 +141,7 @@ def convolution(
     if not transposed:
         return _narrowing(e, x, at, bias)
     found = _widening(e, x, at, e.out.shape, exact=not any(output_padding))
-    return e.Add(found, e.reshape(bias, [-1] + [1] * len(at.kernel))) if bias else found
+    return e.Add(found, e.column(bias, len(at.kernel))) if bias else found
 
 
 @translates("convolution_backward")
@@ -163,5 +154,6 @@ def convolution_backward(
         of_input = _trimmed(e, _narrowing(e, grad, at, None), x.shape, output_padding, at)
     else:
         of_input = _widening(e, grad, at, x.shape)
-    of_weight = _weight_gradient(e, *((grad, x) if transposed else (x, grad)), at, output_padding)
+    wide, narrow = (grad, x) if transposed else (x, grad)
+    of_weight = _weight_gradient(e, wide, narrow, at, output_padding)
     return [of_input, of_weight, sums.total(e, grad.value, grad.shape, [0, *at.spatial], False)]

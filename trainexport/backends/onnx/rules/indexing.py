@@ -62,7 +62,7 @@ def scatter_reduce(
     e: Emitter, x: Tensor, axis: int, index: Tensor, source: Tensor, kind: str, with_self: bool
 ) -> ir.Value:
     def reduced(base: ir.Value, values: Operand, reduction: str) -> ir.Value:
-        return scatter(e, Tensor(base, x.dtype, x.shape), axis, index, values, reduction)
+        return scatter(e, Tensor(x.dtype, x.shape, base), axis, index, values, reduction)
 
     if kind == "mean" and "float" not in x.dtype:
         raise Untranslatable
@@ -71,11 +71,11 @@ def scatter_reduce(
     start = x.value if with_self else reduced(x.value, neutral, "none")
     found = reduced(start, source, reduction)
     if reduction in ("max", "min") and "float" in x.dtype:  # these drop NaN, which a sum of magnitudes keeps
-        magnitudes = reduced(e.Abs(start), Tensor(e.Abs(source), source.dtype, source.shape), "add")
+        magnitudes = reduced(e.Abs(start), Tensor(source.dtype, source.shape, e.Abs(source)), "add")
         return e.Where(e.IsNaN(magnitudes), magnitudes, found)
-    return (
-        e.Div(found, e.Max(reduced(e.full(x.shape, int(with_self)), 1, "add"), e.cast(1))) if kind == "mean" else found
-    )
+    if kind == "mean":
+        return e.Div(found, e.Max(reduced(e.full(x.shape, int(with_self)), 1, "add"), e.cast(1)))
+    return found
 
 
 @translates("index_select")
@@ -87,10 +87,9 @@ def index_select(e: Emitter, x: Tensor, axis: int, index: Tensor) -> ir.Value:
 def index_add(e: Emitter, x: Tensor, axis: int, index: Tensor, source: Tensor, alpha: Scalar) -> ir.Value:
     if not x.rank:
         raise Untranslatable
-    spread = e.Expand(e.reshape(index, [-1] + [1] * (x.rank - 1 - axis % x.rank)), e.ints(source.shape))
-    return e.ScatterElements(
-        x, spread, source if alpha == 1 else e.Mul(source, e.cast(alpha)), axis=axis, reduction="add"
-    )
+    spread = e.Expand(e.column(index, x.rank - 1 - axis % x.rank), e.ints(source.shape))
+    scaled = source if alpha == 1 else e.Mul(source, e.cast(alpha))
+    return e.ScatterElements(x, spread, scaled, axis=axis, reduction="add")
 
 
 @translates("nonzero")
@@ -127,7 +126,7 @@ class _Rows:
         rest = [n for n in range(x.rank) if n not in self.axes]
         self.order, self.rest = self.axes + rest, [x.shape[n] for n in rest]
         self.height = product([x.shape[n] for n in self.axes])
-        self.moved = _permuted(e, x.value, self.order)
+        self.moved = e.permute(x.value, self.order)
         # Adjacent indices leave their result in their own place; separated ones put it first.
         before = self.axes[0] if self.axes[-1] - self.axes[0] + 1 == len(self.axes) else 0
         self.result_order = [
@@ -137,10 +136,6 @@ class _Rows:
         ]
 
 
-def _permuted(e: Emitter, value: ir.Value, order: list[int]) -> ir.Value:
-    return value if order == sorted(order) else e.Transpose(value, perm=order)
-
-
 def _inverse(order: list[int]) -> list[int]:
     return [order.index(axis) for axis in range(len(order))]
 
@@ -148,7 +143,7 @@ def _inverse(order: list[int]) -> list[int]:
 @translates("index.Tensor")
 def index(e: Emitter, x: Tensor, indices: Sequence[Tensor | None]) -> ir.Value:
     at = _Rows(e, x, indices)
-    return _permuted(e, e.Gather(e.reshape(at.moved, [at.height, *at.rest]), at.rows, axis=0), at.result_order)
+    return e.permute(e.Gather(e.reshape(at.moved, [at.height, *at.rest]), at.rows, axis=0), at.result_order)
 
 
 @translates("index_put")
@@ -156,10 +151,9 @@ def index_put(e: Emitter, x: Tensor, indices: Sequence[Tensor | None], values: T
     at = _Rows(e, x, indices)
     if (rank := len(at.result_order)) < values.rank:
         raise Untranslatable
-    aligned = _permuted(
-        e, e.reshape(e.cast(values), [1] * (rank - values.rank) + list(values.shape)), _inverse(at.result_order)
-    )
+    padded = e.reshape(e.cast(values), [1] * (rank - values.rank) + list(values.shape))
+    aligned = e.permute(padded, _inverse(at.result_order))
     spread = e.Expand(aligned, e.Concat(e.Shape(at.rows), e.ints(at.rest), axis=0))
     table = e.reshape(at.moved, [at.height, product(at.rest)])
     written = add_rows(e, table, at.rows, e.Flatten(spread, axis=at.rank), "add" if accumulate else "none")
-    return _permuted(e, e.reshape(written, [x.shape[n] for n in at.order]), _inverse(at.order))
+    return e.permute(e.reshape(written, [x.shape[n] for n in at.order]), _inverse(at.order))

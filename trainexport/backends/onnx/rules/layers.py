@@ -11,8 +11,8 @@ from trainexport.backends.onnx.rules.registry import translates
 
 
 def _untransposed(e: Emitter, x: Tensor) -> tuple[Tensor, bool]:
-    if x.source is not None and x.source.op == "aten.t.default":
-        return e.tensor(x.source.ref("self")), True
+    if transpose := x.made_by("aten.t.default"):
+        return e.tensor(transpose.ref("self")), True
     return x, False
 
 

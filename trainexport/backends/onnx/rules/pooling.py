@@ -31,7 +31,7 @@ def _pool(e: Emitter, value: Readable, shape: Shape, pooled: Shape, options: Win
     count = len(options["kernel_shape"])
     planes, lengths = product(shape[:-count]), shape[-count:]
     top, at = e.several("MaxPool", 2, e.reshape(value, [1, planes, *lengths]), **options)
-    starts = e.reshape(e.Mul(e.arange(planes), e.cast(product(lengths), "int64")), [-1] + [1] * count)
+    starts = e.column(e.Mul(e.arange(planes), e.cast(product(lengths), "int64")), count)
     return [e.reshape(top, pooled), e.reshape(e.Sub(at, starts), pooled)]
 
 
@@ -82,12 +82,8 @@ def unpool(count: int, e: Emitter, grad: Tensor, x: Tensor, indices: Readable) -
     return e.reshape(e.ScatterElements(zeros, at, values, axis=1, reduction="add"), x.shape)
 
 
-translates("max_pool2d_with_indices")(functools.partial(_max_pool, 2))
-translates("max_pool3d_with_indices")(functools.partial(_max_pool, 3))
-# The indices come last, after the options of the window.
-translates("max_pool2d_with_indices_backward", "adaptive_max_pool2d_backward")(
-    lambda e, grad, x, *rest: unpool(2, e, grad, x, rest[-1])
-)
-translates("max_pool3d_with_indices_backward", "adaptive_max_pool3d_backward")(
-    lambda e, grad, x, *rest: unpool(3, e, grad, x, rest[-1])
-)
+for _count in (2, 3):
+    translates(f"max_pool{_count}d_with_indices")(functools.partial(_max_pool, _count))
+    translates(f"max_pool{_count}d_with_indices_backward", f"adaptive_max_pool{_count}d_backward")(
+        lambda e, grad, x, *rest, count=_count: unpool(count, e, grad, x, indices=rest[-1])
+    )

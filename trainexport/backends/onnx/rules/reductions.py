@@ -66,7 +66,7 @@ def all_(e: Emitter, x: Tensor, axes: Axes = None, keepdim: bool = False) -> ir.
 def _position(kind: str, e: Emitter, x: Tensor, axis: int | None, keepdim: bool) -> ir.Value:
     """Of the first NaN, or else of the first extreme."""
     if axis is None or not x.rank:
-        flat = Tensor(e.reshape(x, [-1]), x.dtype, (product(x.shape),))
+        flat = Tensor(x.dtype, (product(x.shape),), e.reshape(x, [-1]))
         return e.reshape(_position(kind, e, flat, 0, False), e.out.shape)
     hits = e.Equal(x, _extreme(kind, e, x, axis, True))
     if "float" in x.dtype:

@@ -4,20 +4,10 @@ from collections.abc import Sequence
 
 from onnxscript import ir
 
-from trainexport.backends.onnx.emitter import (
-    Emitter,
-    Length,
-    Readable,
-    Scalar,
-    Tensor,
-    Untranslatable,
-    computed,
-    held_as,
-    text,
-)
+from trainexport.backends.onnx.emitter import Emitter, Length, Readable, Scalar, Tensor, computed, text
+from trainexport.backends.onnx.kernels import Untranslatable, held_as
 from trainexport.backends.onnx.rules.reductions import total
 from trainexport.backends.onnx.rules.registry import translates
-from trainexport.ir.graph import Node
 
 _END = 2**63 - 1
 
@@ -39,13 +29,9 @@ translates("arange.default")(lambda e, end, *placement: arange(e, 0, end, 1))
 translates("arange.start")(lambda e, start, end, *placement: arange(e, start, end, 1))
 
 
-def _made_by(x: Tensor, op: str) -> Node | None:
-    return x.source if x.source is not None and x.source.op == op else None
-
-
 @translates("reshape", "squeeze")
 def reshape(e: Emitter, x: Tensor, *shape: object) -> ir.Value:
-    if (summed := _made_by(x, "aten.sum.dim_IntList")) and summed.args.get("keepdim") and x.rank:
+    if (summed := x.made_by("aten.sum.dim_IntList")) and summed.args.get("keepdim") and x.rank:
         axes = summed.integers("dim")
         kept = tuple(size for axis, size in enumerate(x.shape) if axis not in {each % x.rank for each in axes})
         # As in a bias's gradient. A 16-bit sum must keep the rounding that follows it.
@@ -96,8 +82,8 @@ def split(e: Emitter, x: Tensor, lengths: object, axis: int) -> list[ir.Value]:
 
 @translates("unbind.int")
 def unbind(e: Emitter, x: Tensor, axis: int) -> list[ir.Value]:
-    cast = _made_by(x, "aten._to_copy.default")
-    stacked = _made_by(e.tensor(cast.ref("self")), "aten.stack.default") if cast and x.rank == 1 else None
+    cast = x.made_by("aten._to_copy.default")
+    stacked = e.tensor(cast.ref("self")).made_by("aten.stack.default") if cast and x.rank == 1 else None
     scalars = [e.tensor(name) for name in stacked.reads()] if stacked else []
     if {each.dtype for each in scalars} == {"float64"} and x.dtype == "float32":  # an optimizer's coefficients
         return [e.cast(each) for each in scalars]
@@ -164,7 +150,7 @@ def slice_backward(
 ) -> ir.Value:
     if step == 1:
         return _placed(e, grad, grad.shape[axis], axis, start)
-    return slice_scatter(e, Tensor(e.full(e.out.shape, 0), grad.dtype, e.out.shape), grad, axis, start, end, step)
+    return slice_scatter(e, Tensor(grad.dtype, e.out.shape, e.full(e.out.shape, 0)), grad, axis, start, end, step)
 
 
 @translates("select_backward")
@@ -181,7 +167,7 @@ def slice_scatter(
         after = _cut(e, x, axis, computed(f"{text(first)} + {text(part.shape[axis])}"), None)
         return e.Concat(_cut(e, x, axis, 0, first), e.cast(part), after, axis=axis)
     rows = _cut(e, e.arange(x.shape[axis]), 0, start, end, step)
-    spread = e.Expand(e.reshape(rows, [-1] + [1] * (x.rank - 1 - axis % x.rank)), e.ints(part.shape))
+    spread = e.Expand(e.column(rows, x.rank - 1 - axis % x.rank), e.ints(part.shape))
     return e.ScatterElements(x, spread, e.cast(part), axis=axis)
 
 
@@ -190,4 +176,4 @@ def select_scatter(e: Emitter, x: Tensor, part: Tensor, axis: int, index: Length
     if part.rank != x.rank - 1:
         raise Untranslatable
     shape = tuple(1 if n == axis % x.rank else size for n, size in enumerate(x.shape))
-    return slice_scatter(e, x, Tensor(e.Unsqueeze(part, e.ints([axis])), part.dtype, shape), axis, index, None, 1)
+    return slice_scatter(e, x, Tensor(part.dtype, shape, e.Unsqueeze(part, e.ints([axis]))), axis, index, None, 1)
