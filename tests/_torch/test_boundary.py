@@ -31,8 +31,6 @@ PROCESS_WIDE = """
 """.split()
 HARMLESS = {"torch.set_grad_enabled", "torch.library.infer_schema"}
 PROCESS_WIDE_METHODS = {"addHandler", "malloc", "mallopt", "MKL_Set_Num_Threads_Local", "py_impl"}
-# The command line owns its process, so it may choose how warnings look.
-COMMAND_LINE_MAY_SET = {"warnings.showwarning"}
 TEXT_METHODS = {"endswith", "startswith", "removesuffix", "removeprefix", "partition", "rpartition", "replace", "split"}
 
 
@@ -71,10 +69,9 @@ def imported_names(node: ast.AST) -> Iterator[tuple[str, str, str]]:
 class SourceFile:
     """One file's syntax tree, and what its imported names and their aliases stand for."""
 
-    def __init__(self, tree: ast.AST, members: set[str], may_set: Iterable[str] = ()) -> None:
+    def __init__(self, tree: ast.AST, members: set[str]) -> None:
         self.tree = tree
         self.members = members
-        self.may_set = set(may_set)
         self.parents = {child: node for node in ast.walk(tree) for child in ast.iter_child_nodes(node)}
         self.meanings = {name: path for node in ast.walk(tree) for name, path, _ in imported_names(node)}
         for node in ast.walk(tree):
@@ -152,9 +149,7 @@ class SourceFile:
 
     def assignments(self, node: ast.AST) -> Iterator[str]:
         match node:
-            case ast.Attribute(value=owner, ctx=ast.Store() | ast.Del()) if self.path(node) not in self.may_set:
-                pass
-            case ast.Subscript(value=owner, ctx=ast.Store() | ast.Del()):
+            case ast.Attribute(owner, ctx=ast.Store() | ast.Del()) | ast.Subscript(owner, ctx=ast.Store() | ast.Del()):
                 pass
             case ast.Call(func=ast.Name("setattr" | "delattr"), args=[owner, *_]):
                 pass
@@ -170,8 +165,7 @@ def package_findings() -> list[str]:
     members = class_members(trees.values())
     found = []
     for file, tree in trees.items():
-        may_set = COMMAND_LINE_MAY_SET if file.is_relative_to(PACKAGE / "cli") else ()
-        for line, text in SourceFile(tree, members, may_set).findings():
+        for line, text in SourceFile(tree, members).findings():
             found.append(f"{file.relative_to(PACKAGE.parent)}:{line}: {text}")
     return found
 

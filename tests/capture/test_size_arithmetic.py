@@ -10,7 +10,7 @@ from torch import nn
 
 import trainexport
 from cases.oracle import assert_trains_as_eager
-from trainexport._torch import tracing
+from trainexport._torch import fakes
 from trainexport.capture.expressions import print_size
 from trainexport.capture.mends.size_arithmetic import as_in_python
 from trainexport.ir import sizes
@@ -36,15 +36,15 @@ def function_of(text):
 
 def accepted_sizes(text):
     """Traces the expression, and compares what a graph would hold with Python at each size that is left."""
-    function, mode = function_of(text), tracing.new_fake_mode()
-    size = tracing.new_size(mode, "n", EXAMPLE, 2, None)
-    symbol = tracing.expression_of(size)
+    function, mode = function_of(text), fakes.new_fake_mode()
+    size = fakes.new_size(mode, "n", EXAMPLE, 2, None)
+    symbol = fakes.expression_of(size)
     with as_in_python():
         traced = function(size)
     symbolic = isinstance(traced, torch.SymInt | torch.SymFloat | torch.SymBool)
-    stored = print_size(tracing.expression_of(traced), {symbol: "n"}) if symbolic else repr(traced)
-    conditions = [print_size(each, {symbol: "n"}) for each in tracing.size_assumptions(mode)]
-    low, high = tracing.size_range(mode, symbol)
+    stored = print_size(fakes.expression_of(traced), {symbol: "n"}) if symbolic else repr(traced)
+    conditions = [print_size(each, {symbol: "n"}) for each in fakes.size_assumptions(mode)]
+    low, high = fakes.size_range(mode, symbol)
     accepted = []
     for n in range(low, min(high or LARGEST, LARGEST) + 1):
         try:

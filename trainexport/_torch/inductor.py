@@ -19,12 +19,11 @@ from torch._inductor.ir import ExternKernel, TensorBox
 from torch._inductor.lowering import fallback_handler, lowerings
 from torch._inductor.mkldnn_ir import LinearUnary
 from torch._inductor.package import package_aoti
-from torch.fx.experimental.proxy_tensor import disable_proxy_modes_tracing, make_fx
-from torch.fx.experimental.symbolic_shapes import statically_known_true
+from torch.fx.experimental.proxy_tensor import disable_proxy_modes_tracing
 from torch.utils._pytree import TreeSpec, tree_flatten, tree_leaves, tree_unflatten
 
 from trainexport._torch.dispatch import Args, Kwargs, Overload
-from trainexport._torch.fakes import FakeTensorMode
+from trainexport._torch.fakes import FakeTensorMode, is_always_true, trace_symbolic
 
 _Patch = contextlib.AbstractContextManager[object]
 
@@ -94,8 +93,8 @@ def _hidden(number: int, tensors: list[torch.Tensor], sizes: list[int]) -> list[
 
 
 def _format_of(tensor: torch.Tensor) -> torch.memory_format:
-    channels_innermost = tensor.dim() == 4 and statically_known_true(tensor.stride(1) == 1)
-    if channels_innermost and not statically_known_true(tensor.stride(3) == 1):
+    channels_innermost = tensor.dim() == 4 and is_always_true(tensor.stride(1) == 1)
+    if channels_innermost and not is_always_true(tensor.stride(3) == 1):
         return torch.channels_last
     return torch.contiguous_format
 
@@ -177,7 +176,7 @@ def _share_scalars(graph: torch.fx.Graph) -> None:
 
 def trace(function: Callable, fakes: Sequence[torch.Tensor], mode: FakeTensorMode) -> torch.fx.GraphModule:
     with mode, torch.no_grad(), torch._inductor.config.patch(_EAGER_ROUNDING):
-        module = make_fx(function, tracing_mode="symbolic")(*fakes)
+        module = trace_symbolic(function, fakes)
     _share_scalars(module.graph)
     module.recompile()
     return module

@@ -1,9 +1,11 @@
-"""What running an artifact asks of the process's C libraries: the allocator and MKL. It imports no torch."""
+"""Changes to the whole process that need no torch: the allocator, MKL's threads and how warnings are shown."""
 
+import contextlib
 import ctypes
 import functools
 import logging
-from collections.abc import Callable
+import warnings
+from collections.abc import Callable, Iterator
 
 _BLOCK = 31 << 20  # glibc stops adapting at 32 MiB
 
@@ -34,3 +36,19 @@ def blas_thread_setter(library: str) -> Callable[[int], int] | None:
     except (OSError, AttributeError):
         logging.getLogger(__name__).debug("%s does not link to MKL", library, exc_info=True)
         return None
+
+
+@contextlib.contextmanager
+def showing_warnings(kind: type[Warning], show: Callable[[Warning | str], None]) -> Iterator[None]:
+    """A context in which ``show`` shows the warnings of this kind. Others look as usual."""
+    usual: Callable[..., None] = warnings.showwarning
+
+    def shown(message: Warning | str, category: type[Warning], *rest: object, **named: object) -> None:
+        if issubclass(category, kind):
+            show(message)
+        else:
+            usual(message, category, *rest, **named)
+
+    with warnings.catch_warnings():
+        warnings.showwarning = shown
+        yield

@@ -17,16 +17,9 @@ from torch._subclasses import fake_impls
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.fx.experimental.proxy_tensor import get_proxy_mode, make_fx
-from torch.utils import _pytree as pytree
-from torch.utils._python_dispatch import TorchDispatchMode
 
-from trainexport._torch.dispatch import Overload, is_mutable, is_overload, outside_modes
-from trainexport._torch.fakes import expression_of, new_fake_mode, new_size, size_assumptions, size_range
-from trainexport._torch.modules import BatchNorm, Dropout
-
-# OLD: remove when the other packages import these from dispatch, fakes and modules
-__all__ = ["BatchNorm", "Dropout", "TorchDispatchMode", "outside_modes", "pytree"]
-__all__ += ["expression_of", "new_fake_mode", "new_size", "size_assumptions", "size_range"]
+from trainexport._torch.dispatch import Overload, is_mutable, is_overload
+from trainexport._torch.fakes import trace_symbolic
 
 Decompositions = dict[Overload, Callable[..., object]]
 TracedFunction = Callable[..., Sequence[Tensor]]
@@ -50,6 +43,7 @@ def is_from_control_flow(error: Exception) -> bool:
 
 
 def graph_being_traced() -> torch.fx.Graph | None:
+    """The graph that operators are being recorded in, if there is one."""
     mode = get_proxy_mode()
     return None if mode is None else mode.tracer.graph
 
@@ -163,7 +157,7 @@ def trace_plain(function: TracedFunction, inputs: Sequence[Tensor]) -> torch.fx.
 def trace_functional(function: TracedFunction, inputs: Sequence[Tensor], mode: FakeTensorMode) -> torch.fx.GraphModule:
     """The same, from symbolic inputs, for a function that may write to its own tensors."""
     with mode, torch.no_grad():
-        module = make_fx(function, tracing_mode="symbolic")(*inputs)
+        module = trace_symbolic(function, inputs)
     writes = any(is_overload(node.target) and is_mutable(node.target) for node in module.graph.nodes)
     return export_functional(function, inputs, mode, {}) if writes else module
 

@@ -1,12 +1,12 @@
 """The ``trainexport`` command. Each subcommand imports what it needs when it runs, so that only some load torch."""
 
 import sys
-import warnings
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 
 import trainexport
+from trainexport._torch.process import showing_warnings
 from trainexport._torch.versions import explaining_missing_names
 from trainexport.backends import registry
 from trainexport.cli import add_backend, build, inspect, train, verify, weights
@@ -30,16 +30,7 @@ def _options(version: Annotated[bool, typer.Option("--version", help="Print the 
 
 def main() -> None:
     """Exits with 1 after one of our own errors, and with 2 after a mistake in the command line."""
-    usual = warnings.showwarning
-
-    def show(message: Warning | str, category: type[Warning], *rest: Any, **named: Any) -> None:
-        if issubclass(category, trainexport.BuildWarning):
-            say(f"Warning: {message}")
-        else:
-            usual(message, category, *rest, **named)
-
-    with warnings.catch_warnings():
-        warnings.showwarning = show
+    with showing_warnings(trainexport.BuildWarning, lambda message: say(f"Warning: {message}")):
         try:
             with explaining_missing_names(trainexport.Error):
                 app(prog_name="trainexport")

@@ -10,6 +10,7 @@ from msgspec.structs import replace
 from torch import Tensor
 
 from trainexport._torch import tracing
+from trainexport._torch.fakes import new_fake_mode
 from trainexport.artifact.manifest import ACCUMULATED, COUNTER, UPDATES, accumulator_state, group_state, slot_state
 from trainexport.capture.canonical import canonicalise
 from trainexport.capture.encode import Constants, Encoder, Port
@@ -186,7 +187,7 @@ def update_graph(
         ports.extend(found)
         return list(found.values())
 
-    with tracing.new_fake_mode():
+    with new_fake_mode():
         fakes = [torch.empty(tensor.shape, dtype=tensor.dtype) for tensor in like.values()]
     graph = Encoder({}, constants, "update").encode(tracing.trace_plain(run, fakes), list(like), ports)
     return name_values(_with_layers(canonicalise(graph), plan))

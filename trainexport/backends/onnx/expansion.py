@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 import torch
 from msgspec.structs import replace
 
-from trainexport._torch import tracing
+from trainexport._torch import fakes, tracing
 from trainexport.artifact.signature import Signature, example_dims
 from trainexport.backends.onnx.decompositions import Decomposition, Finder
 from trainexport.backends.onnx.kernels import Untranslatable
@@ -111,14 +111,14 @@ def _traced(find: Finder, lone: LoneNode) -> Graph | None:
 
 
 def _trace(function: Decomposition, lone: LoneNode) -> Graph | None:
-    mode, constants = tracing.new_fake_mode(), Constants()
-    lengths = {name: tracing.new_size(mode, name, example, 2, None) for name, example in lone.examples.items()}
+    mode, constants = fakes.new_fake_mode(), Constants()
+    lengths = {name: fakes.new_size(mode, name, example, 2, None) for name, example in lone.examples.items()}
     for fact in lone.facts:
-        torch._check(interpreter.evaluate(Size(fact), lengths))
-    given = tracing.size_assumptions(mode)
-    symbols = {tracing.expression_of(length): name for name, length in lengths.items()}
+        fakes.assume(interpreter.evaluate(Size(fact), lengths))
+    given = fakes.size_assumptions(mode)
+    symbols = {fakes.expression_of(length): name for name, length in lengths.items()}
     with mode:
-        fakes = [
+        operands = [
             torch.empty(interpreter.evaluate(shape_argument(value.dims), lengths), dtype=getattr(torch, value.dtype))
             for value in lone.inputs()
         ]
@@ -130,13 +130,13 @@ def _trace(function: Decomposition, lone: LoneNode) -> Graph | None:
         listed = [found] if isinstance(found, torch.Tensor) else found
         return [tensor for tensor, result in zip(listed, node.results, strict=True) if result is not None]
 
-    module = tracing.trace_functional(run, fakes, mode)
-    is_unpinned = set(map(tracing.expression_of, lengths.values())) == symbols.keys()
-    assumed = [each for each in tracing.size_assumptions(mode) if each not in given]
+    module = tracing.trace_functional(run, operands, mode)
+    is_unpinned = set(map(fakes.expression_of, lengths.values())) == symbols.keys()
+    assumed = [each for each in fakes.size_assumptions(mode) if each not in given]
     # A branch on a size would make the nodes wrong at other sizes. Layout shortcuts only rule out equalities.
     if not is_unpinned or any(type(each).__name__ != "Unequality" for each in assumed):
         return None
-    inputs: list[Port] = [("batch", f"operand{number}") for number in range(len(fakes))]
+    inputs: list[Port] = [("batch", f"operand{number}") for number in range(len(operands))]
     outputs: list[Port] = [("output", str(number)) for number in range(len(lone.node.values()))]
     graph = Encoder(symbols, constants).encode(module, inputs, outputs)
     graph = canonicalise(replace(graph, nodes=tuple(node for node in graph.nodes if node.op != ASSERT)))

@@ -5,12 +5,12 @@ difference in the numbers. A result that stems from an earlier call shows that t
 """
 
 import hashlib
-import weakref
 from collections.abc import Hashable
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
+from torch.utils.weak import WeakIdKeyDictionary
 
 from trainexport._torch import dispatch
 from trainexport.capture.python_state.data import is_plain
@@ -60,18 +60,15 @@ class Dataflow(dispatch.OperatorMode):
 
     def __init__(self) -> None:
         super().__init__()
-        self._origins: dict[int, tuple[weakref.ref[object], Origin]] = {}
+        self._origins = WeakIdKeyDictionary()  # by memory
         self._draws = 0
         self.decisions: list[Origin] = []
 
     def _known(self, tensor: Tensor) -> Origin | None:
-        memory = _memory(tensor)
-        reference, origin = self._origins.get(id(memory), (None, None))
-        return origin if reference is not None and reference() is memory else None
+        return self._origins.get(_memory(tensor))
 
     def mark(self, tensor: Tensor, origin: Origin) -> None:
-        memory = _memory(tensor)
-        self._origins[id(memory)] = (weakref.ref(memory), origin)
+        self._origins[_memory(tensor)] = origin
 
     def is_marked(self, tensor: Tensor, origin: Origin) -> bool:
         return self._known(tensor) == origin
@@ -93,9 +90,9 @@ class Dataflow(dispatch.OperatorMode):
 
     def next_call(self) -> None:
         """Whatever varied, and is still alive, now stems from an earlier call."""
-        unnamed = Origin(0, True, frozenset([""]))
-        alive = {key: entry for key, entry in self._origins.items() if entry[0]() is not None}
-        self._origins = {key: (memory, unnamed if old.varies else old) for key, (memory, old) in alive.items()}
+        for memory, origin in list(self._origins.items()):
+            if origin.varies:
+                self._origins[memory] = Origin(0, True, frozenset([""]))
         self._draws, self.decisions = 0, []
 
     def _combined(self, operator: dispatch.Overload, arguments: list[object]) -> Origin | None:
@@ -122,7 +119,7 @@ class Dataflow(dispatch.OperatorMode):
         made = [tensor for tensor in dispatch.tensors_in(result) if id(_memory(tensor)) not in given]
         for position, tensor in enumerate((*dispatch.written_by(operator, args, kwargs), *made)):
             if origin is None:
-                self._origins.pop(id(_memory(tensor)), None)
+                self._origins.pop(_memory(tensor), None)
             else:
                 self.mark(tensor, Origin(hash((origin.digest, position)), True, origin.carried))
         if "empty" in name and origin is None:  # or whatever was in that memory would count as its value
