@@ -290,6 +290,6 @@ def test_evaluation_draws_afresh_and_leaves_training_alone(out, tmp_path):
 
 
 def test_a_format_1_artifact_evaluates_with_fresh_draws():
-    trainer = trainexport.load(Path(__file__).parents[1] / "golden/format-1/optimizers/artifact")
+    trainer = trainexport.load(Path(__file__).parents[2] / "golden/format-1/optimizers/artifact")
     batch = torch.randn(2, 4, 3)
     assert len({float(trainer.evaluate(*batch).loss) for _ in range(5)}) == 5
