@@ -7,6 +7,7 @@ from typing import cast
 import torch
 from msgspec.structs import replace
 from torch import fx
+from torch.fx.node import Argument as FxArgument
 
 from trainexport._torch import fakes, traced_operators
 from trainexport.execution import interpreter, operators
@@ -14,10 +15,8 @@ from trainexport.ir import edit
 from trainexport.ir.graph import Argument, Atom, Node, Ref, Size, Value
 
 _TRACED_SIZE = 1009  # stands in for a dynamic size, and equals no static one that a definition compares it with
-# A view that suited the traced strides may not suit the real ones.
-_STRIDE_FREE = dict.fromkeys(
-    (torch.ops.aten.view.default, traced_operators.unsafe_view), torch.ops.aten.reshape.default
-)
+# A view that suited the traced strides may not suit the real ones, so these become reshapes.
+_VIEWS = (torch.ops.aten.view.default, traced_operators.unsafe_view)
 
 
 @functools.lru_cache(maxsize=256)
@@ -64,8 +63,8 @@ def _trace_for(node: Node, values: Mapping[str, Value]) -> fx.Graph:
 
 
 def inline(
-    graph: fx.Graph, node: Node, arguments: Mapping[str, object], values: Mapping[str, Value], device: torch.device
-) -> list[fx.Node]:
+    graph: fx.Graph, node: Node, arguments: Mapping[str, FxArgument], values: Mapping[str, Value], device: torch.device
+) -> list[FxArgument]:
     """Append the node's definition, on these FX ``arguments``, and return its results."""
     traced = _trace_for(node, values)
     flat = [item for each in arguments.values() for item in (each if isinstance(each, list) else [each])]
@@ -77,7 +76,7 @@ def inline(
         if each.op == "call_function":
             args, kwargs = fx.map_arg((each.args, each.kwargs), found.__getitem__)
             kwargs = {**kwargs, "device": device} if "device" in kwargs else dict(kwargs)
-            target = _STRIDE_FREE.get(each.target, each.target)
+            target = torch.ops.aten.reshape.default if each.target in _VIEWS else each.target
             name = names.get(each, f"{node.values()[0].name}_{each.name.strip('_')}")
             found[each] = graph.create_node("call_function", target, args, kwargs, name)
     return [found[each] for each in results]

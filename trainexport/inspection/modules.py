@@ -21,13 +21,15 @@ from trainexport.ir.walker import Walker
 from trainexport.ops.definitions import DEFINITIONS
 from trainexport.passes.dense_operands import dense_operands
 
-_OPERATORS: dict[type, Callable[..., object]] = {
+Function = Callable[..., object]
+
+_OPERATORS: dict[type, Function] = {
     ast.Add: operator.add, ast.Sub: operator.sub, ast.Mult: operator.mul, ast.Div: operator.truediv,
     ast.FloorDiv: operator.floordiv, ast.Mod: operator.mod, ast.USub: operator.neg, ast.Not: torch.sym_not,
     ast.And: operator.and_, ast.Or: operator.or_, ast.Eq: operator.eq, ast.NotEq: operator.ne,
     ast.Lt: operator.lt, ast.LtE: operator.le, ast.Gt: operator.gt, ast.GtE: operator.ge,
 }  # fmt: skip
-_FUNCTIONS = sizes.FUNCTIONS | {"float": torch.sym_float, "int": torch.sym_int, "pow": math.pow}
+_FUNCTIONS: dict[str, Function] = {**sizes.FUNCTIONS, "float": torch.sym_float, "int": torch.sym_int, "pow": math.pow}
 _PAIRWISE = {"max": torch.sym_max, "min": torch.sym_min}
 
 
@@ -38,10 +40,10 @@ class _Converter(Walker[FxArgument]):
         super().__init__()
         self.graph, self.device, self.values = fx.Graph(), device, graph.values()
 
-    def _call(self, function: Callable[..., object], *args: FxArgument, name: str | None = None) -> fx.Node:
+    def _call(self, function: Function, *args: FxArgument, name: str | None = None) -> fx.Node:
         return self.graph.create_node("call_function", function, args, name=name)
 
-    def _fold(self, function: Callable[..., object], parts: list[ast.expr]) -> FxArgument:
+    def _fold(self, function: Function, parts: list[ast.expr]) -> FxArgument:
         return functools.reduce(functools.partial(self._call, function), map(self._size, parts))
 
     def _size(self, tree: ast.expr) -> FxArgument:

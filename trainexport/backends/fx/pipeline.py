@@ -13,11 +13,11 @@ from trainexport.backends.fx.passes.reuse import results_in_place
 from trainexport.backends.fx.passes.writes import plan_writes
 from trainexport.backends.fx.target import PLAIN_CPU, Target
 from trainexport.ir.graph import Graph
-from trainexport.ir.pipeline import Pipeline
+from trainexport.ir.pipeline import Pass, Pipeline
 from trainexport.passes.dense_operands import dense_operands
 from trainexport.passes.tied_embedding import add_rows_directly
 
-CPU_KERNELS = [  # the native backend runs these too
+CPU_KERNELS: list[Pass] = [  # the native backend runs these too
     dense_operands,
     bind_cpu_attention,
     add_rows_directly,

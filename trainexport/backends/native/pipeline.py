@@ -11,10 +11,10 @@ from trainexport.backends.native.passes.compiler_forms import compiler_forms
 from trainexport.backends.native.passes.short_attention import keep_short_attention
 from trainexport.backends.native.passes.tiled_pooling import pool_by_tiles
 from trainexport.ir.graph import Graph
-from trainexport.ir.pipeline import Pipeline
+from trainexport.ir.pipeline import Pass, Pipeline
 from trainexport.passes.dense_operands import dense_operands
 
-_CPU_FORMS = [keep_short_attention, *CPU_KERNELS, pool_by_tiles, compiler_forms]
+_CPU_FORMS: list[Pass] = [keep_short_attention, *CPU_KERNELS, pool_by_tiles, compiler_forms]
 PIPELINES = {
     "cpu": Pipeline("native CPU", [*_CPU_FORMS, own_outputs, aten_calls]),
     "cuda": Pipeline("native CUDA", [dense_operands, bind_cuda_attention, own_outputs, aten_calls]),
@@ -22,4 +22,5 @@ PIPELINES = {
 
 
 def for_compiler(graph: Graph, device: torch.device) -> Graph:
+    """The graph after the device's pipeline. It is still functional."""
     return PIPELINES[device.type].run(graph, target=target_of(device, {}), device=device)

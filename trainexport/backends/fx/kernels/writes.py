@@ -43,14 +43,14 @@ def fused_adam(
 
 @implements(fused_update.FUSED_SGD)
 def fused_sgd(
-    param: Sequence[Tensor], grad: Sequence[Tensor], momentum_buffer: Sequence[Tensor] | None, host_step: Tensor,
+    param: Sequence[Tensor], grad: Sequence[Tensor], momentum_buffer: Sequence[Tensor] | None, step: Tensor,
     lr: Tensor, momentum: Tensor, dampening: float, weight_decay: float, nesterov: bool, maximize: bool, writes: Writes,
 ) -> None:  # fmt: skip
     beta = momentum.item() if momentum_buffer else 0.0
     write = functools.partial(
         running.fused_sgd,
         param, _in_layout(grad, param), momentum_buffer if beta else (), weight_decay=weight_decay, momentum=beta,
-        lr=lr.item(), dampening=dampening, nesterov=nesterov, maximize=maximize, is_first_step=host_step.item() == 1,
+        lr=lr.item(), dampening=dampening, nesterov=nesterov, maximize=maximize, is_first_step=step.item() == 1,
     )  # fmt: skip
     writes.append(write)
 

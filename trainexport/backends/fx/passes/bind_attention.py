@@ -4,7 +4,7 @@ from msgspec.structs import replace
 
 from trainexport import ops
 from trainexport.ir import edit
-from trainexport.ir.builder import Builder
+from trainexport.ir.builder import Builder, Operands
 from trainexport.ir.graph import Graph, Node, Size, Special, Value, shape_argument
 
 FORWARD, BACKWARD = "trainexport.attention", "trainexport.attention_backward"
@@ -38,7 +38,7 @@ def bind_cuda_attention(graph: Graph) -> Graph:
             stored = build.operand("logsumexp")
             if stored.name not in padded:
                 pad = (0, Size(f"-({stored.dims[2]}) % {_CUDA_ROWS}"))
-                args = {"self": stored, "pad": pad, "value": Special("float", "inf")}
+                args: Operands = {"self": stored, "pad": pad, "value": Special("float", "inf")}
                 padded[stored.name] = build.value("aten.constant_pad_nd.default", args, _with_padding(stored))
             return [build.instead(CUDA_BACKWARD, node.args | {"logsumexp": padded[stored.name]})]
         output, logsumexp = node.values()

@@ -15,30 +15,29 @@ from trainexport.execution import operators
 from trainexport.ir import edit
 from trainexport.ir.graph import Graph, Node
 
-_ELEMENTWISE = """
+# What Inductor generates: elementwise operators, activations, reductions, shapes and layers.
+_NAMES = """
     abs add addcdiv addcmul bitwise_and bitwise_left_shift bitwise_not bitwise_or bitwise_right_shift bitwise_xor
     __lshift__ __rshift__ ceil clamp clamp_max clamp_min cos div eq erf exp floor floor_divide fmod ge gt isinf isnan le
     lerp log log1p logical_and logical_not logical_or logical_xor lt masked_fill maximum minimum mul nan_to_num ne neg
     pow reciprocal remainder round rsqrt rsub sgn sign sin sqrt sub trunc where _to_copy copysign xlogy
-"""
-_ACTIVATIONS = """
+
     gelu gelu_backward hardsigmoid hardsigmoid_backward hardswish hardswish_backward hardtanh
     hardtanh_backward leaky_relu leaky_relu_backward relu sigmoid sigmoid_backward silu silu_backward tanh tanh_backward
     threshold_backward _softmax _safe_softmax _softmax_backward_data _log_softmax _log_softmax_backward_data
     native_dropout_backward
-"""
-_REDUCTIONS = "all amax amin any linalg_vector_norm mean sum var var_mean"
-_SHAPES = """
+
+    all amax amin any linalg_vector_norm mean sum var var_mean
+
     arange full cat constant_pad_nd contiguous repeat select_backward select_scatter slice_backward slice_scatter stack
     tril triu
-"""
-_LAYERS = """
+
     addmm baddbmm bmm mm convolution convolution_backward embedding embedding_dense_backward gather index index_add
     index_select _native_batch_norm_legit _native_batch_norm_legit_functional _native_batch_norm_legit_no_training
     native_batch_norm_backward native_group_norm native_group_norm_backward native_layer_norm native_layer_norm_backward
     mse_loss mse_loss_backward nll_loss_backward nll_loss_forward
 """
-_GENERATED = frozenset(" ".join((_ELEMENTWISE, _ACTIVATIONS, _REDUCTIONS, _SHAPES, _LAYERS)).split())
+_GENERATED = frozenset(_NAMES.split())
 
 CALL_ATEN = ops.declare_kernel("call_aten")
 TRUTH_OVER_NO_AXES = ops.declare_kernel("truth_over_no_axes")

@@ -3,7 +3,6 @@
 import itertools
 import math
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -12,38 +11,62 @@ from trainexport import ops
 from trainexport.analysis.loss_head import Gradient
 from trainexport.backends.fx.kernels.products import large_product
 from trainexport.backends.fx.passes.chunked_loss import LINEAR_CROSS_ENTROPY
-from trainexport.execution.operators import implements
+from trainexport.execution.operators import F, implements
 from trainexport.ir.builder import Builder
 from trainexport.ir.graph import Graph, Node
 
 Condition = Callable[[Node, Builder], bool]
 
-_NORM, _NORM_BACKWARD = "aten._native_batch_norm_legit_functional.default", "aten.native_batch_norm_backward.default"
 _TINY_MATRIX, _SHORT_SIDE = 512, 128  # elements
 _LINEAR = 2 * math.sqrt(2 / math.pi)
 _CUBIC = _LINEAR * 0.044715
+_FORMS: dict[str, tuple[str, Condition | None]] = {}
 
 
+def _form(name: str, of: str, when: Condition | None = None) -> Callable[[F], F]:
+    """Declare the kernel ``name``, which has the arguments and results of the operator ``of``, and stands for it."""
+    kernel = ops.declare_kernel(name)
+    _FORMS[of] = kernel, when
+    return implements(kernel)
+
+
+def _trains_on_images(node: Node, build: Builder) -> bool:
+    shape = build.operand("input").dims
+    is_affine = node.args["weight"] is not None and node.args.get("bias", True) is not None
+    is_training = node.args.get("training") or node.args.get("train")
+    is_large = len(shape) == 4 and all(isinstance(size, int) and size >= 8 for size in shape[1:])
+    return is_affine and bool(is_training) and is_large
+
+
+def _is_tanh(node: Node, build: Builder) -> bool:
+    return node.args.get("approximate") == "tanh"
+
+
+@_form("sigmoid_gelu", of="aten.gelu.default", when=_is_tanh)
 def sigmoid_gelu(self: Tensor, approximate: str) -> Tensor:
     """(1 + tanh(u)) / 2 is sigmoid(2u), which costs a third as much."""
     return self * torch.sigmoid(self * (_LINEAR + _CUBIC * self * self))
 
 
+@_form("sigmoid_gelu_backward", of="aten.gelu_backward.default", when=_is_tanh)
 def sigmoid_gelu_backward(grad_output: Tensor, self: Tensor, approximate: str) -> Tensor:
     # From the other side, so that Inductor computes the gate again, and does not keep the forward's in memory.
     rest = torch.sigmoid(self * (-_LINEAR - _CUBIC * self * self))
     return grad_output * (1 - rest) * (1 + self * rest * (_LINEAR + 3 * _CUBIC * self * self))
 
 
+@_form("hardtanh_backward", of="aten.hardtanh_backward.default")
 def hardtanh_backward(grad_output: Tensor, self: Tensor, min_val: float, max_val: float) -> Tensor:
     """This and the next two are as ATen's kernels have them. Inductor's own forms differ at NaN or at -0.0."""
     return torch.where((self > min_val) & (self < max_val), grad_output, 0.0)
 
 
+@_form("hardswish_backward", of="aten.hardswish_backward.default")
 def hardswish_backward(grad_output: Tensor, self: Tensor) -> Tensor:
     return torch.where(self <= -3, 0.0, torch.where(self >= 3, grad_output, grad_output * (self / 3 + 0.5)))
 
 
+@_form("inverse_root", of="aten.pow.Tensor_Scalar", when=lambda node, _: node.args["exponent"] == -0.5)
 def inverse_root(self: Tensor, exponent: float) -> Tensor:
     return self.rsqrt()
 
@@ -57,6 +80,7 @@ def _as_images(rows: Tensor, like: Tensor) -> Tensor:
     return rows.reshape(like.shape[0], *like.shape[2:], like.shape[1]).permute(0, 3, 1, 2)
 
 
+@_form("batch_norm_by_rows", of="aten._native_batch_norm_legit_functional.default", when=_trains_on_images)
 def batch_norm_by_rows(
     input: Tensor, weight: Tensor, bias: Tensor, running_mean: Tensor, running_var: Tensor,
     training: bool, momentum: float, eps: float,
@@ -73,6 +97,7 @@ def batch_norm_by_rows(
     return output, mean, scale, *(old * (1 - momentum) + new * momentum for old, new in statistics)
 
 
+@_form("batch_norm_backward_by_rows", of="aten.native_batch_norm_backward.default", when=_trains_on_images)
 def batch_norm_backward_by_rows(
     grad_out: Tensor, input: Tensor, weight: Tensor, save_mean: Tensor, save_invstd: Tensor, **unused: object
 ) -> tuple[Tensor, ...]:
@@ -83,6 +108,7 @@ def batch_norm_backward_by_rows(
     return _as_images(found, input), along, total
 
 
+@_form("whole_linear_cross_entropy", of=LINEAR_CROSS_ENTROPY)
 def whole_linear_cross_entropy(
     hidden: Tensor, weight: Tensor, bias: Tensor | None, target: Tensor, ignore_index: int, wanted: Sequence[Gradient]
 ) -> tuple[Tensor, ...]:
@@ -103,6 +129,7 @@ def whole_linear_cross_entropy(
     )
 
 
+@_form("product", of="aten.mm.default")
 def product(self: Tensor, mat2: Tensor) -> Tensor:
     """With a tiny matrix among the three, plain loops end before a call of the BLAS has begun."""
     sizes = (*self.shape, mat2.shape[1])
@@ -112,56 +139,10 @@ def product(self: Tensor, mat2: Tensor) -> Tensor:
     return (self.unsqueeze(2) * mat2).sum(1) if small else self @ mat2
 
 
+@_form("product_then_bias", of="aten.addmm.default", when=lambda node, _: not node.args.keys() & {"alpha", "beta"})
 def product_then_bias(self: Tensor, mat1: Tensor, mat2: Tensor) -> Tensor:
     """addmm first copies the bias into every row. As an addition, it joins the loop that comes next."""
     return product(mat1, mat2) + self
-
-
-def _trains_on_images(node: Node, build: Builder) -> bool:
-    shape = build.operand("input").dims
-    is_affine = node.args["weight"] is not None and node.args.get("bias", True) is not None
-    is_training = node.args.get("training") or node.args.get("train")
-    is_large = len(shape) == 4 and all(isinstance(size, int) and size >= 8 for size in shape[1:])
-    return is_affine and bool(is_training) and is_large
-
-
-def _is_unscaled(node: Node, build: Builder) -> bool:
-    return not node.args.keys() & {"alpha", "beta"}
-
-
-def _is_inverse_root(node: Node, build: Builder) -> bool:
-    return node.args["exponent"] == -0.5
-
-
-def _is_tanh(node: Node, build: Builder) -> bool:
-    return node.args.get("approximate") == "tanh"
-
-
-class _Form(NamedTuple):
-    """A kernel with the arguments and results of the operator that it stands for, and the nodes that it suits."""
-
-    kernel: str
-    suits: Condition | None
-
-
-def _form(name: str, function: Callable[..., object], suits: Condition | None = None) -> _Form:
-    kernel = ops.declare_kernel(name)
-    implements(kernel)(function)
-    return _Form(kernel, suits)
-
-
-_FORMS = {
-    "aten.mm.default": _form("product", product),
-    "aten.addmm.default": _form("product_then_bias", product_then_bias, _is_unscaled),
-    "aten.gelu.default": _form("sigmoid_gelu", sigmoid_gelu, _is_tanh),
-    "aten.gelu_backward.default": _form("sigmoid_gelu_backward", sigmoid_gelu_backward, _is_tanh),
-    "aten.hardtanh_backward.default": _form("hardtanh_backward", hardtanh_backward),
-    "aten.hardswish_backward.default": _form("hardswish_backward", hardswish_backward),
-    "aten.pow.Tensor_Scalar": _form("inverse_root", inverse_root, _is_inverse_root),
-    _NORM: _form("batch_norm_by_rows", batch_norm_by_rows, _trains_on_images),
-    _NORM_BACKWARD: _form("batch_norm_backward_by_rows", batch_norm_backward_by_rows, _trains_on_images),
-    LINEAR_CROSS_ENTROPY: _form("whole_linear_cross_entropy", whole_linear_cross_entropy),
-}
 
 
 def compiler_forms(graph: Graph) -> Graph:
