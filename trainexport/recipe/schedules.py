@@ -5,6 +5,7 @@ import math
 import warnings
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from itertools import chain
 
 import torch
 from torch import Tensor
@@ -44,6 +45,7 @@ def detached(scheduler: LRScheduler) -> LRScheduler:
 
 
 def _rates(scheduler: LRScheduler) -> list[tuple[float, float]]:
+    """Each group's learning rate and momentum, which is 0 if it has none."""
     return [(rates["lr"], rates.get("momentum", 0.0)) for rates in map(rates_of, scheduler.optimizer.param_groups)]
 
 
@@ -61,6 +63,8 @@ def _simulate(scheduler: LRScheduler, steps: int) -> Iterator[list[tuple[float, 
 
 
 def _single(scheduler: LRScheduler, first_epoch: int) -> Advance:
+    """The formula of one of the schedulers in ``RULES``, whose epoch at the build is ``first_epoch``."""
+
     def advance(group: int, updates: Tensor, lr: Tensor, momentum: Tensor) -> Rates:
         epoch = updates + first_epoch
         if isinstance(scheduler, OneCycleLR) and scheduler.cycle_momentum:
@@ -80,6 +84,7 @@ def _chained(parts: list[LRScheduler]) -> Advance:
 
 
 def _sequential(scheduler: SequentialLR, parts: list[LRScheduler]) -> Advance:
+    """Every part that is still to come is computed, and the update's number chooses among them."""
     starts = [0, *milestones(scheduler)]
     current = max(number for number, start in enumerate(starts) if start <= scheduler.last_epoch)
     later = []
@@ -109,10 +114,8 @@ def _formula(scheduler: LRScheduler) -> Advance | None:
     rates = [tuple(torch.tensor(pair, dtype=torch.float64)) for pair in _rates(scheduler)]
     for updates, expected in enumerate(_simulate(scheduler, _STEPS_COMPARED), 1):
         rates = [advance(group, torch.tensor(updates, dtype=torch.float64), *pair) for group, pair in enumerate(rates)]
-        pairs = zip(
-            (float(rate) for pair in rates for rate in pair), (rate for pair in expected for rate in pair), strict=True
-        )
-        if not all(math.isclose(found, wanted, rel_tol=1e-6, abs_tol=1e-14) for found, wanted in pairs):
+        pairs = zip(chain.from_iterable(rates), chain.from_iterable(expected), strict=True)
+        if not all(math.isclose(float(found), wanted, rel_tol=1e-6, abs_tol=1e-14) for found, wanted in pairs):
             return None
     return advance
 
@@ -128,6 +131,7 @@ def _table(scheduler: LRScheduler, total_steps: int | None) -> tuple[Advance, in
     horizon = total_steps or max(DEFAULT_TABLE_STEPS, _declared_length(scheduler) + 1)
     steps = horizon if total_steps is None else max(1, horizon - epoch_of(scheduler))
     rows = torch.tensor([_rates(scheduler), *_simulate(scheduler, steps)], dtype=torch.float64)
+    # The axes are the update, the group, and lr or momentum. Rows after the last change are not stored.
     changes = (rows[1:] != rows[:-1]).flatten(1).any(1).nonzero()
     length = int(changes[-1]) + 2 if len(changes) else 1
     columns = [[rows[:length, group, n].clone() for n in range(2)] for group in range(rows.shape[1])]
@@ -143,6 +147,7 @@ def _table(scheduler: LRScheduler, total_steps: int | None) -> tuple[Advance, in
 
 
 def read_schedule(scheduler: object, total_steps: int | None) -> Schedule:
+    """The schedule from where the scheduler stands now. The scheduler itself is not moved."""
     name = type(scheduler).__name__
     if isinstance(scheduler, ReduceLROnPlateau):
         raise BuildError(f"{name} needs a validation metric, which the step never sees. Set trainer.lr from your loop.")

@@ -196,6 +196,7 @@ def update_graph(
 def _with_layers(graph: Graph, plan: UpdatePlan) -> Graph:
     """Each parameter's update belongs to its layer."""
     trained = set(plan.trained)
+    # A trained parameter's key is its name in the model, which is its layer's path and then its own name.
     layer_of = {port.value.name: port.key.rpartition(".")[0] for port in graph.inputs if port.key in trained}
     nodes = [
         replace(n, layer=next((layer_of[name] for name in n.reads() if name in layer_of), "")) for n in graph.nodes

@@ -30,8 +30,9 @@ def _listed(value: T | Sequence[T] | None) -> list[T]:
 def _require_same_model(model: object, weights: Mapping[str, Array]) -> None:
     if not isinstance(model, nn.Module):
         raise InputError(f"Expected the model to be an nn.Module, and found a {type(model).__name__}.")
-    own = {name: tuple(t.shape) for name, t in model.state_dict().items() if isinstance(t, Tensor)}
-    if differing := dict(own.items() ^ {name: tuple(tensor.shape) for name, tensor in weights.items()}.items()):
+    own = {(name, tuple(t.shape)) for name, t in model.state_dict().items() if isinstance(t, Tensor)}
+    stored = {(name, tuple(tensor.shape)) for name, tensor in weights.items()}
+    if differing := {name for name, _ in own ^ stored}:
         raise InputError(f"This is not the artifact's model: {some(sorted(differing))} differ or are missing.")
 
 
@@ -64,6 +65,7 @@ def _paired(
 
 
 def _advance(scheduler: LRScheduler, epoch: int) -> None:
+    """Step a scheduler until it has reached an epoch."""
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # it steps without its optimizer
         for _ in range(epoch - epoch_of(scheduler)):
@@ -89,12 +91,15 @@ def copy_to(
     model.load_state_dict({name: torch.as_tensor(tensor) for name, tensor in weights.items()}, strict=False)
     for each in _listed(scheduler):
         _advance(each, epochs[id(each.optimizer)])
-    slots: dict[str | int | None, dict[str, str]] = defaultdict(dict)  # by parameter, or by group number
+    rates: dict[int, dict[str, str]] = defaultdict(dict)  # the key of each rate, by group
+    slots: dict[str, dict[str, str]] = defaultdict(dict)  # the key of each slot, by parameter
     for key, typed in typed_state(manifest).items():
-        if typed.slot:
-            slots[typed.parameter if typed.group is None else typed.group][typed.slot] = key
+        if typed.slot and typed.group is not None:
+            rates[typed.group][typed.slot] = key
+        elif typed.slot and typed.parameter:
+            slots[typed.parameter][typed.slot] = key
     for number, (owner, group, stored) in enumerate(groups):
-        for name, key in slots[number].items():
+        for name, key in rates[number].items():
             rate, own = float(read(key)), group.get(name)
             set_rate(group, name, own.new_tensor(rate) if isinstance(own, Tensor) else rate)
         for key, taken in stored.parameters.items():

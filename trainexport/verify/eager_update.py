@@ -36,6 +36,7 @@ class _Loop:
             self._set_rates(optimizer.param_groups[group.position], number, state)
             for key, original in group.parameters.items():
                 own = self._parameters[key]
+                known: dict[str, object]
                 if updates:
                     known = {name: state[slot_state(key, name)].clone() for name in group.slot_names(key)}
                     known["step"] = torch.tensor(float(group.steps_taken(key) + updates))
