@@ -19,6 +19,10 @@ from trainexport.ops import is_storable
 
 Arguments = dict[str, Any]
 
+# ATen has no one answer for these values of the argument "self", so another value takes their place. With AVX-512,
+# oneDNN's GELU of infinity is NaN. logit_backward of -0.0 has one sign in the vector loop, and the other in its tail.
+_REPLACED = {"aten.gelu.default": (torch.inf, 1e4), "aten.logit_backward.default": (-0.0, 0.0)}
+
 
 @dataclass(frozen=True)
 class Sample:
@@ -114,12 +118,19 @@ def _calls(call: Call, dtype: torch.dtype) -> dict[str, dict[str, Arguments]]:
     return found
 
 
+def _with_one_answer(op: str, arguments: Arguments) -> Arguments:
+    if op not in _REPLACED:
+        return arguments
+    doubtful, replacement = _REPLACED[op]
+    return arguments | {"self": arguments["self"].masked_fill(arguments["self"] == doubtful, replacement)}
+
+
 def _samples() -> Iterator[Sample]:
     counts: Counter[str] = Counter()
     for call in CALLS:
         for dtype in call.dtypes:
             for op, given in _calls(call, dtype).items():
-                arguments = {kind: given.get(kind, given["ordinary"]) for kind in KINDS}
+                arguments = {kind: _with_one_answer(op, given.get(kind, given["ordinary"])) for kind in KINDS}
                 results = {kind: _copied(_run(op, _copied(arguments[kind]))) for kind in KINDS}
                 stem = f"{op.removeprefix('aten.')}/{operators.dtype_name(dtype)}"
                 counts[stem] += 1

@@ -42,6 +42,7 @@ NO_ONE_ANSWER = {
     "elu_backward": ("nan",),
     "hardswish_backward": ("nan",),
     "hardtanh_backward": ("nan",),
+    "logit_backward": ("nan",),
     "convolution_backward": ("extreme", "nan"),
 }
 # ATen's running mean turns an infinity into NaN or not, by its place in the row.
