@@ -30,6 +30,15 @@ def test_the_tutorial_trains_the_digits(tmp_path):
     assert float(re.search(r"accuracy ([\d.]+)%", printed)[1]) > 90
 
 
+def test_the_walkthrough_quotes_what_its_model_gives(tmp_path):
+    page = "docs/contributing/walkthrough.md"
+    python(blocks(page, "python")[0], cwd=tmp_path)
+    written = "".join(path.read_text() for path in (tmp_path / "passes.log", tmp_path / "artifact/graphs/step.json"))
+    lines = {line.strip().rstrip(",") for line in written.splitlines()}
+    quoted = [line.strip() for block in blocks(page, "text") for line in block.splitlines() if line.strip()]
+    assert len(quoted) > 30 and [line for line in quoted if line.rstrip(",") not in lines] == []
+
+
 def test_the_api_reference_is_current_and_complete():
     script = runpy.run_path(ROOT / "scripts/api_reference.py")
     assert script["PAGE"].read_text() == script["page"](), "run: python scripts/api_reference.py"

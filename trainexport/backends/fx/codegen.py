@@ -5,6 +5,7 @@ again from their checked trees, and every other constant is passed as an object.
 """
 
 import itertools
+import logging
 from collections.abc import Callable, Mapping
 from typing import cast
 
@@ -43,8 +44,8 @@ class _Writer(Walker[str]):
         self.lines: list[str] = []
         self.indent, self.variables = " ", (f"v{number}" for number in itertools.count())
 
-    def refer_to(self, value: object) -> str:
-        name = f"c{len(self.objects)}"
+    def refer_to(self, value: object, stem: str = "c") -> str:
+        name = f"{stem}{len(self.objects)}"
         self.objects[name] = value
         return name
 
@@ -75,8 +76,9 @@ class _Writer(Walker[str]):
             function = running.python_binding(op.split(".")[1])
         elif op.startswith("aten."):
             function = running.direct_call(function)
-        # Keywords are the table's or a kernel's own names: the check of each node has refused any other.
-        text = f"{self.refer_to(function)}({', '.join([*args, *(f'{k}={v}' for k, v in kwargs.items())])})"
+        # The operator's name and the keywords are the table's or a kernel's own: the reader has refused any other.
+        callee = self.refer_to(function, f"{operator.row.name}_")
+        text = f"{callee}({', '.join([*args, *(f'{k}={v}' for k, v in kwargs.items())])})"
         targets = [next(self.variables) if value else "_" for value in node.results]
         if targets:
             text = f"{', '.join(targets)}{',' if operator.returns_sequence(node) else ''} = {text}"
@@ -104,7 +106,7 @@ class _Writer(Walker[str]):
                 self.call(node, arguments | {"writes": "writes"})
                 self.free(next(freed))
         if has_writes:
-            self.lines.append(f" {self.refer_to(make_writes)}(writes=writes)")
+            self.lines.append(f" {self.refer_to(make_writes, 'make_writes_')}(writes=writes)")
         self.lines.append(f" return {self.sequence([self.scope[name] for name in self.schedule.results])}")
         return "\n".join(self.lines)
 
@@ -120,5 +122,7 @@ def _number_first(node: Node) -> bool:
 def generate(schedule: Schedule, bound: Mapping[str, object], device: torch.device) -> Function:
     """A function of the graph's arguments that runs the schedule. ``bound`` has the state and the hoisted values."""
     writer = _Writer(schedule, bound, device)
-    exec(compile(writer.source(), "<trainexport graph>", "exec"), writer.objects)
+    source = writer.source()
+    logging.getLogger("trainexport.passes").debug("fx: the generated code\n%s", source)
+    exec(compile(source, "<trainexport graph>", "exec"), writer.objects)
     return cast(Function, writer.objects.pop("run"))
