@@ -89,6 +89,15 @@ def test_what_the_format_forbids_is_refused_at_load(copied, name, old, new, mess
         trainexport.load(copied)
 
 
+def test_an_unknown_operator_is_refused_without_torch_too(out):
+    shutil.copytree(Path(__file__).parent.parent / "golden/format-1/images/artifact", out)
+    text = (out / "graphs/step.json").read_text()
+    write_sealed(out, "graphs/step.json", text.replace("aten.relu.default", "aten.from_file.default", 1).encode())
+    for read in (trainexport.inspect, lambda path: trainexport.load(path, backend="onnx")):
+        with pytest.raises(ArtifactError, match=r"step\.json.*not allowed"):
+            read(out)
+
+
 def test_the_stored_python_is_never_run(copied, small):
     write_sealed(copied, "graphs/step.py", b"raise SystemExit")
     assert loss_of(copied) == loss_of(small)

@@ -29,21 +29,21 @@ def test_a_default_that_torch_changed_is_written_out_both_ways(monkeypatch):
     assert callee.as_stored({"self": "x", "other": "y"}) == {"self": "x", "other": "y", "alpha": 5}
     monkeypatch.setattr(operators, "resolve", lambda op: callee)
     scope = {"x": torch.tensor(1.0)}
-    node = operators.checked_node(Node(ADD, {"self": Ref("x"), "other": 2}, RESULT, "forward"))
+    node = operators.runnable_node(Node(ADD, {"self": Ref("x"), "other": 2}, RESULT, "forward"))
     interpreter.run_node(node, scope, torch.device("cpu"))
     assert scope["y"] == 3
 
 
 def test_a_name_that_another_release_stored_becomes_the_rows():
     args = {"grad_output": Ref("g"), "self": Ref("x"), "p": 2.0, "pdist": Ref("d")}
-    node = operators.checked_node(Node("aten._pdist_backward.default", args, RESULT, "backward"))
+    node = operators.runnable_node(Node("aten._pdist_backward.default", args, RESULT, "backward"))
     assert list(node.args) == ["grad", "self", "p", "pdist"]
 
 
 def test_an_operator_that_the_installed_torch_lacks_is_refused(monkeypatch):
     monkeypatch.setitem(ops.table._LINES, "aten.new.default", "1 elements aten.new.default(self: Tensor) -> Tensor")
     with pytest.raises(ValueError, match=r"'aten\.new\.default' is unknown to torch"):
-        operators.checked_node(Node("aten.new.default", {"self": Ref("x")}, RESULT, "forward"))
+        operators.runnable_node(Node("aten.new.default", {"self": Ref("x")}, RESULT, "forward"))
 
 
 def test_a_kernel_is_found_by_its_declaration_and_takes_its_arguments_by_name():

@@ -19,7 +19,7 @@ def test_the_samples_make_a_valid_graph_that_gives_atens_results():
     graph = graph_of(samples())
     check_graph(graph)
     for node in graph.nodes:
-        assert operators.checked_node(node) == node
+        assert operators.runnable_node(node) == node
     for kind in KINDS:
         found = interpreter.run(graph, inputs_of(samples(), kind), torch.device("cpu"))
         for tensor, (sample, expected) in zip(found, expected_of(samples(), kind), strict=True):

@@ -69,7 +69,7 @@ def faulty_backend(request, tmp_path_factory):
     faulty = planted({entry: Artifact(out).graph(entry) for entry in ("gradients", "update")})
     with pytest.MonkeyPatch.context() as patch:
         home = exporter if backend == "onnx" else compiler
-        patch.setattr(home, "checked_graph", lambda artifact, entry: faulty.get(entry) or artifact.graph(entry))
+        patch.setattr(home, "runnable_graph", lambda artifact, entry: faulty.get(entry) or artifact.graph(entry))
         add_backend(out, backend)
     return Artifact(out), backend, rows
 

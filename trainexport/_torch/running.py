@@ -48,8 +48,9 @@ def schema_of(overload: torch._ops.OpOverload) -> Schema:
     return overload._schema
 
 
-def direct_call(overload: torch._ops.OpOverload) -> Callable[..., Any]:
-    """The overload without its Python wrapper."""
+def direct_call(overload: Callable[..., Any]) -> Callable[..., Any]:
+    """An ATen overload without its Python wrapper."""
+    assert isinstance(overload, torch._ops.OpOverload)
     return overload._op
 
 

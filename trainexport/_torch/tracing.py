@@ -21,7 +21,7 @@ from torch.fx.experimental.proxy_tensor import get_proxy_mode, make_fx
 from trainexport._torch.dispatch import Overload, is_mutable, is_overload
 from trainexport._torch.fakes import trace_symbolic
 
-Decompositions = dict[Overload, Callable[..., object]]
+Decompositions = dict[Overload, Callable[..., Any]]
 TracedFunction = Callable[..., Sequence[Tensor]]
 CAUSAL_MASK_CHECK = "_detect_is_causal_mask"  # the function in which nn.Transformer reads a mask's values
 _C: Any = torch._C

@@ -258,6 +258,11 @@ def constant_state(number: int) -> str:
     return f"constant/{number}"
 
 
+def input_gradient(key: str) -> str:
+    """The key of the gradient that a stage gives for one of its batch's tensors."""
+    return f"input/{key}"
+
+
 def accumulator_state(parameter: str) -> str:
     """The key of the sum of a parameter's gradients since the last update."""
     return f"accumulation/gradient/{parameter}"

@@ -16,6 +16,7 @@ from trainexport.artifact.manifest import (
 )
 from trainexport.artifact.signature import Signature, Tree, children, leaves
 from trainexport.artifact.tensors import STORABLE
+from trainexport.ir.calls import check_call
 from trainexport.ir.graph import Graph, Ref
 from trainexport.ir.verifier import check_graph, require, require_known
 
@@ -92,9 +93,11 @@ def _check_signature(signature: Signature) -> None:
 
 
 def check_entry(entry: str, graph: Graph, manifest: Manifest) -> None:
-    """Raise ValueError unless the graph is well formed and agrees with the manifest."""
+    """Raise ValueError unless the graph is well formed, fits the operator table and agrees with the manifest."""
     require(len(graph.nodes) <= limits.NODES, f"it has more nodes than the limit of {limits.NODES}")
     check_graph(graph)
+    for node in graph.nodes:
+        check_call(node)
     values = graph.values()
     held = [(port.key, port.value) for port in graph.inputs if port.role == "state"]
     written = [(port.key, values[port.value]) for port in graph.outputs if port.role == "state"]

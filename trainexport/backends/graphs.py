@@ -6,10 +6,10 @@ from trainexport.execution import operators
 from trainexport.ir.graph import Graph
 
 
-def checked_graph(artifact: Artifact, entry: str) -> Graph:
-    """The entry point's graph, once every operator and argument in it has proved to be allowed."""
+def runnable_graph(artifact: Artifact, entry: str) -> Graph:
+    """The entry point's graph, with each node as the installed torch can run it."""
     graph = artifact.graph(entry)
     try:
-        return Graph(graph.inputs, tuple(map(operators.checked_node, graph.nodes)), graph.outputs)
+        return Graph(graph.inputs, tuple(map(operators.runnable_node, graph.nodes)), graph.outputs)
     except ValueError as error:
         raise artifact.damaged(graph_path(entry), str(error)) from None

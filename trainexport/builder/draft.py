@@ -16,7 +16,7 @@ from trainexport.artifact.signature import Signature
 from trainexport.artifact.state import added_roles
 from trainexport.artifact.versions import lowest_for
 from trainexport.backends.fx.exporter import fx_code
-from trainexport.backends.graphs import checked_graph
+from trainexport.backends.graphs import runnable_graph
 from trainexport.capture.encode import Constants
 from trainexport.capture.model import Model
 from trainexport.errors import ArtifactError, BuildError
@@ -114,7 +114,7 @@ class ArtifactDraft:
         try:
             artifact = Artifact(folder)
             for entry, graph in self.graphs.items():
-                checked_graph(artifact, entry)
+                runnable_graph(artifact, entry)
                 if artifact.graph(entry) != graph:
                     raise ArtifactError(f"the graph {entry!r} changed when it was written")
         except ArtifactError as error:

@@ -6,10 +6,8 @@ from msgspec.structs import replace
 
 from trainexport._torch.traced_operators import COPIES, CPU_ATTENTION, RESHAPES, STORED_AS, ZEROS
 from trainexport.ir import edit
-from trainexport.ir.builder import Builder, Operands
-from trainexport.ir.graph import Argument, Graph, Node, Ref, Special, Value, shape_argument
-
-FULL = "aten.full.default"
+from trainexport.ir.builder import FULL, Builder, Operands, full_arguments
+from trainexport.ir.graph import Graph, Node, Ref, Special, shape_argument
 
 _IDENTITIES = {"clone", "detach", "alias", "lift_fresh", "lift_fresh_copy", "resolve_conj", "resolve_neg", *COPIES}
 _RESHAPES = {"view", "reshape", "squeeze", *RESHAPES}
@@ -34,11 +32,6 @@ _OTHERS = {"copy", "_to_copy", "expand", "t", "slice", "arange", "_assert_async"
 def handles(op: str) -> bool:
     """Whether a trace may keep this operator, as it gets its stored spelling here."""
     return op in _RENAMED or op.split(".")[1] in {*_IDENTITIES, *_RESHAPES, *_FILLS, *_OTHERS}
-
-
-def full_arguments(like: Value, fill: Argument) -> dict[str, Argument]:
-    """The arguments with which ``FULL`` makes a value of this type."""
-    return {"size": shape_argument(like.dims), "fill_value": fill, "dtype": Special("dtype", like.dtype)}
 
 
 class _Respelling(Builder):

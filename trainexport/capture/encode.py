@@ -12,12 +12,12 @@ from torch import Tensor, fx
 from trainexport._torch import dispatch, fakes
 from trainexport._torch.running import schema_of
 from trainexport.artifact.manifest import constant_state
-from trainexport.capture.canonical import FULL, full_arguments
 from trainexport.capture.expressions import print_size
 from trainexport.capture.layers import TAG
 from trainexport.errors import BuildError, layer_in_words
 from trainexport.execution.operators import PLACEMENT, dtype_name, resolve
 from trainexport.ir import edit
+from trainexport.ir.builder import FULL, full_arguments
 from trainexport.ir.graph import Argument, Atom, Graph, Input, Node, Output, Phase, Ref, Role, Size, Special, Value
 from trainexport.ops import ASSERT, is_storable
 

@@ -13,11 +13,11 @@ from msgspec.structs import replace
 from torch import Tensor
 
 from trainexport._torch import autograd, fakes, tracing
-from trainexport.artifact.manifest import COUNTER, SEED
+from trainexport.artifact.manifest import COUNTER, SEED, input_gradient
 from trainexport.artifact.signature import Signature, TensorType, Tree
 from trainexport.capture import failures, shapes
 from trainexport.capture.batch import Tensors, describe
-from trainexport.capture.canonical import FULL, canonicalise, full_arguments
+from trainexport.capture.canonical import canonicalise
 from trainexport.capture.dimensions import Dimensions, fake_inputs
 from trainexport.capture.encode import Constants, Encoder, Port, returned_nodes
 from trainexport.capture.expressions import print_conditions
@@ -31,7 +31,7 @@ from trainexport.capture.model_call import ModelCall
 from trainexport.errors import BuildError
 from trainexport.execution.custom_ops import ops
 from trainexport.ir import edit, sizes
-from trainexport.ir.builder import Builder
+from trainexport.ir.builder import FULL, Builder, full_arguments
 from trainexport.ir.graph import Graph, Output, Size, Value
 from trainexport.ops import ASSERT
 
@@ -82,7 +82,7 @@ class _TracedFunction:
             with failures.no_hidden_branch(), self.layers, draws, stand_ins, Squeezes():
                 found = self._both_passes({key: tensor.clone() for key, tensor in batch.items()}, given)
             found |= {("gradient", key): state[key].grad for key in self.trained or ()}
-            found |= {("gradient", f"input/{key}"): batch[key].grad for key in self.differentiable}
+            found |= {("gradient", input_gradient(key)): batch[key].grad for key in self.differentiable}
             found |= {("pending", key): held.current() for key, held in model.held.items()}
         results = {port: tensor.detach() for port, tensor in found.items() if isinstance(tensor, Tensor)}
         self.outputs = list(results)

@@ -27,17 +27,17 @@ _BATCHES = 3
 
 
 def _check_files(artifact: Artifact, device: str) -> None:
-    """Raises unless every file is whole. With torch, the graphs' operators and the device are checked too."""
+    """Raises unless every file is whole. With torch, it must also have the graphs' operators and the device."""
     artifact.weights("numpy")
     artifact.check_files()
     for entry in artifact.manifest.entry_points:
         artifact.graph(entry)
     if find_spec("torch"):
         from trainexport.backends.devices import find_device
-        from trainexport.backends.graphs import checked_graph
+        from trainexport.backends.graphs import runnable_graph
 
         for entry in artifact.manifest.entry_points:
-            checked_graph(artifact, entry)
+            runnable_graph(artifact, entry)
         find_device(device)
 
 

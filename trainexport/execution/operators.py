@@ -10,7 +10,7 @@ from msgspec.structs import replace
 
 from trainexport import ops
 from trainexport._torch import running
-from trainexport.ir.calls import check_call, default_of
+from trainexport.ir.calls import default_of
 from trainexport.ir.graph import Argument, DType, Node, Special
 from trainexport.ops.definitions import DEFINITIONS
 
@@ -115,12 +115,11 @@ def resolve(op: str) -> Callee:
     return Callee(function, ops.describe(op) if ops.is_storable(op) else installed, installed)
 
 
-def checked_node(node: Node) -> Node:
+def runnable_node(node: Node) -> Node:
     """A stored node, with its row's names, and with any default that the installed torch lacks written out.
 
-    Raises ValueError if it does not fit its row, or if the installed torch cannot run it.
+    It must fit its row, as the reader ensures. Raises ValueError if the installed torch lacks its operator.
     """
-    check_call(node)
     try:
         callee = resolve(node.op)
     except AttributeError as error:

@@ -11,7 +11,7 @@ from torch import fx
 from torch.fx.node import Argument as FxArgument
 
 from trainexport.artifact.reader import Artifact, StrPath
-from trainexport.backends.graphs import checked_graph
+from trainexport.backends.graphs import runnable_graph
 from trainexport.execution import operators
 from trainexport.inspection.inlining import inline
 from trainexport.inspection.views import main_views, view
@@ -131,5 +131,5 @@ def graphs(path: StrPath, device: str | torch.device = "cpu") -> dict[str, fx.Gr
     """
     artifact = Artifact(path)
     for entry in artifact.manifest.entry_points:
-        checked_graph(artifact, entry)
+        runnable_graph(artifact, entry)
     return {name: _as_module(view(artifact, name), torch.device(device)) for name in main_views(artifact)}

@@ -6,13 +6,19 @@ from collections.abc import Mapping
 from msgspec.structs import replace
 
 from trainexport.ir import edit
-from trainexport.ir.graph import Argument, Graph, Node, Ref, Value
+from trainexport.ir.graph import Argument, Graph, Node, Ref, Special, Value, shape_argument
 
+FULL = "aten.full.default"
 Operands = Mapping[str, Argument | Value]  # a node's arguments, in which a value stands for a reference to it
 
 
 def arguments(operands: Operands) -> dict[str, Argument]:
     return {name: Ref(each.name) if isinstance(each, Value) else each for name, each in operands.items()}
+
+
+def full_arguments(like: Value, fill: Argument) -> dict[str, Argument]:
+    """The arguments with which ``FULL`` makes a value of this type."""
+    return {"size": shape_argument(like.dims), "fill_value": fill, "dtype": Special("dtype", like.dtype)}
 
 
 class Builder:

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from trainexport.artifact.manifest import ACCUMULATED
+from trainexport.artifact.manifest import ACCUMULATED, input_gradient
 from trainexport.artifact.reader import Artifact, StrPath
 from trainexport.artifact.signature import Fields, Fixed, Items, Leaf, Tree, fields_of, leaves
 from trainexport.backends import registry
@@ -62,7 +62,7 @@ def _spread(tree: Tree, gradients: Mapping[str, Array]) -> object:
         return tuple(_spread(item, gradients) for item in tree.items)
     if isinstance(tree, Fields):
         return {name: _spread(child, gradients) for name, child in tree.fields.items()}
-    return gradients.get(f"input/{tree.key}") if isinstance(tree, Leaf) else None
+    return gradients.get(input_gradient(tree.key)) if isinstance(tree, Leaf) else None
 
 
 class Stage(Session):

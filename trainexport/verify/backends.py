@@ -36,10 +36,10 @@ def _reference(artifact: Artifact, subject: Subject) -> Side:
     """The stored graphs. Without torch, another device can still be compared with a backend on the CPU."""
     if find_spec("torch") is None:
         return BackendSide(artifact, registry.first_usable(artifact), "cpu")
-    from trainexport.backends.graphs import checked_graph
+    from trainexport.backends.graphs import runnable_graph
     from trainexport.verify.graph_side import GraphSide
 
-    subject = replace(subject, graphs={entry: checked_graph(artifact, entry) for entry in subject.graphs})
+    subject = replace(subject, graphs={entry: runnable_graph(artifact, entry) for entry in subject.graphs})
     weights = artifact.weights("pt")
     return GraphSide(subject, {key: weights.read(key) for key in weights.keys if key not in subject.state})
 

@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from trainexport.artifact.manifest import COUNTER, SEED
+from trainexport.artifact.manifest import COUNTER, SEED, input_gradient
 from trainexport.capture.batch import Tensors, describe
 from trainexport.capture.mends.randomness import ExplicitRandomness
 from trainexport.capture.model_call import ModelCall
@@ -89,14 +89,14 @@ class EagerSide:
                 roots.append((loss, torch.ones_like(loss)))
             if roots:
                 torch.autograd.backward([root for root, _ in roots], [tangent for _, tangent in roots])
-        found: dict[Port, Tensor | None] = {("loss", "loss"): loss}
+        found: dict[Port, object] = {("loss", "loss"): loss}
         found |= {("output", key): tensor for key, tensor in outputs.items()}
         if trains:
             found |= {("gradient", key): model.held[self.keys[key]].tensor.grad for key in self.wanted}
-            found |= {("gradient", f"input/{key}"): leaves[key].grad for key in self.differentiable}
+            found |= {("gradient", input_gradient(key)): leaves[key].grad for key in self.differentiable}
             current = {key: model.held[own].current() for key, own in keys.items()}
             found |= {("pending", key): tensor for key, tensor in current.items() if _has_changed(tensor, state[key])}
-        return {port: tensor.detach() for port, tensor in found.items() if tensor is not None}
+        return {port: tensor.detach() for port, tensor in found.items() if isinstance(tensor, Tensor)}
 
 
 def _has_changed(now: object, before: Tensor) -> bool:

@@ -14,7 +14,7 @@ from trainexport.backends import threads
 from trainexport.backends.devices import find_device
 from trainexport.backends.fx import lowering
 from trainexport.backends.fx.passes import channels_last
-from trainexport.backends.graphs import checked_graph
+from trainexport.backends.graphs import runnable_graph
 from trainexport.backends.protocol import DeviceLike, Run
 from trainexport.errors import first_line
 from trainexport.execution import operators
@@ -43,7 +43,7 @@ def on_threads(run: Run, small: bool) -> Run:
 
 def preferred_channels_last(artifact: Artifact, device: torch.device) -> tuple[str, ...]:
     """The keys of the state that is faster to keep in the channels-last layout on this device."""
-    graph = checked_graph(artifact, "step" if artifact.manifest.kind == "trainer" else "forward")
+    graph = runnable_graph(artifact, "step" if artifact.manifest.kind == "trainer" else "forward")
     return channels_last.state_to_convert(graph, artifact.manifest) if device.type == "cpu" else ()
 
 
@@ -68,7 +68,7 @@ class FxRunner:
         return preferred_channels_last(self.artifact, self.device)
 
     def prepare(self, name: str) -> None:
-        self._graphs[name] = checked_graph(self.artifact, name)
+        self._graphs[name] = runnable_graph(self.artifact, name)
 
     def entry(self, name: str) -> Run:
         run = self.generated(name)

@@ -10,7 +10,7 @@ from trainexport.artifact.manifest import SIGNATURE_OF, EntryName, Library
 from trainexport.artifact.reader import Artifact
 from trainexport.artifact.signature import Signature
 from trainexport.backends.fx.runner import preferred_channels_last
-from trainexport.backends.graphs import checked_graph
+from trainexport.backends.graphs import runnable_graph
 from trainexport.backends.native.pipeline import for_compiler
 from trainexport.capture.expressions import print_size
 from trainexport.errors import BuildError, first_line
@@ -71,7 +71,7 @@ def compile_graph(
 
 def compile_entry(artifact: Artifact, entry: EntryName, device: torch.device, prefix: str) -> tuple[Library, ...]:
     """Compile an entry point into the artifact's folder, under a file name that starts with ``prefix``."""
-    graph, channels_last = checked_graph(artifact, entry), preferred_channels_last(artifact, device)
+    graph, channels_last = runnable_graph(artifact, entry), preferred_channels_last(artifact, device)
     signature, file = artifact.manifest.signatures[SIGNATURE_OF.get(entry, "train")], f"{prefix}{entry}.pt2"
     try:
         conditions = compile_graph(graph, signature, device, channels_last, artifact.folder / file)

@@ -3,21 +3,24 @@
 import ast
 import functools
 import math
-from collections.abc import Sequence
-from typing import TYPE_CHECKING
+from collections.abc import Callable, Sequence
+from typing import Protocol
 
 from onnxscript import ir
 
 from trainexport.backends.onnx.kernels import Untranslatable, dtype_of
-
-if TYPE_CHECKING:
-    from trainexport.backends.onnx.emitter import Emitter
 
 _OPERATORS = {
     ast.Add: "Add", ast.Sub: "Sub", ast.Mult: "Mul", ast.Eq: "Equal", ast.Lt: "Less", ast.LtE: "LessOrEqual",
     ast.Gt: "Greater", ast.GtE: "GreaterOrEqual", ast.And: "And", ast.Or: "Or",
 }  # fmt: skip
 _MAX_DIGITS = 11  # up to here, a power of ten times half of a float64's bits is exact
+
+
+class NodeWriter(Protocol):
+    """The part of ``Emitter`` that arithmetic needs. The emitter itself computes its sizes with this module."""
+
+    def __getattr__(self, op_type: str) -> Callable[..., ir.Value]: ...
 
 
 def _is_float(value: ir.Value) -> bool:
@@ -31,7 +34,7 @@ def _is_positive_constant(value: ir.Value) -> bool:
     return bool((node.attributes["value"].value.numpy() > 0).all())
 
 
-def _harmless_divisor(e: "Emitter", divisor: ir.Value) -> ir.Value:
+def _harmless_divisor(e: NodeWriter, divisor: ir.Value) -> ir.Value:
     """With 1 for 0 and -1: a processor traps when an integer is divided by zero, or the lowest one by -1."""
     if _is_positive_constant(divisor):
         return divisor
@@ -39,32 +42,32 @@ def _harmless_divisor(e: "Emitter", divisor: ir.Value) -> ir.Value:
     return e.Where(e.Or(e.Equal(divisor, zero), _is_minus_one(e, divisor)), one, divisor)
 
 
-def _is_minus_one(e: "Emitter", value: ir.Value) -> ir.Value:
+def _is_minus_one(e: NodeWriter, value: ir.Value) -> ir.Value:
     return e.Equal(e.cast(value, "int64"), e.constant(-1))
 
 
-def truncated(e: "Emitter", x: ir.Value) -> ir.Value:
+def truncated(e: NodeWriter, x: ir.Value) -> ir.Value:
     return e.Where(e.GreaterOrEqual(x, e.like(0, x)), e.Floor(x), e.Ceil(x)) if _is_float(x) else x
 
 
-def truncated_quotient(e: "Emitter", x: ir.Value, divisor: ir.Value) -> ir.Value:
+def truncated_quotient(e: NodeWriter, x: ir.Value, divisor: ir.Value) -> ir.Value:
     if _is_float(x) or _is_positive_constant(divisor):
         return truncated(e, e.Div(x, divisor))
     return e.Where(_is_minus_one(e, divisor), e.Neg(x), e.Div(x, _harmless_divisor(e, divisor)))
 
 
-def truncated_remainder(e: "Emitter", x: ir.Value, divisor: ir.Value) -> ir.Value:
+def truncated_remainder(e: NodeWriter, x: ir.Value, divisor: ir.Value) -> ir.Value:
     """It has the sign of ``x``. For integers, ONNX Runtime's own rounds through float64."""
     if _is_float(x):
         return e.Mod(x, divisor, fmod=1)
     return e.Sub(x, e.Mul(truncated_quotient(e, x, divisor), divisor))
 
 
-def _differ_in_sign(e: "Emitter", first: ir.Value, second: ir.Value) -> ir.Value:
+def _differ_in_sign(e: NodeWriter, first: ir.Value, second: ir.Value) -> ir.Value:
     return e.Less(e.Mul(e.Sign(first), e.Sign(second)), e.like(0, first))
 
 
-def floored_remainder(e: "Emitter", x: ir.Value, divisor: ir.Value) -> ir.Value:
+def floored_remainder(e: NodeWriter, x: ir.Value, divisor: ir.Value) -> ir.Value:
     """It has the sign of the divisor."""
     if not _is_float(x):
         return e.Mod(x, _harmless_divisor(e, divisor))
@@ -72,7 +75,7 @@ def floored_remainder(e: "Emitter", x: ir.Value, divisor: ir.Value) -> ir.Value:
     return e.Where(_differ_in_sign(e, rest, divisor), e.Add(rest, divisor), rest)
 
 
-def floored_quotient(e: "Emitter", x: ir.Value, divisor: ir.Value) -> ir.Value:
+def floored_quotient(e: NodeWriter, x: ir.Value, divisor: ir.Value) -> ir.Value:
     rest = truncated_remainder(e, x, divisor)
     if not _is_float(x):
         above = e.Less(rest, e.like(0, x)) if _is_positive_constant(divisor) else _differ_in_sign(e, rest, divisor)
@@ -82,14 +85,14 @@ def floored_quotient(e: "Emitter", x: ir.Value, divisor: ir.Value) -> ir.Value:
     return e.Where(e.Equal(divisor, e.like(0, x)), e.Div(x, divisor), floored)
 
 
-def logarithm(e: "Emitter", x: ir.Value, base: int) -> ir.Value:
+def logarithm(e: NodeWriter, x: ir.Value, base: int) -> ir.Value:
     """Exact at the powers of the base, where a floor or a ceiling of it would otherwise be off by one."""
     near = e.Div(e.Log(x), e.like(math.log(base), x))
     whole = e.Round(near)
     return e.Where(e.Equal(e.Pow(e.like(base, x), whole), x), whole, near)
 
 
-def _rounded_to_digits(e: "Emitter", value: ir.Value, digits: int) -> ir.Value:
+def _rounded_to_digits(e: NodeWriter, value: ir.Value, digits: int) -> ir.Value:
     """Python rounds the exact value. So where scaling lands on a half, the error of the scaling breaks the tie."""
     if abs(digits) > _MAX_DIGITS:
         raise Untranslatable
@@ -106,14 +109,14 @@ def _rounded_to_digits(e: "Emitter", value: ir.Value, digits: int) -> ir.Value:
     return e.cast(e.Mul(whole, scale) if digits < 0 else e.Div(whole, scale), dtype_of(value))
 
 
-def _operands(e: "Emitter", parts: Sequence[ast.AST], dtype: str | None = None) -> list[ir.Value]:
+def _operands(e: NodeWriter, parts: Sequence[ast.AST], dtype: str | None = None) -> list[ir.Value]:
     """In one dtype: the one given, or else the one that Python would compute in."""
     values = [size_value(e, part) for part in parts]
     common = dtype or ("float64" if any(map(_is_float, values)) else "int64")
     return [e.cast(value, common) for value in values]
 
 
-def _call(e: "Emitter", name: str, parts: Sequence[ast.expr]) -> ir.Value:
+def _call(e: NodeWriter, name: str, parts: Sequence[ast.expr]) -> ir.Value:
     match name, parts:
         case (("max" | "min"), _):
             return functools.reduce(functools.partial(e.node, name.title()), _operands(e, parts))
@@ -135,7 +138,7 @@ def _call(e: "Emitter", name: str, parts: Sequence[ast.expr]) -> ir.Value:
     raise Untranslatable
 
 
-def size_value(e: "Emitter", tree: ast.AST) -> ir.Value:
+def size_value(e: NodeWriter, tree: ast.AST) -> ir.Value:
     """A size expression as a scalar of bool, int64 or float64."""
     match tree:
         case ast.Constant(number):

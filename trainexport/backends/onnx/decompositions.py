@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from trainexport._torch import tracing
+from trainexport._torch.dispatch import is_overload
 from trainexport.backends.onnx import resampling
 from trainexport.backends.onnx.emitter import Untranslatable
 from trainexport.execution import operators
@@ -242,7 +243,7 @@ def own(op: str) -> Decomposition | None:
 def stock(op: str) -> Decomposition | None:
     """torch's decomposition, taking keyword-only arguments in their places too."""
     operator = operators.resolve(op)
-    if (function := tracing.all_decompositions().get(operator.function)) is None:
+    if not is_overload(operator.function) or (function := tracing.all_decompositions().get(operator.function)) is None:
         return None
 
     def call(*given: object) -> Tensor | Sequence[Tensor]:

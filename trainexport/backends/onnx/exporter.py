@@ -5,7 +5,7 @@ from msgspec.structs import replace
 from trainexport.artifact import writer
 from trainexport.artifact.manifest import SIGNATURE_OF, Manifest, Onnx
 from trainexport.artifact.reader import Artifact
-from trainexport.backends.graphs import checked_graph
+from trainexport.backends.graphs import runnable_graph
 from trainexport.backends.onnx.emitter import OPSET
 from trainexport.backends.onnx.model import translate
 
@@ -15,6 +15,6 @@ def write_models(artifact: Artifact) -> Manifest:
     manifest, models = artifact.manifest, {}
     for entry in manifest.entry_points:
         signature = manifest.signatures[SIGNATURE_OF.get(entry, "train")]
-        data, models[entry] = translate(entry, checked_graph(artifact, entry), signature)
+        data, models[entry] = translate(entry, runnable_graph(artifact, entry), signature)
         writer.write_file(artifact.folder, models[entry].file, data)
     return replace(manifest, onnx=Onnx(OPSET, models))

@@ -5,11 +5,12 @@ definition is copied into an artifact's FX code, so it may use only torch and it
 """
 
 from collections.abc import Callable
+from typing import Any
 
 from trainexport.ops.definitions import attention, guards, losses, randomness
 from trainexport.ops.definitions.optimizers import OPTIMIZERS
 
-DEFINITIONS: dict[str, Callable[..., object]] = {op: each.update for op, each in OPTIMIZERS.items()} | {
+DEFINITIONS: dict[str, Callable[..., Any]] = {op: each.update for op, each in OPTIMIZERS.items()} | {
     f"trainexport.{function.__name__}": function
     for function in (
         attention.attention,

@@ -8,7 +8,7 @@ from msgspec.structs import replace
 from trainexport import ops
 from trainexport.errors import layer_in_words
 from trainexport.ir import sizes
-from trainexport.ir.builder import Builder, Operands, arguments
+from trainexport.ir.builder import FULL, Builder, Operands, arguments, full_arguments
 from trainexport.ir.graph import Argument, DType, Graph, Node, Ref, Size, Special, Value, bare_dims
 
 Bound = int | str
@@ -94,8 +94,8 @@ class Guarder(Builder):
         return passed
 
     def scalar(self, size: Size, dtype: DType) -> Value:
-        args: dict[str, Argument] = {"size": (), "fill_value": size, "dtype": Special("dtype", dtype)}
-        return self.value("aten.full.default", args, Value("scalar", dtype, ()))
+        like = Value("scalar", dtype, ())
+        return self.value(FULL, full_arguments(like, size), like)
 
     def require_size(self, condition: str, problem: str) -> None:
         self.require(self.scalar(Size(condition), "bool"), problem)

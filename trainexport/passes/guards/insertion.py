@@ -3,7 +3,8 @@
 from msgspec.structs import replace
 
 from trainexport.artifact.signature import Guard
-from trainexport.ir.graph import Argument, Graph, Node, Output, Phase, Ref, Special, Value
+from trainexport.ir.builder import FULL, full_arguments
+from trainexport.ir.graph import Graph, Node, Output, Phase, Ref, Value
 from trainexport.ops import ASSERT
 from trainexport.passes.guards.guarder import INTEGERS, Guarder
 from trainexport.passes.guards.rules import guarded_arguments
@@ -29,8 +30,7 @@ def add_guards(graph: Graph) -> tuple[Graph, tuple[Guard, ...]]:
     if guarder.flags:
         summary = Node("trainexport.first_fault", {"passed": tuple(map(Ref, guarder.flags))}, (fault,), phase)
     else:
-        zero: dict[str, Argument] = {"size": (), "fill_value": 0, "dtype": Special("dtype", "int64")}
-        summary = Node("aten.full.default", zero, (fault,), phase)
+        summary = Node(FULL, full_arguments(fault, 0), (fault,), phase)
     graph = Graph(graph.inputs, (*guarder.nodes, summary), (*graph.outputs, Output("fault", "fault", fault.name)))
     integers = [port for port in graph.inputs if port.role == "batch" and port.value.dtype in INTEGERS]
     reached = {port.key: _reached_as_integers(graph, port.value.name) for port in integers}

@@ -2,8 +2,8 @@
 
 from trainexport import ops
 from trainexport.ir import edit
-from trainexport.ir.builder import Builder, Operands
-from trainexport.ir.graph import Graph, Ref, Special
+from trainexport.ir.builder import FULL, Builder, full_arguments
+from trainexport.ir.graph import Graph, Ref
 
 CHECK_INDEX = ops.declare_kernel("check_index")
 REQUIRE = ops.declare_kernel("require")
@@ -21,8 +21,7 @@ def raise_early(graph: Graph) -> Graph:
         build.at = edit.redirect(node, unguarded)
         flags = [value.name for value in node.values() if value.name in numbers]
         if node is summary:
-            zero: Operands = {"size": (), "fill_value": 0, "dtype": Special("dtype", "int64")}
-            build.nodes.append(build.instead("aten.full.default", zero))
+            build.nodes.append(build.instead(FULL, full_arguments(node.result, 0)))
         elif node.op == "trainexport.guard_index" and flags:
             build.add(CHECK_INDEX, build.at.args | {"number": numbers[flags[0]]})
             unguarded[node.result.name] = build.at.ref("index")

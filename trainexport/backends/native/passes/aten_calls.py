@@ -10,7 +10,7 @@ import torch
 from msgspec.structs import replace
 
 from trainexport import ops
-from trainexport._torch import inductor
+from trainexport._torch import dispatch, inductor
 from trainexport.execution import operators
 from trainexport.ir import edit
 from trainexport.ir.graph import Graph, Node
@@ -69,6 +69,7 @@ def call_aten(operator_name: str, device_name: str, **given: object) -> object:
         arguments["stride"] = arguments["kernel_size"]
     if operator.row.factory:
         arguments["device"] = torch.device(device_name)
+    assert dispatch.is_overload(operator.function)
     return inductor.call_as_it_is(operator.function, *operator.split(arguments))
 
 
