@@ -1,6 +1,7 @@
 """Running the table's calls in ATen, and recording the backward operators that autograd calls for them."""
 
 import functools
+import math
 import warnings
 from collections import Counter
 from collections.abc import Iterator
@@ -19,9 +20,16 @@ from trainexport.ops import is_storable
 
 Arguments = dict[str, Any]
 
-# ATen has no one answer for these values of the argument "self", so another value takes their place. With AVX-512,
-# oneDNN's GELU of infinity is NaN. logit_backward of -0.0 has one sign in the vector loop, and the other in its tail.
-_REPLACED = {"aten.gelu.default": (torch.inf, 1e4), "aten.logit_backward.default": (-0.0, 0.0)}
+# ATen has no one answer for these values of an argument, so another value takes their place. With AVX-512, oneDNN's
+# GELU of infinity is NaN. For the others, ATen's vector loop gives one result and the scalar loop of its tail another.
+_DOUBTFUL = {
+    "aten.gelu.default": ("self", [torch.inf]),
+    "aten.elu_backward.default": ("self_or_result", [torch.nan]),
+    "aten.hardswish_backward.default": ("self", [torch.nan]),
+    "aten.hardtanh_backward.default": ("self", [torch.nan]),
+    "aten.logit_backward.default": ("self", [torch.nan, -0.0]),
+}
+_PLAIN_VALUE = 0.25
 
 
 @dataclass(frozen=True)
@@ -118,11 +126,21 @@ def _calls(call: Call, dtype: torch.dtype) -> dict[str, dict[str, Arguments]]:
     return found
 
 
+def _holds(tensor: Tensor, value: float) -> Tensor:
+    """Like ``==``, but NaN equals NaN, and -0.0 differs from 0.0."""
+    if math.isnan(value):
+        return tensor.isnan()
+    return (tensor == value) & (tensor.signbit() == (math.copysign(1, value) < 0))
+
+
 def _with_one_answer(op: str, arguments: Arguments) -> Arguments:
-    if op not in _REPLACED:
+    if op not in _DOUBTFUL:
         return arguments
-    doubtful, replacement = _REPLACED[op]
-    return arguments | {"self": arguments["self"].masked_fill(arguments["self"] == doubtful, replacement)}
+    name, doubtful_values = _DOUBTFUL[op]
+    operand = arguments[name]
+    for value in doubtful_values:
+        operand = operand.masked_fill(_holds(operand, value), _PLAIN_VALUE)
+    return arguments | {name: operand}
 
 
 def _samples() -> Iterator[Sample]:

@@ -37,14 +37,8 @@ EXPORTED = """
     _unique2 _upsample_bicubic2d_aa _upsample_bilinear2d_aa bincount erfc histc masked_scatter prod repeat_interleave
     roll round unfold
 """.split()
-# ATen's vector and scalar loops differ on a NaN input, and its oneDNN and plain kernels on infinity times padding.
-NO_ONE_ANSWER = {
-    "elu_backward": ("nan",),
-    "hardswish_backward": ("nan",),
-    "hardtanh_backward": ("nan",),
-    "logit_backward": ("nan",),
-    "convolution_backward": ("extreme", "nan"),
-}
+# ATen's oneDNN and plain kernels differ on infinity or NaN times padding.
+NO_ONE_ANSWER = {"convolution_backward": ("extreme", "nan")}
 # ATen's running mean turns an infinity into NaN or not, by its place in the row.
 RUNNING_MEANS = ("var_mean", "std_mean", "native_group_norm", "native_layer_norm")
 

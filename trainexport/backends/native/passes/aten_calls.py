@@ -90,6 +90,8 @@ def _has_faulty_options(node: Node, name: str) -> bool:
     is_float = "float" in node.values()[0].dtype
     if "alpha" in node.args and node.values()[0].dtype == "bool":
         return True  # Inductor writes the scaled booleans as integers, past the end of their buffer
+    if name == "any":
+        return node.values()[0].dtype == "uint8"  # Inductor's result is boolean
     if name == "index_add":
         return not is_float  # Inductor scales booleans wrongly
     # Of floats, Inductor divides and then rounds down, which is wrong for infinities and near whole quotients.
