@@ -12,7 +12,8 @@ from trainexport.runtime.stage import Saved
 PAGE = Path(__file__).parent.parent / "docs/api.md"
 INTRODUCTION = """# API reference
 
-These are all of trainexport's public names. The modules inside the package are internal, and may change in any release.
+These are all of trainexport's public names, and the `Saved` object that a stage gives you, which needs no import.
+The modules inside the package are internal, and may change in any release.
 `python scripts/api_reference.py` writes this page from the docstrings.
 """
 SECTIONS = {

@@ -16,6 +16,7 @@ import trainexport
 from trainexport import ArtifactError
 from trainexport.artifact import limits
 from trainexport.artifact.reader import Artifact
+from trainexport.artifact.versions import NEWEST_READABLE
 from trainexport.artifact.writer import encode_graph
 from trainexport.ir import sizes
 from trainexport.ir.graph import Graph
@@ -73,7 +74,7 @@ def test_a_missing_cut_or_altered_file_is_named(copied, harm, cli):
 @pytest.mark.parametrize(
     ("name", "old", "new", "message"),
     [
-        ("manifest.json", '"version": 1', '"version": 2, "novelty": 1', "Upgrade trainexport"),
+        ("manifest.json", '"version": 1', f'"version": {NEWEST_READABLE + 1}, "novelty": 1', "Upgrade trainexport"),
         ("manifest.json", '"graphs/step.py"', '"../step.py"', "leaves the artifact's folder"),
         ("graphs/step.json", "aten.tanh.default", "aten.from_file.default", "not allowed"),
         ("graphs/step.json", "aten.tanh.default", "os.system.default", "not allowed"),

@@ -211,8 +211,12 @@ def test_other_optimizers_are_refused_by_name(out):
         def step(self, closure=None):
             return super().step(closure)
 
+    class Lion(optim.Optimizer):
+        def __init__(self, parameters):
+            super().__init__(parameters, {"lr": 1e-4})
+
     model = small_model()
-    for kind in (optim.LBFGS, optim.Rprop, Lookahead):
+    for kind in (optim.LBFGS, Lion, Lookahead):
         with pytest.raises(BuildError, match=kind.__name__):
             build_small(out, model, optimizer=kind(model.parameters()))
 

@@ -91,3 +91,15 @@ def test_state_goes_only_into_an_optimizer_with_the_same_rule(built, taken, refu
         optimizer = kind(model.parameters(), **options)
         trainer.copy_to(model, optimizer)
         assert [state["step"] for state in optimizer.state.values()] == [1] * 4
+
+
+def test_a_scheduler_reports_the_rate_that_was_set_on_the_trainer(out):
+    model = small_model()
+    optimizer = optim.SGD(model.parameters(), 0.01)
+    scheduler = optim.lr_scheduler.StepLR(optimizer, 2, 0.5)
+    trainer = trainexport.load(build_small(out, model, optimizer=optimizer, scheduler=scheduler))
+    trainer.lr = 0.2
+    for _ in range(2):
+        trainer.step(*labelled())
+    trainer.copy_to(model, optimizer, scheduler)
+    assert scheduler.get_last_lr() == [optimizer.param_groups[0]["lr"]] == [pytest.approx(0.1)]

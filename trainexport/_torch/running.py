@@ -1,5 +1,6 @@
 """Every private torch name that loading and running an artifact relies on."""
 
+import copy
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from typing import Any
@@ -67,3 +68,8 @@ def load_native(path: str, device_index: int) -> Any:
 def epoch_of(scheduler: Any) -> int:
     """A ChainedScheduler keeps no count of its own."""
     return int(scheduler.last_epoch) if hasattr(scheduler, "last_epoch") else epoch_of(scheduler._schedulers[0])
+
+
+def refresh_last_lr(scheduler: torch.optim.lr_scheduler.LRScheduler) -> None:
+    """Make ``get_last_lr`` give the rates that the optimizer has now."""
+    scheduler._last_lr = [copy.deepcopy(group["lr"]) for group in scheduler.optimizer.param_groups]

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
-from trainexport._torch.running import epoch_of
+from trainexport._torch.running import epoch_of, refresh_last_lr
 from trainexport.artifact.manifest import ACCUMULATED, UPDATES, Group, Manifest, accumulator_state
 from trainexport.artifact.state import typed_state
 from trainexport.backends.protocol import Array
@@ -113,3 +113,5 @@ def copy_to(
             if ACCUMULATED in manifest.state:  # as a loop that divides each loss by `accumulate` would hold them
                 total = torch.as_tensor(read(accumulator_state(key))).to(parameter.device)
                 parameter.grad = total / manifest.recipe.accumulate if int(read(ACCUMULATED)) else None
+    for each in _listed(scheduler):
+        refresh_last_lr(each)

@@ -202,7 +202,7 @@ class Session:
 
         Args:
             path: The file to write.
-            notes: Anything of your own that JSON can hold, such as your place in the data.
+            notes: A mapping of your own that JSON can hold, such as your place in the data.
 
         Raises:
             ArtifactError: The file cannot be written.
