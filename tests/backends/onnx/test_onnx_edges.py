@@ -29,13 +29,13 @@ REFUSED = """
     linalg_pinv linalg_qr linalg_solve_triangular lu_unpack masked_scatter_backward masked_select median mode
     multi_margin_loss_backward mvlgamma nanmedian nextafter polar polygamma put replication_pad1d_backward
     replication_pad2d_backward replication_pad3d_backward scatter scatter_reduce searchsorted softshrink_backward
-    special_erfcx special_i0e special_i1 special_i1e special_log_ndtr special_ndtri special_zeta tril_indices
-    triu_indices unfold_backward view view_as_complex view_as_real
+    special_erfcx special_i0e special_i1 special_i1e special_log_ndtr special_ndtri special_zeta
+    unfold_backward view view_as_complex view_as_real
 """.split()
 # These go through torch's exporter, which takes a second for each sample.
 EXPORTED = """
     _unique2 _upsample_bicubic2d_aa _upsample_bilinear2d_aa bincount erfc histc masked_scatter prod repeat_interleave
-    roll round unfold
+    roll round tril_indices triu_indices unfold
 """.split()
 # ATen's oneDNN and plain kernels differ on infinity or NaN times padding.
 NO_ONE_ANSWER = {"convolution_backward": ("extreme", "nan")}
