@@ -53,6 +53,14 @@ def _small_loops_serial() -> _Patch:
     return mock.patch.object(CppKernel, "decide_parallel_depth", decide)
 
 
+def _keep_rounding() -> _Patch:
+    """Where a value is rounded to 16 bits and widened again, torch 2.11's C++ uses the unrounded value.
+
+    Later versions leave this shortcut out by themselves when they are asked for eager's rounding.
+    """
+    return mock.patch.object(CppKernel, "cache_dtype_convert", lambda *conversion: None)
+
+
 def _accumulate_along_one_axis() -> _Patch:
     """In a loop that is tiled along two axes, Inductor adds to the wrong addresses, some of them past the buffer."""
     usual = TilingSelect._select_tiling_indices
@@ -186,7 +194,7 @@ def compile_package(module: torch.fx.GraphModule, fakes: Sequence[torch.Tensor],
     """Write an AOTInductor package, less its C++ sources: they hold this machine's paths and are not loaded."""
     with tempfile.TemporaryDirectory() as scratch, torch.no_grad(), _small_loops_serial(), warnings.catch_warnings():
         warnings.simplefilter("ignore", FutureWarning)  # torch's, about its own code
-        with _onednn_on_any_weight(), _accumulate_along_one_axis(), _hidden_calls():
+        with _onednn_on_any_weight(), _accumulate_along_one_axis(), _keep_rounding(), _hidden_calls():
             files = torch._inductor.aot_compile(module, tuple(fakes), options=_OPTIONS | _EAGER_ROUNDING)
         whole = Path(scratch, "model.pt2")
         package_aoti(str(whole), files)  # type: ignore[arg-type]
