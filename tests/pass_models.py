@@ -6,6 +6,7 @@ import torch
 import torch.nn.functional as F
 from msgspec.structs import replace
 from torch import nn
+from tracing import trace
 
 from cases.oracle import assert_close
 from trainexport.backends.fx import kernels  # noqa: F401 (it registers the kernels' functions)
@@ -15,7 +16,6 @@ from trainexport.capture.batch import Batch
 from trainexport.capture.encode import Constants
 from trainexport.capture.model import Model
 from trainexport.capture.model_call import ModelCall
-from trainexport.capture.trace import trace
 from trainexport.execution import interpreter
 from trainexport.ir import edit, sizes
 from trainexport.ir.pipeline import Pipeline

@@ -10,6 +10,8 @@ artifact. ``load`` opens that folder, on any machine, as a ``Trainer``::
         print(float(trainer.step(x, y).loss))
     trainer.save_checkpoint("run.safetensors")
 
+``build_step`` takes the body of your own training loop instead, whatever it does.
+
 ``build_stage`` and ``load_stage`` do the same for a model whose loss is computed elsewhere. ``inspect`` and ``graphs``
 show what an artifact holds.
 """
@@ -19,10 +21,12 @@ from typing import TYPE_CHECKING, Any
 
 from trainexport._torch.versions import explaining_missing_names
 from trainexport.errors import ArtifactError, BuildError, BuildWarning, Error, InputError
+from trainexport.method import Method
 from trainexport.version import __version__ as __version__
 
 if TYPE_CHECKING:
     from trainexport.builder.build import build, build_stage
+    from trainexport.builder.step import build_step
     from trainexport.inspection.modules import graphs
     from trainexport.inspection.summary import inspect
     from trainexport.runtime.loading import load
@@ -36,11 +40,13 @@ __all__ = [
     "BuildWarning",
     "Error",
     "InputError",
+    "Method",
     "Result",
     "Stage",
     "Trainer",
     "build",
     "build_stage",
+    "build_step",
     "graphs",
     "inspect",
     "load",
@@ -51,6 +57,7 @@ __all__ = [
 _HOMES = {
     "build": "builder.build",
     "build_stage": "builder.build",
+    "build_step": "builder.step",
     "load_stage": "runtime.stage",
     "Stage": "runtime.stage",
     "graphs": "inspection.modules",

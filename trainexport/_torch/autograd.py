@@ -18,6 +18,11 @@ keeping_version = torch.autograd._unsafe_preserve_version_counter
 next_sequence_number: Callable[[], int] = _C._autograd._get_sequence_nr
 
 
+def was_written(tensor: Tensor) -> bool:
+    """Whether an operator has ever changed it in place."""
+    return tensor._version > 0
+
+
 def running_sequence_number() -> int | None:
     """The sequence number of the autograd node whose backward is running."""
     node = _C._current_autograd_node()

@@ -6,6 +6,9 @@ from collections.abc import Iterator, Sequence
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import ChainedScheduler, LRScheduler, OneCycleLR, SequentialLR
 
+# What torch notes in an optimizer or a scheduler only in order to warn, or to profile.
+BOOKKEEPING = frozenset({"_opt_called", "_zero_grad_profile_name", "_warned_capturable_if_run_uncaptured"})
+
 
 def _method(owner: object, name: str) -> object:
     """Without the wrappers that torch puts round ``step``, to profile it and for a scheduler to count its calls."""
@@ -17,6 +20,11 @@ def changes_step(optimizer: Optimizer, stock: type[Optimizer]) -> bool:
     replaced = vars(optimizer).get("step") is not None and _method(optimizer, "step") is not _method(stock, "step")
     overridden = any(_method(type(optimizer), name) is not _method(stock, name) for name in ("step", "_init_group"))
     return replaced or overridden or bool(optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks)
+
+
+def mark_as_stepped(optimizer: Optimizer) -> None:
+    """Keep a scheduler from warning that it steps before its optimizer."""
+    vars(optimizer)["_opt_called"] = True
 
 
 def parts_of(scheduler: LRScheduler) -> list[LRScheduler]:

@@ -23,7 +23,6 @@ from trainexport._torch.fakes import trace_symbolic
 
 Decompositions = dict[Overload, Callable[..., Any]]
 TracedFunction = Callable[..., Sequence[Tensor]]
-CAUSAL_MASK_CHECK = "_detect_is_causal_mask"  # the function in which nn.Transformer reads a mask's values
 _C: Any = torch._C
 
 

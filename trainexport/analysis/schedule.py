@@ -8,8 +8,9 @@ from collections import defaultdict
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 
+from trainexport import ops
 from trainexport.analysis.costs import Sizes
-from trainexport.ir.graph import Graph, Node
+from trainexport.ir.graph import Graph, Node, bare_dims
 
 
 @dataclass(frozen=True)
@@ -67,7 +68,8 @@ class Schedule:
 def sink(body: list[Node], always: set[str], writes: list[Block]) -> list[Block]:
     """The body as a block that always runs, and then a block for each of ``writes``, under the same flag.
 
-    An update node that serves one flag's writes alone goes under that flag. The values in ``always`` never do.
+    A node that serves one flag's writes alone goes under that flag. The values in ``always`` never do. The first flag
+    is false only for a bad batch, so nothing is gained by putting more than the update under it.
     """
     wanted_by: dict[str, set[str | None]] = defaultdict(set, {name: {None} for name in always})
     for block in writes:
@@ -75,9 +77,14 @@ def sink(body: list[Node], always: set[str], writes: list[Block]) -> list[Block]
             for name in node.reads():
                 wanted_by[name].add(block.when)
     blocks: dict[str | None, list[Node]] = {None: [], **{block.when: [] for block in writes}}
+    sized = [value for node in body if ops.traits(node.op).sized_by_data for value in node.values()]
+    from_data = {name for value in sized for _, name in bare_dims(value)}  # any later node may name these
     for node in reversed(body):
+        sizes = [name for value in node.values() for _, name in bare_dims(value)]
         flags = {flag for value in node.values() for flag in wanted_by[value.name]}
-        home = flags.pop() if len(flags) == 1 and node.phase == "update" else None
+        home = flags.pop() if len(flags) == 1 else None
+        if home and ((home == writes[0].when and node.phase != "update") or not from_data.isdisjoint(sizes)):
+            home = None
         blocks[home].append(node)
         for name in node.reads():
             wanted_by[name].add(home)

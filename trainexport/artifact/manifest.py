@@ -6,6 +6,7 @@ from typing import Annotated, Literal
 
 from msgspec import Meta
 
+from trainexport.artifact.objects import Forms
 from trainexport.artifact.signature import Signature
 from trainexport.ir.graph import ITEM_SIZE, Count, DType, Int64, Record, Role
 
@@ -18,8 +19,11 @@ RANDOM = (SEED, COUNTER)
 UPDATES = "optimizer/updates"
 ACCUMULATED = "accumulation/count"
 
-EntryName = Literal["step", "gradients", "update", "flush", "evaluate", "predict", "forward", "backward"]
-StateRole = Literal["parameter", "buffer", "constant", "optimizer", "accumulator", "random"]
+METHOD = "call_"  # the entry point of a method is this and the method's name
+METHOD_NAME = "[A-Za-z_][A-Za-z0-9_]{0,63}"
+_OWN_ENTRIES = "step|gradients|update|flush|evaluate|predict|forward|backward"
+EntryName = Annotated[str, Meta(pattern=f"^({_OWN_ENTRIES}|{METHOD}{METHOD_NAME})$")]
+StateRole = Literal["parameter", "buffer", "constant", "optimizer", "accumulator", "random", "variable"]
 Sha256 = Annotated[str, Meta(pattern="^[0-9a-f]{64}$")]
 Option = None | bool | Int64 | float | str | tuple[float | None, ...]
 
@@ -28,7 +32,8 @@ class State(Record, frozen=True):
     """One tensor that lives between calls.
 
     Attributes:
-        role: What it is. A "constant" is a tensor that a graph reads and that is neither a parameter nor a buffer.
+        role: What it is. A "constant" is a tensor that a graph reads and that is neither a parameter nor a buffer. A
+            "variable" is a Python number, or a tensor outside the modules, that a call changes.
         dtype: The type of its elements.
         shape: Its sizes, which never change.
         keys: Its names in the model's ``state_dict``: several if it is tied, and none if it is not in there.
@@ -60,7 +65,7 @@ class Group(Record, frozen=True):
     """One of the optimizers' parameter groups. The graphs hold all that an update needs, and this describes them.
 
     Attributes:
-        optimizer: The name of the class in ``torch.optim`` whose update it makes.
+        optimizer: The name of the class whose update it makes.
         options: Its ``torch.optim`` options, as they stood at the build.
         parameters: The key of each trained parameter, with the number of updates that it had taken before the build.
         schedule: Its scheduler, in words. It is empty if there is none.
@@ -114,6 +119,20 @@ class Verification(Record, frozen=True):
     sizes: tuple[dict[str, Count], ...]
     evaluation: str
     needed_float64: bool = False
+
+
+class Path(Record, frozen=True):
+    """One way through the branches of the user's code. The graph holds all of them, and chooses by itself.
+
+    Attributes:
+        conditions: What decides for it, in words.
+        numbers: Scalars of the state, by key, with values from which a call may take it.
+        sizes: The dimensions' sizes at which it may be taken, if they matter.
+    """
+
+    conditions: tuple[str, ...]
+    numbers: dict[str, Int64 | float] = {}
+    sizes: dict[str, Count] = {}
 
 
 class Library(Record, frozen=True):
@@ -196,10 +215,12 @@ class Manifest(Record, frozen=True):
     Attributes:
         format: Marks the folder as an artifact. Every version keeps this field and the next.
         version: The lowest format version that has all that the artifact uses.
-        kind: A "trainer" takes whole steps. A "stage" is one part of a pipeline, with a forward and a backward pass.
+        kind: A "trainer" takes whole steps, which it also has in two halves. A "loop" takes the steps of its user's own
+            function. A "stage" is one part of a pipeline, with a forward and a backward pass.
         id: A digest of the weights and the graphs. A checkpoint carries it, and adding a backend does not change it.
         built_with: The versions of trainexport and torch that built it. They are for people, and not for loaders.
         signatures: How a batch is passed: under "train", and under "evaluate" and "predict" if it has those.
+            A method's is under the name of its entry point.
         entry_points: The graphs that it has. Each is in ``graphs/NAME.json``.
         state: Every tensor that lives between calls, by key.
         recipe: How it trains.
@@ -209,11 +230,13 @@ class Manifest(Record, frozen=True):
         warnings: What the build warned of.
         native: Compiled entry points, by kind of device.
         onnx: The entry points in ONNX, if they were added.
+        paths: For each signature whose code branches, the ways that a call may take.
+        objects: Where the state stood in the user's objects, if that is more than a model and a stock optimizer.
     """
 
     format: Literal["trainexport"]
     version: int
-    kind: Literal["trainer", "stage"]
+    kind: Literal["trainer", "loop", "stage"]
     id: Sha256
     built_with: dict[str, str]
     signatures: dict[str, Signature]
@@ -226,10 +249,23 @@ class Manifest(Record, frozen=True):
     warnings: tuple[str, ...] = ()
     native: dict[Literal["cpu", "cuda"], Native] = {}
     onnx: Onnx | None = None
+    paths: dict[str, tuple[Path, ...]] = {}
+    objects: tuple[Forms, ...] = ()
 
 
-# Entry points that take a batch, and the signature that describes it.
-SIGNATURE_OF = {"step": "train", "gradients": "train", "forward": "train", "evaluate": "evaluate", "predict": "predict"}
+def takes_batch(entry: str) -> bool:
+    """Whether an entry point's arguments are those of a signature."""
+    return entry not in ("update", "flush", "backward")
+
+
+def signature_name(entry: str) -> str:
+    """The signature that has an entry point's dimensions and guards."""
+    return entry if entry in ("evaluate", "predict") or entry.startswith(METHOD) else "train"
+
+
+def method_entries(manifest: Manifest) -> dict[str, str]:
+    """The entry point of each method, by the method's name."""
+    return {entry.removeprefix(METHOD): entry for entry in manifest.entry_points if entry.startswith(METHOD)}
 
 
 def graph_path(entry: str) -> str:
@@ -253,6 +289,11 @@ def slot_state(parameter: str, slot: str) -> str:
     return f"optimizer/{slot}/{parameter}"
 
 
+def python_state(name: str) -> str:
+    """The key of a number or a tensor that the user's objects keep outside their modules."""
+    return f"python/{name}"
+
+
 def constant_state(number: int) -> str:
     """The key of a tensor that a graph uses and that the model does not hold, such as one in a closure."""
     return f"constant/{number}"
@@ -261,6 +302,11 @@ def constant_state(number: int) -> str:
 def input_gradient(key: str) -> str:
     """The key of the gradient that a stage gives for one of its batch's tensors."""
     return f"input/{key}"
+
+
+def reached_key(parameter: str) -> str:
+    """For a parameter that has a gradient on some paths only: the key of a "gradient" that is 0 on the others."""
+    return f"reached/{parameter}"
 
 
 def accumulator_state(parameter: str) -> str:

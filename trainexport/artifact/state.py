@@ -3,11 +3,9 @@
 A stored manifest says only a tensor's role, and leaves the rest in its key. This is the one place that reads it there.
 """
 
-from collections.abc import Iterable
-
 from msgspec.structs import asdict
 
-from trainexport.artifact.manifest import ACCUMULATED, RANDOM, Manifest, State, StateRole, accumulator_state
+from trainexport.artifact.manifest import RANDOM, Manifest, State, StateRole
 
 
 class TypedState(State, frozen=True):
@@ -43,10 +41,22 @@ def typed_state(manifest: Manifest) -> dict[str, TypedState]:
 
 def is_added_by_training(key: str) -> bool:
     """Whether a tensor is not the model's own. It is for a checkpoint whose manifest is not at hand."""
-    return key.startswith(("optimizer/", "accumulation/", "random/"))
+    return key.startswith(("optimizer/", "accumulation/", "random/", "python/"))
 
 
-def added_roles(trained: Iterable[str]) -> dict[str, StateRole]:
-    """The role of each tensor that training may add to a model's own, apart from the optimizer's."""
-    roles: dict[str, StateRole] = dict.fromkeys(RANDOM, "random")
-    return roles | dict.fromkeys((ACCUMULATED, *map(accumulator_state, trained)), "accumulator")
+def is_python_state(key: str) -> bool:
+    """Whether it is kept by one of the user's objects that is neither a module nor an optimizer."""
+    return key.startswith("python/")
+
+
+def is_optimizers(key: str) -> bool:
+    return key.startswith("optimizer/")
+
+
+def added_role(key: str, is_written: bool) -> StateRole:
+    """The role of a tensor that is not a module's own."""
+    if is_python_state(key):
+        return "variable" if is_written else "constant"
+    if is_optimizers(key):
+        return "optimizer"
+    return "random" if key in RANDOM else "accumulator"

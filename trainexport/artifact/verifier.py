@@ -6,13 +6,15 @@ from trainexport.artifact import limits
 from trainexport.artifact.manifest import (
     ACCUMULATED,
     COUNTER,
+    METHOD,
     SEED,
-    SIGNATURE_OF,
     UPDATES,
     WEIGHTS,
     Manifest,
     graph_path,
     group_state,
+    signature_name,
+    takes_batch,
 )
 from trainexport.artifact.signature import Signature, Tree, children, leaves
 from trainexport.artifact.tensors import STORABLE
@@ -20,7 +22,11 @@ from trainexport.ir.calls import check_call
 from trainexport.ir.graph import Graph, Ref
 from trainexport.ir.verifier import check_graph, require, require_known
 
-_REQUIRED_ENTRIES = {"trainer": {"step", "gradients", "update"}, "stage": {"forward", "backward", "flush"}}
+_REQUIRED_ENTRIES = {
+    "trainer": {"step", "gradients", "update"},
+    "loop": {"step"},
+    "stage": {"forward", "backward", "flush"},
+}
 _REQUIRED_OUTPUTS = {"step": {"loss", "fault"}, "gradients": {"loss", "fault"}, "evaluate": {"loss", "fault"}}
 
 
@@ -42,15 +48,20 @@ def check_manifest(manifest: Manifest) -> None:
         plain = all(part not in ("", ".", "..") for part in parts) and not set(path) & set("\\:\0")
         require(plain and len(path) < 256 and path.isprintable(), f"the path {path!r} leaves the artifact's folder")
     for entry in manifest.entry_points:
-        require(SIGNATURE_OF.get(entry, "train") in manifest.signatures, f"{entry!r} has no signature")
+        require(signature_name(entry) in manifest.signatures, f"{entry!r} has no signature")
     for signature in manifest.signatures.values():
         _check_signature(signature)
     for library in libraries:
         require(library.entry in manifest.entry_points, f"{library.file!r} is for an entry point that does not exist")
-        require_known(library.conditions, manifest.signatures[SIGNATURE_OF.get(library.entry, "train")].dims)
+        require_known(library.conditions, manifest.signatures[signature_name(library.entry)].dims)
     for key in (key for native in manifest.native.values() for key in native.channels_last):
         require(key in manifest.state and len(manifest.state[key].shape) == 4, f"{key!r} cannot be channels-last")
     _check_state(manifest)
+    for name, paths in manifest.paths.items():
+        require(name in manifest.signatures, f"it has paths for {name!r}, which is no signature")
+        for way in paths:
+            require(way.numbers.keys() <= manifest.state.keys(), "a path names state that does not exist")
+            require(way.sizes.keys() <= manifest.signatures[name].dims.keys(), "a path names an unknown dimension")
 
 
 def _check_state(manifest: Manifest) -> None:
@@ -111,14 +122,16 @@ def check_entry(entry: str, graph: Graph, manifest: Manifest) -> None:
         guarded = commit and commit.op == "trainexport.commit" and key in old and commit.args.get("old") == old[key]
         require(guarded and manifest.state[key].written, f"{key!r} is written without a commit")
     roles = {port.role for port in graph.outputs}
-    require(_REQUIRED_OUTPUTS.get(entry, set()) <= roles, "it lacks a loss or a fault among its outputs")
+    is_users_own = manifest.kind == "loop" or entry.startswith(METHOD)
+    required = {"fault"} if is_users_own else _REQUIRED_OUTPUTS.get(entry, set())
+    require(required <= roles, "it lacks a loss or a fault among its outputs")
     if manifest.onnx:
         model = next(model for name, model in manifest.onnx.models.items() if name == entry)
         for listed, ports in ((model.inputs, graph.inputs), (model.outputs, graph.outputs)):
             own = [(port.role, port.key) for port in ports]
             require(list(listed.values()) == own, "it is not the graph that ONNX is listed for")
-    if entry in SIGNATURE_OF:
-        signature = manifest.signatures[SIGNATURE_OF[entry]]
+    if takes_batch(entry):
+        signature = manifest.signatures[signature_name(entry)]
         found = [(port.role, port.key, port.value.dtype, port.value.shape) for port in graph.arguments()]
         expected = [("batch", key, tensor.dtype, tensor.shape) for key, tensor in signature.tensors.items()]
         require(found == expected, "its inputs are not those of its signature")

@@ -3,8 +3,8 @@
 The classes in memory are those of the newest version. An older artifact is upgraded as it is read, and its files stay
 as they are, so it keeps its id and with that its checkpoints. Checkpoints have a version of their own.
 
-A new artifact gets the lowest version that has all its operators, so that older releases go on reading it. A version
-that only adds an operator needs no upgrade step. One that changes an operator also raises its SINCE in the table.
+A new artifact gets the lowest version that has all its operators and fields, so that older releases go on reading it. A version
+that only adds either needs no upgrade step. One that changes an operator also raises its SINCE in the table.
 """
 
 from collections.abc import Callable, Iterable, Sequence
@@ -13,6 +13,7 @@ from typing import Any, Literal, NamedTuple
 import msgspec
 
 from trainexport import ops
+from trainexport.artifact.manifest import Manifest, method_entries
 from trainexport.ir.graph import Graph
 
 Document = Literal["manifest", "graph"]
@@ -31,7 +32,7 @@ class Upgrade(NamedTuple):
 
 
 OLDEST_READABLE = 1
-NEWEST_READABLE = 1
+NEWEST_READABLE = 2
 UPGRADES: list[Upgrade] = []  # oldest first
 
 
@@ -53,6 +54,8 @@ def upgraded(data: bytes, steps: Sequence[Upgrade]) -> bytes:
     return msgspec.json.encode(parsed)
 
 
-def lowest_for(graphs: Iterable[Graph]) -> int:
-    """The version that a new artifact with these graphs gets."""
-    return max(OLDEST_READABLE, ops.lowest_version(node.op for graph in graphs for node in graph.nodes))
+def lowest_for(manifest: Manifest, graphs: Iterable[Graph]) -> int:
+    """The version that a new artifact with this manifest and these graphs gets."""
+    needs_second = manifest.kind == "loop" or manifest.paths or manifest.objects or method_entries(manifest)
+    for_operators = ops.lowest_version(node.op for graph in graphs for node in graph.nodes)
+    return max(2 if needs_second else OLDEST_READABLE, for_operators)

@@ -32,15 +32,19 @@ def add_backend(path: StrPath, name: str, device: DeviceLike = "cpu", parallel: 
     backend, device, artifact = registry.find(name), str(find_device(device)), Artifact(path)
     backend.require_tools()
     with writer.amending(artifact) as folder:
-        export_and_check(folder, backend, None, device, parallel)
+        export_and_check(folder, backend, {}, device, parallel)
 
 
 def export_and_check(
-    folder: Path, backend: Backend, example: Mapping[str, Tensor] | None, device: str = "cpu", parallel: bool = False
+    folder: Path,
+    backend: Backend,
+    examples: Mapping[str, Mapping[str, Tensor]],
+    device: str = "cpu",
+    parallel: bool = False,
 ) -> None:
     """Add a backend to an artifact that is not in place yet. Raises BuildError unless it trains as the graphs do.
 
-    Without an ``example`` batch, the check makes one up.
+    ``examples`` has a batch for each signature. Without one, the check makes one up.
     """
     name = backend.name
 
@@ -60,7 +64,8 @@ def export_and_check(
     artifact = Artifact(folder)
     try:
         comparison = backends.open_comparison(artifact, name, device)
-        backends.check_backend(artifact, comparison, [as_arrays(example)] if example else [])
+        rows = {signature: as_arrays(tensors) for signature, tensors in examples.items()}
+        backends.check_backend(artifact, comparison, [rows["train"]] if rows else [], rows)
     except Mismatch as mismatch:
         raise BuildError(
             f"The {name} backend does not train as the model does: {locate.explain(comparison, mismatch, witness)} "

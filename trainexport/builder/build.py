@@ -1,31 +1,26 @@
 """``build`` and ``build_stage``: the order in which a source is opened, captured, checked and written."""
 
 import contextlib
-import os
-import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Unpack
 
 from msgspec.structs import replace
 
-from trainexport._torch.building import default_modes
-from trainexport._torch.versions import explaining_missing_names
-from trainexport.artifact import writer
 from trainexport.artifact.reader import StrPath
-from trainexport.backends import registry
-from trainexport.builder import advice, backend_check
+from trainexport.builder import advice
 from trainexport.builder.draft import ArtifactDraft
 from trainexport.builder.evaluation import add_evaluation
+from trainexport.builder.finishing import backends_asked_for, finish, staging
+from trainexport.builder.methods import checked_methods
 from trainexport.builder.request import BuildRequest
 from trainexport.builder.training import add_training
-from trainexport.capture import losses, shapes
+from trainexport.capture import losses
 from trainexport.capture.model import Model
 from trainexport.capture.model_call import ModelCall
-from trainexport.capture.probing import probe
 from trainexport.capture.python_state import snapshot
 from trainexport.capture.sources import Source, open_source
-from trainexport.errors import BuildError, BuildWarning
+from trainexport.errors import BuildError
 from trainexport.recipe.options import BuildOptions, Options, StageOptions, checked, taking_options
 from trainexport.recipe.plan import UpdatePlan, make_plan
 
@@ -56,11 +51,12 @@ def build(
             "bce_with_logits" or a ``callable(output, target)``, and each step takes a target after the model's
             arguments.
         target: The example batch's target. A callable loss needs one, and a named loss can do without.
-        optimizer: A ``torch.optim`` object over the model's parameters, a name such as "adamw", or a mapping of the
+        optimizer: Any optimizer object over the model's parameters, a name such as "adamw", or a mapping of the
             name and its options, such as ``{"name": "adamw", "lr": 3e-4}``. A list of those gives several optimizers,
             each with its own parameters. Training goes on from the state that an object already has.
-        scheduler: A ``torch.optim.lr_scheduler`` object. If the optimizer is given by name, it may be a name such as
-            "cosine", or a mapping of the name and its options. It steps once for each update.
+        scheduler: Any object with a ``step``, which is called once for each update. If it needs an argument, it gets
+            the number of updates so far. If the optimizer is given by name, the scheduler may be a name such as
+            "cosine", or a mapping of the name and its options.
         total_steps: The schedule's length, in updates. A schedule that has no formula, such as a ``LambdaLR``, is
             stored as a table of this length.
         clip_grad_norm: Before each update, scale the gradients down so that their global norm is at most this.
@@ -76,6 +72,7 @@ def build(
         reference: For a program, the module that it was exported from. The build checks against it, which finds what
             the export left out, and takes eval mode from it.
         eval_source: For a program, the same model exported in eval mode. ``evaluate`` and ``predict`` come from it.
+        methods: A ``Method`` for each further function that the artifact should have, by name. ``Trainer.call`` runs it.
         onnx: If true, also write the graphs in ONNX, for ``load(..., backend="onnx")``.
         native: If true, also compile the step for this kind of machine, for ``load(..., backend="native")``. This
             needs a C++ compiler.
@@ -142,10 +139,9 @@ def _build(
 ) -> Path:
     """Open the source, plan the update, capture and check each entry point, write them, and add the backends."""
     loss_name, loss = ("none", None) if is_stage else _loss(options)
-    added_backends = [registry.find(name) for name in ("onnx", "native") if options.get(name)]
-    for backend in added_backends:
-        backend.require_tools()
-    with _staging(out) as folder:
+    methods = checked_methods(options["methods"])
+    added_backends = backends_asked_for(options)
+    with staging(out) as folder:
         opened = open_source(source, args, kwargs)
         reference = opened.reference(options["reference"])
         plan = make_plan(opened.model, reference, options, is_program=opened.program is not None, is_stage=is_stage)
@@ -155,17 +151,16 @@ def _build(
             model_call = ModelCall(opened.model, batch, loss, autocast=bool(options["autocast"]), is_stage=is_stage)
             axes = opened.axes(batch, options["dynamic_shapes"])
             flexible = opened.program is None and options["dynamic_shapes"] is None
-            request = BuildRequest(opened, model_call, axes, flexible, reference, options)
+            request = BuildRequest(opened, model_call, axes, flexible, reference, options, methods)
+            if methods and not request.may_watch:
+                raise BuildError("Methods share the live model's tensors, so build from the module, with no reference.")
             draft.warnings += advice.about_erased(request, plan)
-            plan, verification, state = add_training(request, plan, draft)
+            training = add_training(request, plan, draft)
+            draft, plan, verification = training.draft, training.captured.plan, training.verification
             if not is_stage:
-                verification = replace(verification, evaluation=add_evaluation(request, draft, state))
-            del state  # it is as large as the model and its optimizer
-        draft.write(folder, plan.recipe(loss_name), verification)
-        for backend in added_backends:
-            backend_check.export_and_check(folder, backend, shapes.widened(batch.tensors, axes))
-        for text in draft.warnings:
-            warnings.warn(text, BuildWarning, stacklevel=3)
+                verification = replace(verification, evaluation=add_evaluation(request, training))
+            del training  # its state is as large as the model and its optimizer
+        finish(folder, draft, plan.recipe(loss_name), verification, added_backends, callers=2)
     return Path(out)
 
 
@@ -177,20 +172,6 @@ def _loss(options: Options) -> tuple[str, losses.LossFunction | None]:
     if options["target"] is None and loss is not None and name not in losses.NAMED:
         raise BuildError("A callable loss needs an example target: pass target=.")
     return name, loss
-
-
-@contextlib.contextmanager
-def _staging(out: StrPath) -> Iterator[Path]:
-    """A folder that takes the place of ``out`` if the context ends well. Inside, torch is in its default modes."""
-    if not isinstance(out, str | os.PathLike):
-        raise BuildError(f"Expected out to be the path of a folder, and found a {type(out).__name__}.")
-    with (
-        explaining_missing_names(BuildError),
-        default_modes(),
-        probe.generators_restored(),
-        writer.staging(Path(out)) as folder,
-    ):
-        yield folder
 
 
 @contextlib.contextmanager

@@ -1,24 +1,37 @@
 """An artifact while it is being built, and writing it out."""
 
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import cast
 
+import msgspec
 import torch
 from safetensors.torch import save_file
 from torch import Tensor
 
 from trainexport.artifact import manifest, writer
-from trainexport.artifact.manifest import COUNTER, SEED, EntryName, Manifest, Recipe, State, StateRole, Verification
+from trainexport.artifact.manifest import (
+    COUNTER,
+    SEED,
+    UPDATES,
+    EntryName,
+    Manifest,
+    Recipe,
+    State,
+    StateRole,
+    Verification,
+    group_state,
+)
 from trainexport.artifact.reader import Artifact
 from trainexport.artifact.signature import Signature
-from trainexport.artifact.state import added_roles
+from trainexport.artifact.state import added_role, is_python_state
 from trainexport.artifact.versions import lowest_for
 from trainexport.backends.fx.exporter import fx_code
 from trainexport.backends.graphs import runnable_graph
 from trainexport.capture.encode import Constants
 from trainexport.capture.model import Model
+from trainexport.capture.traced import Traced
+from trainexport.capture.variables.group import ObjectGroup
 from trainexport.errors import ArtifactError, BuildError
 from trainexport.execution.operators import dtype_name
 from trainexport.ir.graph import Graph
@@ -33,6 +46,10 @@ class ArtifactDraft:
         initial: The state at build time. Its tensors may be the user's own, and are never written to.
         unavailable: For each entry point that the artifact lacks, why.
         untrained: For each parameter that it will not train, why.
+        trained: The parameters that it trains.
+        groups: The objects other than modules that hold state.
+        paths: The paths of each signature that has several.
+        examples: The example batch of each signature.
     """
 
     model: Model
@@ -42,7 +59,11 @@ class ArtifactDraft:
     signatures: dict[str, Signature] = field(default_factory=dict)
     unavailable: dict[EntryName, str] = field(default_factory=dict)
     untrained: dict[str, str] = field(default_factory=dict)
+    trained: list[str] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
+    groups: list[ObjectGroup] = field(default_factory=list)
+    paths: dict[str, tuple[manifest.Path, ...]] = field(default_factory=dict)
+    examples: dict[str, dict[str, Tensor]] = field(default_factory=dict)
 
     @classmethod
     def of(cls, model: Model) -> "ArtifactDraft":
@@ -50,30 +71,56 @@ class ArtifactDraft:
         weights = {key: held.tensor.detach() for key, held in model.held.items()}
         return cls(model, weights | {SEED: torch.tensor(0), COUNTER: torch.tensor(0)})
 
+    def copy(self) -> "ArtifactDraft":
+        """One to make an attempt on. It shares the model, the constants and all tensors."""
+        own = {name: value.copy() for name, value in vars(self).items() if isinstance(value, dict | list)}
+        return replace(self, **own)
+
+    def add_objects(self, groups: Collection[ObjectGroup], graphs: Collection[Graph]) -> None:
+        """Add to the state what these graphs use of the groups, and the groups' learning rates."""
+        ports = [port for graph in graphs for port in (*graph.inputs, *graph.outputs)]
+        used = {port.key for port in ports if port.role in ("state", "pending")}
+        for group in groups:
+            group.read.update(port.key for port in ports if port.role == "state")
+            rates = group.keys.rates.values()
+            self.initial |= {key: each for key, each in group.initial_state().items() if key in used or key in rates}
+            self.groups += [] if group in self.groups else [group]
+
+    def add_rates(self, groups: int) -> None:
+        """Every artifact counts its updates, and has a rate for each group, even where the optimizer sets its own."""
+        self.initial.setdefault(UPDATES, torch.tensor(0))
+        for number in range(groups):
+            self.initial.setdefault(group_state(number, "lr"), torch.tensor(0.0, dtype=torch.float64))
+
+    def add_paths(self, signature: str, traced: Traced) -> None:
+        """Note a routine's paths, if it has several, and its example."""
+        self.examples.setdefault(signature, traced.example)
+        if len(traced.paths) > 1:
+            self.paths[signature] = (*self.paths.get(signature, ()), *(path.record for path in traced.paths))
+
     def split_state(self, graphs: Collection[Graph]) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
         """The state that training may change, and the rest of what the graphs or the model hold. On the CPU."""
         read, written = _state_keys(graphs)
         changing, frozen = {}, {key: tensor for key, tensor in self.constants.tensors.items() if key in read}
         for key, tensor in self.initial.items():
             held = self.model.held.get(key)
-            if held is None or key in written:
+            if key in written or (held is None and not is_python_state(key)):
                 changing[key] = tensor.cpu()
-            elif key in read or held.kind != "attribute":
+            elif held is None or key in read or held.kind != "attribute":
                 frozen[key] = tensor.cpu()
         return changing, frozen
 
-    def _describe(self, recipe: Recipe) -> dict[str, State]:
+    def _describe(self) -> dict[str, State]:
         """The manifest's state. It leaves out a buffer or constant that no graph reads and no state dict has."""
         read, written = _state_keys(self.graphs.values())
         keys = self.model.state_dict_keys()
-        trained = {key for group in recipe.groups for key in group.parameters}
-        roles = added_roles(trained)
+        trained = set(self.trained)
         found = {}
         for key, tensor in (self.initial | self.constants.tensors).items():
             held = self.model.held.get(key)
             role: StateRole
             if held is None:
-                role = "constant" if key in self.constants.tensors else roles.get(key, "optimizer")
+                role = "constant" if key in self.constants.tensors else added_role(key, key in written)
             elif held.kind == "attribute":
                 role = "buffer" if key in written else "constant"
             else:
@@ -88,22 +135,29 @@ class ArtifactDraft:
 
     def write(self, folder: Path, recipe: Recipe, verification: Verification) -> None:
         """Write everything, and read the graphs back as a loader would."""
-        state = self._describe(recipe)
+        state = self._describe()
         described = Manifest(
             format="trainexport",
-            version=lowest_for(self.graphs.values()),
-            kind="stage" if "backward" in self.graphs else "trainer",
+            version=0,
+            kind="stage" if "backward" in self.graphs else "trainer" if "gradients" in self.graphs else "loop",
             id="0" * 64,  # sealing sets it, and lists the files
             files={},
             built_with={"trainexport": __version__, "torch": str(torch.__version__)},
             signatures=self.signatures,
-            entry_points=cast(tuple[EntryName, ...], tuple(self.graphs)),
+            entry_points=tuple(self.graphs),
             state=state,
             recipe=recipe,
             verification=verification,
             unavailable=self.unavailable,
             warnings=tuple(self.warnings),
+            paths={name: tuple(_within(path, state) for path in paths) for name, paths in self.paths.items()},
+            objects=tuple(
+                group.record()
+                for group in self.groups
+                if group.keys.kinds.keys() & state.keys() or group.form_key in state
+            ),
         )
+        described = msgspec.structs.replace(described, version=lowest_for(described, self.graphs.values()))
         tensors = self.initial | self.constants.tensors
         stored = {key: tensors[key] for key, each in state.items() if each.stored}
         save_file(_unshared(stored), folder / manifest.WEIGHTS)
@@ -121,6 +175,10 @@ class ArtifactDraft:
             raise BuildError(
                 f"The build made an artifact that would not load, which is a bug in trainexport: {error}"
             ) from error
+
+
+def _within(path: manifest.Path, state: Collection[str]) -> manifest.Path:
+    return msgspec.structs.replace(path, numbers={key: each for key, each in path.numbers.items() if key in state})
 
 
 def _state_keys(graphs: Collection[Graph]) -> tuple[set[str], set[str]]:

@@ -14,7 +14,8 @@ from trainexport.builder.draft import ArtifactDraft
 from trainexport.builder.request import BuildRequest
 from trainexport.capture.other_form import matching_keys
 from trainexport.capture.probing.probe import Probe, explained
-from trainexport.capture.trace import Traced
+from trainexport.capture.routines import ModelRoutine
+from trainexport.capture.traced import Traced
 from trainexport.errors import BuildError, some
 from trainexport.ir.graph import Graph
 from trainexport.recipe.plan import UpdatePlan
@@ -31,7 +32,7 @@ from trainexport.verify.tensors import as_arrays
 class EagerCheck:
     """A comparison of ``graphs`` with a call of the user's own form of the draft's model.
 
-    ``traced`` gives the example and the least sizes that were asked for, and ``seen`` is what an eager call showed.
+    The trace in ``captured`` gives the example and the least sizes that were asked for, and ``seen`` is what an eager call showed.
     Only training has a ``plan``, and parameters whose gradients are ``wanted``, whether or not the trace gave them one.
     """
 
@@ -41,12 +42,13 @@ class EagerCheck:
         graphs: Mapping[str, Graph],
         signature: Signature,
         request: BuildRequest,
-        traced: Traced,
+        captured: tuple[ModelRoutine, Traced],
         seen: Probe,
         plan: UpdatePlan | None = None,
         wanted: Collection[str] = (),
     ) -> None:
-        changing, frozen = draft.split_state(graphs.values())
+        routine, traced = captured
+        changing, frozen = draft.split_state([*graphs.values(), *draft.graphs.values()])
         subject = Subject(graphs, signature, as_arrays(changing))
         if plan is not None:
             accumulate = plan.options["accumulate"]
@@ -55,7 +57,9 @@ class EagerCheck:
         keys = matching_keys(draft.model, request.checked_call.model, "reference")
         self._initial = {own: draft.initial[key] for key, own in keys.items() if key in changing}
         self._graphs = GraphSide(subject, frozen)
-        self._eager = EagerSide(request.checked_call, keys, frozen, draws, plan, wanted, request.differentiable)
+        self._eager = EagerSide(
+            request.checked_call, routine, keys, frozen, draws, plan, wanted, request.differentiable
+        )
         self._comparison = Comparison(subject, self._graphs, self._eager)
         self._request, self._floors, self._changed = request, traced.floors, seen.changed
         self._rows = as_arrays(traced.example)

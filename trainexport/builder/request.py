@@ -1,18 +1,18 @@
 """What one build was asked for, as the capture of training and of evaluation both read it."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 
 from trainexport.artifact.signature import Signature
-from trainexport.capture import failures, shapes
-from trainexport.capture.encode import Constants
+from trainexport.capture import shapes
 from trainexport.capture.model import Model
 from trainexport.capture.model_call import ModelCall
 from trainexport.capture.programs import signs
 from trainexport.capture.programs.modules import STATIC_NOTE
+from trainexport.capture.routines import ModelRoutine
 from trainexport.capture.sources import Source
-from trainexport.capture.trace import Traced, trace
-from trainexport.errors import BuildError, first_line
+from trainexport.capture.variables.group import ObjectGroup
+from trainexport.method import Method
 from trainexport.recipe.options import Options
 
 
@@ -24,6 +24,7 @@ class BuildRequest:
         axes: The inputs' dynamic axes.
         flexible: Whether we chose those axes ourselves, so that they may turn static if the model needs that.
         reference: The live model to check against, if it is not the source itself.
+        methods: By the names of their entry points.
     """
 
     source: Source
@@ -32,6 +33,7 @@ class BuildRequest:
     flexible: bool
     reference: Model | None
     options: Options
+    methods: dict[str, Method]
 
     @property
     def checked_call(self) -> ModelCall:
@@ -59,30 +61,29 @@ class BuildRequest:
             size: note for tensor in signature.tensors.values() for size in tensor.shape[:1] if isinstance(size, str)
         }
 
-    def traced(
-        self, constants: Constants, trained: Collection[str] | None, tangents: Collection[str] = ()
-    ) -> tuple[Traced, str]:
-        """The trace, and if its shapes are static, why. The arguments are those of ``capture.trace.trace``."""
-        tensors = self.model_call.batch.tensors
+    @property
+    def may_watch(self) -> bool:
+        """Whether what the model keeps in Python can become state. A program has lost it, and a stage has no room."""
+        return self.source.program is None and self.reference is None and not self.model_call.is_stage
 
-        def traced_with(axes: shapes.Axes) -> Traced:
-            return trace(self.model_call, axes, constants, trained, self.differentiable, tangents)
-
-        try:
-            traced = traced_with(self.axes)
-            if self.flexible and not traced.signature.dims and len(self.axes) > 1:
-                traced = traced_with(shapes.batch_axes(tensors, tied=False))  # one input may only look like a batch
-        except BuildError as error:
-            if not (self.flexible and self.axes):
-                raise
-            why = failures.without_paths(first_line(error.__cause__ or error))
-            return traced_with({}), f"The model could only be traced at the example's batch size ({why})."
-        if traced.signature.dims or not any(tensor.dim() for tensor in tensors.values()):
-            return traced, ""
-        if self.source.program is not None:
-            return traced, STATIC_NOTE
-        pinned = (
-            "The model pins its batch size to the example's, as a Python loop over the rows, a fixed reshape or len(x) "
-            "does. x.shape[0] does not."
+    def routine(self, trained: Collection[str] | None, groups: Sequence[ObjectGroup] = ()) -> ModelRoutine:
+        """The model with its loss, and with the gradients of the ``trained`` parameters unless that is None."""
+        call = self.model_call
+        return ModelRoutine(
+            call=call,
+            model=call.model,
+            batch=call.batch,
+            axes=self.axes,
+            flexible=self.flexible,
+            groups=groups,
+            keeps_changes=trained is not None,
+            trained=trained,
+            differentiable=self.differentiable,
         )
-        return traced, pinned if self.flexible else ""
+
+    def static_note(self, routine: ModelRoutine, signature: Signature) -> str:
+        """Why the shapes are static, if they are and the user may not know."""
+        has_axes = any(tensor.shape for tensor in signature.tensors.values())
+        return (
+            STATIC_NOTE if self.source.program is not None and has_axes and not signature.dims else routine.static_note
+        )

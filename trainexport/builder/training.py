@@ -1,44 +1,60 @@
 """Capturing and checking the entry points that train."""
 
+from dataclasses import dataclass, replace
+
 import msgspec
 
 from trainexport.artifact.manifest import Verification
 from trainexport.artifact.signature import example_dims
 from trainexport.backends.fx import pipeline as fx_pipeline
 from trainexport.builder import advice, entries
+from trainexport.builder.attempts import best_attempt
+from trainexport.builder.capturing import Captured, capture
 from trainexport.builder.draft import ArtifactDraft
 from trainexport.builder.eager_check import EagerCheck
+from trainexport.builder.methods import add_methods
 from trainexport.builder.request import BuildRequest
-from trainexport.capture import shared_memory
+from trainexport.builder.routine_check import RoutineCheck
+from trainexport.capture import failures, shared_memory
+from trainexport.capture.paths.decisions import Lessons
 from trainexport.capture.probing.probe import Probe, probe
-from trainexport.capture.trace import Traced
 from trainexport.errors import BuildError, some
 from trainexport.ir import edit
 from trainexport.ir.graph import Graph
 from trainexport.passes import partition
 from trainexport.passes.memory_budget import within_budget
 from trainexport.passes.recompute import cheapest_to_recompute
-from trainexport.recipe.plan import UpdatePlan
+from trainexport.recipe.plan import CapturedUpdate, UpdatePlan
 from trainexport.recipe.update import initial_state, update_graph
 from trainexport.verify.sides import StateArrays
 
 
-def _capture(request: BuildRequest, plan: UpdatePlan, draft: ArtifactDraft) -> tuple[Traced, UpdatePlan, Probe]:
-    """The trace, the plan for the parameters that get a gradient in it, and what an eager call showed."""
-    seen = probe(request.checked_call, request.differentiable)
-    tangents = [key for key, tensor in seen.outputs.items() if tensor.requires_grad] if plan.is_stage else []
-    if plan.is_stage and not tangents:
-        raise BuildError("None of the stage's outputs needs a gradient, so there is no backward pass to build.")
-    traced, static = request.traced(draft.constants, plan.trained, tangents)
+@dataclass
+class Training:
+    """A draft with the entry points that train, what was captured and checked for it, and a state in mid-training."""
+
+    draft: ArtifactDraft
+    captured: Captured
+    verification: Verification
+    state: StateArrays
+
+
+def _note_findings(
+    request: BuildRequest, plan: UpdatePlan, draft: ArtifactDraft, captured: Captured, seen: Probe
+) -> None:
+    routine, traced = captured.model
     shared_memory.require_own_memory(traced, draft.model, draft.initial, draft.constants.originals)
-    reached = {port.key for port in traced.graph.outputs if port.role == "gradient"}
     draft.untrained = advice.untrained(request.model_call.model, plan, traced.graph, seen.listed)
-    if not reached:
+    if not any(port.role == "gradient" for port in traced.graph.outputs):
         reasons = some((f"{key}: {why}" for key, why in draft.untrained.items()), 3)
         raise BuildError(f"There is nothing to train: no parameter gets a gradient from the loss ({reasons}).")
-    draft.warnings += seen.warnings + ([static] if static else []) + advice.about_gradients(draft.untrained)
+    static = request.static_note(routine, traced.signature)
+    draft.warnings += seen.warnings + ([] if routine.groups else seen.doubts) + ([static] if static else [])
+    draft.warnings += advice.about_gradients(draft.untrained)
     traced.signature = msgspec.structs.replace(traced.signature, static_note=static)
-    return traced, plan.only(reached), seen
+    draft.trained = captured.plan.trained
+    draft.add_objects(routine.groups, [traced.graph])
+    draft.add_paths("train", traced)
 
 
 def _stage_graphs(joint: Graph, writing: dict[str, Graph], *, recompute: bool) -> tuple[Graph, dict[str, Graph]]:
@@ -52,17 +68,23 @@ def _stage_graphs(joint: Graph, writing: dict[str, Graph], *, recompute: bool) -
     return edit.compose(forward, backward, consumed=("saved",)), graphs
 
 
-def add_training(
-    request: BuildRequest, plan: UpdatePlan, draft: ArtifactDraft
-) -> tuple[UpdatePlan, Verification, StateArrays]:
-    """Returns the plan for the parameters that get a gradient, what was checked, and a state in mid-training."""
-    wanted = plan.trained
-    traced, plan, seen = _capture(request, plan, draft)
+def _attempt(
+    request: BuildRequest, whole_plan: UpdatePlan, draft: ArtifactDraft, seen: Probe, lessons: Lessons, watching: bool
+) -> Training:
+    captured = capture(request, whole_plan, draft, seen, lessons, watching=watching)
+    _note_findings(request, whole_plan, draft, captured, seen)
+    plan, (routine, traced) = captured.plan, captured.model
     outputs = ["output"] if request.options["outputs"] or plan.is_stage else []
     joint, signature = entries.finished(traced, ["loss", "gradient", "pending", *outputs])
     if megabytes := request.options["memory_budget_mb"]:
         joint = within_budget(joint, example_dims(signature), megabytes * 1e6, fx_pipeline.schedule)
     draft.initial |= initial_state(plan, draft.initial)
+    draft.add_rates(len(plan.groups))
+    if captured.update:
+        graph, own = entries.finished(captured.update[1], ["pending"])
+        plan = replace(plan, update=CapturedUpdate(captured.update[0], graph, len(own.guards), len(signature.guards)))
+        signature = msgspec.structs.replace(signature, guards=signature.guards + own.guards)
+        draft.add_paths("train", captured.update[1])
     pending = [port.key for port in joint.outputs if port.role == "pending"]
     kinds = ["after_forward", "after_backward"] if plan.is_stage else ["update"]
     if plan.accumulates:
@@ -71,8 +93,42 @@ def add_training(
     if plan.is_stage:
         joint, draft.graphs = _stage_graphs(joint, writing, recompute=request.options["recompute"])
     else:
-        draft.graphs = {"step": edit.compose(joint, writing["update"]), "gradients": joint, **writing}
+        draft.graphs = {"step": _step_graph(joint, writing["update"]), "gradients": joint, **writing}
+    draft.graphs |= {entry: entries.whole(each, is_step=False)[0] for entry, (_, each) in captured.methods.items()}
 
-    check = EagerCheck(draft, draft.graphs | {"gradients": joint}, signature, request, traced, seen, plan, wanted)
+    graphs = draft.graphs | {"gradients": joint}
+    check = EagerCheck(draft, graphs, signature, request, (routine, traced), seen, plan, whole_plan.trained)
     draft.signatures["train"], verification, state = check.training()
-    return plan, verification, state
+    for entry, each in (("gradients", captured.model), ("optimize", captured.update)):
+        if each and len(each[1].paths) > 1 and not plan.is_stage:
+            RoutineCheck(draft, entry, *each, plan.trained, len(plan.groups)).paths(state)
+    add_methods(draft, captured.methods, state, plan.trained, len(plan.groups))
+    return Training(draft, captured, verification, state)
+
+
+def _step_graph(joint: Graph, update: Graph) -> Graph:
+    """An update that can refuse a batch itself has the last word on the fault."""
+    has_fault = any(port.role == "fault" for port in update.outputs)
+    return edit.compose(joint, update, ("gradient", "pending", *(["fault"] if has_fault else [])))
+
+
+def add_training(request: BuildRequest, plan: UpdatePlan, draft: ArtifactDraft) -> Training:
+    """The ``draft`` stays as it is, and the result has a new one."""
+    seen = probe(request.checked_call, request.differentiable)
+    if seen.objection and not request.may_watch:
+        raise seen.objection
+
+    def best(*, watching: bool) -> Training:
+        return best_attempt(
+            lambda lessons: _attempt(request, plan, draft.copy(), seen, lessons, watching),
+            lambda found: found.draft.signatures.values(),
+        )
+
+    if seen.objection or request.methods:
+        return best(watching=True)
+    if seen.doubts and request.may_watch:
+        with failures.tolerated(BuildError, "Taking the model's Python-side state as state"):
+            seen.objection = BuildError(seen.doubts[0])
+            return best(watching=True)
+        seen.objection = None
+    return best(watching=False)

@@ -82,14 +82,23 @@ def _refill(value: Any, tree: Tree, tensors: Mapping[str, Tensor]) -> object:
     return value
 
 
-def _named(forward: Callable[..., object], args: Args, kwargs: Kwargs) -> list[tuple[Parameter, object]]:
+def as_arguments(args: object, kwargs: object) -> tuple[tuple[object, ...], dict[str, object]]:
+    """An example as the user gave it. A single tensor may stand for the tuple."""
+    if isinstance(args, Tensor | np.ndarray):
+        args = (args,)
+    if not isinstance(args, list | tuple | None) or not isinstance(kwargs, Mapping | None):
+        raise BuildError("Expected args to be a tuple and kwargs a mapping. For a batch in a dict, pass kwargs=batch.")
+    return tuple(args or ()), dict(kwargs or {})
+
+
+def _named(forward: Callable[..., object], args: Args, kwargs: Kwargs, title: str) -> list[tuple[Parameter, object]]:
     """Each argument that the model takes, in its own order, with the example's value. Trees are filled in later."""
     signature = inspect.signature(forward)
     try:
         given = signature.bind(*args, **kwargs).arguments
     except TypeError as error:
         raise BuildError(
-            f"The example does not fit the model's forward({', '.join(signature.parameters)}): {error}. "
+            f"The example does not fit {title}({', '.join(signature.parameters)}): {error}. "
             "Pass one batch as args=(...) or kwargs={...}."
         ) from error
     found, in_order = [], True
@@ -117,8 +126,16 @@ class Batch:
     A program does not know its model's own order of arguments, so its keywords go ``by_name`` only.
     """
 
-    def __init__(self, forward: Callable, args: Args, kwargs: Kwargs, target: object, by_name: bool) -> None:
-        named = _named(forward, args, kwargs)
+    def __init__(
+        self,
+        forward: Callable,
+        args: Args,
+        kwargs: Kwargs,
+        target: object,
+        by_name: bool,
+        title: str = "the model's forward",
+    ) -> None:
+        named = _named(forward, args, kwargs, title)
         if by_name:
             named = [(Parameter(p.name, p.tree, p.name not in kwargs), value) for p, value in named]
         self.positional = [parameter.name for parameter, _ in named[: len(args)]]

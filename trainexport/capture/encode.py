@@ -154,7 +154,7 @@ class Encoder:
         if not dispatch.is_overload(node.target):
             raise BuildError(
                 f"Cannot capture {getattr(node.target, '__name__', op)} in {self._where()}: a graph is straight-line "
-                "code. Compute both sides and choose with torch.where."
+                "code. Write a Python loop of a fixed length instead."
             )
         if found is None and op != ASSERT:
             return  # assertions on sizes come from the shape environment

@@ -1,6 +1,7 @@
 """Turning whatever went wrong inside the user's model into a BuildError that says where."""
 
 import contextlib
+import dis
 import logging
 import re
 import traceback
@@ -10,7 +11,7 @@ from pathlib import Path
 import torch
 
 from trainexport import errors
-from trainexport._torch import fakes, tracing
+from trainexport._torch import fakes, reading, tracing
 from trainexport.errors import BuildError, first_line, layer_in_words
 from trainexport.ir.calls import check_call
 from trainexport.ir.graph import Graph
@@ -19,12 +20,8 @@ from trainexport.ops import is_storable
 _TORCH_AND_OURS = tuple(str(Path(module.__file__ or "").parent) for module in (torch, errors))
 _PYTHONS_OWN = (str(Path(traceback.__file__).parent), "<")
 _EXPERTS = "For a Hugging Face mixture of experts, make the model with experts_implementation='batched_mm'."
-# The files and functions in which torch branches on a value, and how a model can keep out of them.
-_OWN_VALUE_CHECKS = {
-    "distributions/distribution.py": "Pass validate_args=False to the distribution.",
-    tracing.CAUSAL_MASK_CHECK: "Say whether the mask is causal, with is_causal= or tgt_is_causal=.",
-    "gaussian_nll_loss": "Write the loss out: (var.log() + (input - target) ** 2 / var) / 2.",
-}
+# Python raises these by itself, whether the values at hand are real or traced.
+_PLAIN_ERRORS = (NameError, LookupError, ZeroDivisionError)
 
 
 def is_users(filename: str) -> bool:
@@ -65,23 +62,41 @@ def no_hidden_branch() -> Iterator[None]:
             raise error
 
 
-def explain_trace(error: Exception, layer: str) -> BuildError:
-    """What stopped a trace while it was in this layer, and the remedy."""
-    where = f"Cannot capture {layer_in_words(layer)}{source_line(error)}"
+def eager_would_raise(error: Exception) -> bool:
+    """Whether an error is the traced code's own, as from ``raise`` or ``assert``, and not one of tracing."""
+    last = error.__traceback__
+    while last is not None and last.tb_next is not None:
+        last = last.tb_next
+    if last is None or isinstance(error, BuildError):
+        return False
+    code = last.tb_frame.f_code
+    is_check = code.co_name.startswith(("_check", "_assert")) and code.co_filename == torch.__file__
+    if code.co_filename.startswith(_TORCH_AND_OURS[1]) or (reading.is_machinery(code.co_filename) and not is_check):
+        return False
+    is_raised = dis.opname[code.co_code[last.tb_lasti]] == "RAISE_VARARGS"
+    return is_raised or isinstance(error, _PLAIN_ERRORS) or "NoneType" in str(error)
+
+
+def as_guard(error: Exception) -> str:
+    """An error's message for the guard that takes its place, less any traced tensors that it shows."""
+    text = re.split(r"Functional|FakeTensor|<tensor>|_to_functional|tensor\(\.\.\.", first_line(error))[0]
+    return f"PyTorch would raise {type(error).__name__}: {without_paths(text).rstrip(' .:,')}"
+
+
+def explain_trace(error: Exception, layer: str, title: str = "the model") -> BuildError:
+    """What stopped a trace while it was in this layer of the routine with this title, and the remedy."""
+    place = layer_in_words(layer) if layer or title == "the model" else title
+    where = f"Cannot capture {place}{source_line(error)}"
     text, about_experts = str(error), f" {_EXPERTS}" if "expert" in layer else ""
     if isinstance(error, BuildError):
-        return BuildError(f"{where}. {error}")
+        return type(error)(f"{where}. {error}")
     if isinstance(error, fakes.DataDependent) or "DataDependent" in type(error).__name__:
-        frames = [frame for frame in traceback.extract_tb(error.__traceback__) if not is_users(frame.filename)]
-        for ending, remedy in _OWN_VALUE_CHECKS.items():
-            if any(frame.filename.endswith(ending) or frame.name.endswith(ending) for frame in frames):
-                return BuildError(f"{where}: torch itself looks at a tensor's values there. {remedy}")
         return BuildError(
-            f"{where}: Python needs a tensor's value there, for a branch, a loop or a size, and a graph takes the "
-            f"same path for every batch. Write it with tensor operations, such as torch.where or a mask.{about_experts}"
+            f"{where}: Python needs a tensor's value there, as a size or as the length of a loop, and a graph has a "
+            f"fixed number of paths. Write it with tensor operations, such as torch.where or a mask.{about_experts}"
         )
     if tracing.is_from_control_flow(error):
-        return BuildError(f"{where}: a graph is straight-line code. Compute both sides and choose with torch.where.")
+        return BuildError(f"{where}: a graph is straight-line code. Write a Python loop of a fixed length instead.")
     if "non-functional tensor with a functional" in text or "an entirely functional graph" in text:
         return BuildError(
             f"{where}: it writes to a tensor that is not the model's, and that an artifact would hold as a constant. "

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 import torch
 from torch import nn
 
-from trainexport._torch import autograd, dispatch, tracing
+from trainexport._torch import autograd, dispatch, reading, tracing
 
 TAG = "trainexport"
 _ACTIVE: contextvars.ContextVar["LayerTracker | None"] = contextvars.ContextVar("layers", default=None)
@@ -49,6 +49,18 @@ class LayerTracker(dispatch.OperatorMode):
     def layer(self) -> str:
         running = autograd.running_sequence_number()
         return self.forward_layer if running is None else self._layers[bisect.bisect_right(self._starts, running) - 1]
+
+    @contextlib.contextmanager
+    def in_phase(self, phase: str) -> Iterator[None]:
+        before, self.phase = self.phase, phase
+        try:
+            yield
+        finally:
+            self.phase = before
+
+    def following_backward(self) -> contextlib.AbstractContextManager[None]:
+        """A context in which each backward pass that the code starts is in the phase "backward"."""
+        return reading.around_backward(lambda: self.in_phase("backward"))
 
     def _entering(self, name: str) -> Callable[..., None]:
         return lambda *_: self.move(*self._stack, name)

@@ -61,15 +61,18 @@ class Model:
 
     A loaded program shows its ties ``by_memory`` alone.
     Borrowing moves that memory, so a second module of the same program takes its ties from the one it is ``like``.
+    Tensors that are plain attributes count only ``with_attributes``.
     """
 
-    def __init__(self, module: nn.Module, by_memory: bool = False, like: "Model | None" = None) -> None:
+    def __init__(
+        self, module: nn.Module, by_memory: bool = False, like: "Model | None" = None, with_attributes: bool = True
+    ) -> None:
         self.module = module
         self._trains_in_train_mode = module.training
         found: dict[Hashable, ModelTensor] = {}
         layers = list(module.named_modules(remove_duplicate=False))
         for kind, table_name in _TABLES.items():
-            for prefix, layer in layers:
+            for prefix, layer in layers if with_attributes or kind != "attribute" else ():
                 table = getattr(layer, table_name)
                 for name, tensor in table.items():
                     if isinstance(tensor, torch.Tensor):
@@ -103,6 +106,10 @@ class Model:
     def tensors(self) -> list[torch.Tensor]:
         """Those that ``borrowed`` and ``load`` look after."""
         return [held.tensor for held in self.held.values()]
+
+    def names(self) -> dict[int, str]:
+        """The key of each of those, by its id."""
+        return {id(held.tensor): key for key, held in self.held.items()}
 
     def roots(self) -> list[Root]:
         """Where its Python-side state starts: each layer, and the hooks that torch calls for all modules."""

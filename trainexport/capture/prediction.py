@@ -1,11 +1,12 @@
 """Cutting ``predict`` out of an eval-mode trace: the outputs that need no target."""
 
+import dataclasses
 from collections.abc import Collection
 
 from msgspec.structs import replace
 
 from trainexport.artifact.signature import Fields, Fixed, Items, Leaf, Signature, Tree, leaves
-from trainexport.capture.trace import Traced
+from trainexport.capture.traced import Traced
 from trainexport.errors import BuildError
 from trainexport.ir import edit, sizes
 from trainexport.ir.graph import Graph
@@ -77,8 +78,9 @@ def prediction(traced: Traced, *, loss_is_output: bool) -> Traced:
         target=None,
         outputs=_without(signature.outputs or Fixed(None), set(leaves(signature.outputs)) - kept),
     )
-    graph = edit.prune(Graph(inputs, nodes, tuple(outputs)))
-    return Traced(graph, _in_position(signature, traced.signature), traced.example, traced.floors)
+    flags = [port for port in graph.outputs if port.role == "fault" and port.value not in tainted]
+    graph = edit.prune(Graph(inputs, nodes, (*outputs, *flags)))
+    return dataclasses.replace(traced, graph=graph, signature=_in_position(signature, traced.signature))
 
 
 def _in_position(signature: Signature, whole: Signature) -> Signature:

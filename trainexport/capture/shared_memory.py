@@ -9,7 +9,7 @@ import numpy as np
 from torch import Tensor
 
 from trainexport.capture.model import Model
-from trainexport.capture.trace import Traced
+from trainexport.capture.traced import Traced
 from trainexport.errors import BuildError
 
 
@@ -21,7 +21,7 @@ def _addresses(tensor: Tensor) -> np.ndarray:
     return np.asarray(SimpleNamespace(__array_interface__={"version": 3, "data": (tensor.data_ptr(), True), **layout}))
 
 
-def _require_apart(tensors: Mapping[str, Tensor], changing: Collection[str]) -> None:
+def require_apart(tensors: Mapping[str, Tensor], changing: Collection[str]) -> None:
     """Refuse if one of the ``changing`` tensors overlaps another. ``tensors`` are by what a message calls them."""
     by_storage = defaultdict(list)
     for name, tensor in tensors.items():
@@ -48,4 +48,4 @@ def require_own_memory(traced: Traced, model: Model, initial: Mapping[str, Tenso
     tensors = {repr(key): initial[key] for key, held in model.held.items() if key in used or held.kind != "attribute"}
     for number, tensor in enumerate(outside, 1):
         tensors[f"the outside tensor {number} (of shape {list(tensor.shape)}, in a closure or a list, say)"] = tensor
-    _require_apart(tensors, {repr(key) for key in changing})
+    require_apart(tensors, {repr(key) for key in changing})

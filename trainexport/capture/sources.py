@@ -5,14 +5,14 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-import numpy as np
 import torch
 from torch import nn
 from torch.export import ExportedProgram
 
+from trainexport._torch import reading
 from trainexport._torch.building import uncompiled
 from trainexport.capture import losses, shapes
-from trainexport.capture.batch import Batch
+from trainexport.capture.batch import Batch, as_arguments
 from trainexport.capture.model import Model
 from trainexport.capture.model_call import ModelCall
 from trainexport.capture.probing import probe, safeguards
@@ -54,7 +54,7 @@ class Source:
         """An example target for a named loss, which fits the model's output on the example."""
         batch = self.batch()
         model_call = ModelCall(self.model, batch)
-        with safeguards.untouched(model_call), probe.explained():
+        with safeguards.untouched(model_call), probe.explained(), reading.cond_as_branch():
             output = model_call.output({key: tensor.clone() for key, tensor in batch.tensors.items()})
         return losses.example_target(loss, output)
 
@@ -85,10 +85,7 @@ def open_source(
     source: object, args: Sequence[object] | None, kwargs: Mapping[str, object] | None, like: Model | None = None
 ) -> Source:
     """A program takes its tied tensors from the model that it is ``like``, if that is given."""
-    if isinstance(args, torch.Tensor | np.ndarray):
-        args = (args,)
-    if not isinstance(args, list | tuple | None) or not isinstance(kwargs, Mapping | None):
-        raise BuildError("Expected args to be a tuple and kwargs a mapping. For a batch in a dict, pass kwargs=batch.")
+    args, kwargs = as_arguments(args, kwargs)
     if isinstance(source, str | os.PathLike):
         source = load_program(Path(source))
     if not isinstance(source, ExportedProgram):

@@ -1,22 +1,25 @@
-"""Deriving the joint graph.
+"""Tracing one path through a routine.
 
 ``aot_export_module`` traces a function that runs the forward pass and then autograd itself. Its own
 ``trace_joint`` mode would do the second part, but it refuses unused and mutated parameters, skips
 parameter hooks, and accepts no gradient from outside, which a stage needs.
 """
 
-from collections.abc import Collection, Mapping
+import contextlib
+import warnings
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
+import sympy
 import torch
 from msgspec.structs import replace
 from torch import Tensor
 
-from trainexport._torch import autograd, fakes, tracing
-from trainexport.artifact.manifest import COUNTER, SEED, input_gradient
+from trainexport._torch import autograd, fakes, reading, tracing
+from trainexport.artifact.manifest import COUNTER, SEED
 from trainexport.artifact.signature import Signature, TensorType, Tree
 from trainexport.capture import failures, shapes
-from trainexport.capture.batch import Tensors, describe
 from trainexport.capture.canonical import canonicalise
 from trainexport.capture.dimensions import Dimensions, fake_inputs
 from trainexport.capture.encode import Constants, Encoder, Port, returned_nodes
@@ -26,71 +29,126 @@ from trainexport.capture.mends import decompositions, size_arithmetic, upsamplin
 from trainexport.capture.mends.functions import StandIns, mend_layers
 from trainexport.capture.mends.randomness import ExplicitRandomness
 from trainexport.capture.mends.squeezes import Squeezes
-from trainexport.capture.model import ModelTensor
-from trainexport.capture.model_call import ModelCall
+from trainexport.capture.numbers import questions
+from trainexport.capture.numbers.calls import NumberCalls
+from trainexport.capture.numbers.files import Files
+from trainexport.capture.numbers.python_functions import stand_ins_for
+from trainexport.capture.optimizer_steps import standing_in_for_steps
+from trainexport.capture.paths.decisions import Decider, Decision, Lessons, Site
+from trainexport.capture.paths.samples import Condition, Range
+from trainexport.capture.paths.terms import Term, Terms
+from trainexport.capture.routines import ModelRoutine, Routine
+from trainexport.capture.variables.outside import changes_outside
+from trainexport.capture.variables.traced import TracedObjects
 from trainexport.errors import BuildError
 from trainexport.execution.custom_ops import ops
 from trainexport.ir import edit, sizes
 from trainexport.ir.builder import FULL, Builder, full_arguments
-from trainexport.ir.graph import Graph, Output, Size, Value
+from trainexport.ir.graph import Graph, Size, Value
 from trainexport.ops import ASSERT
 
 
-@dataclass
-class Traced:
-    """A canonical graph, not yet guarded or named. ``example`` is the batch that it was traced on.
+@dataclass(frozen=True)
+class Start:
+    """Where a trace starts: the form of each of the routine's groups, and the range of each scalar of the state."""
 
-    ``floors`` has the smallest size that was asked for in each dimension, which the trace may have raised.
-    ``written`` are the model's tensors that a call changes, whether or not the graph keeps that write.
+    forms: tuple[int, ...]
+    ranges: Mapping[str, Range]
+
+
+@dataclass
+class PathTrace:
+    """One path. If the code raises on it, there is no graph, and ``failure`` says why.
+
+    Attributes:
+        graph: Canonical, and not yet guarded or named. Its "pending" outputs are the state after the call, and its
+            "metric" outputs are the decisions' booleans, by position.
+        error: The failure, explained.
+        raises: Whether eager would fail here too. Otherwise it is the trace that failed.
+        conditions: What the decisions ask of the state's scalars.
+        consulted: The scalars whose ranges were relied on.
+        answers: What the code was told of the data, each time that it asked.
+        dims: Sizes at which the decisions on sizes hold, if there are any.
+        ends: The form of each group after the call.
+        scalars: The term of each of the state's scalars after the call.
+        floors: The smallest size that was asked for in each dimension, which the trace may have raised.
     """
 
-    graph: Graph
-    signature: Signature
-    example: Tensors
-    floors: dict[str, int]
-    written: Collection[str] = ()
+    start: Start
+    decisions: list[Decision]
+    conditions: list[Condition]
+    consulted: set[str]
+    answers: list[tuple[Site, bool]]
+    graph: Graph = field(default_factory=lambda: Graph((), (), ()))
+    signature: Signature = field(default_factory=lambda: Signature((), {}))
+    failure: str = ""
+    error: BuildError | None = None
+    raises: bool = False
+    dims: dict[str, int] = field(default_factory=dict)
+    ends: tuple[int, ...] = ()
+    scalars: dict[str, Term] = field(default_factory=dict)
+    floors: dict[str, int] = field(default_factory=dict)
 
 
 @dataclass
+class Tracer:
+    """What all the traces of one build share."""
+
+    constants: Constants
+    lessons: Lessons = field(default_factory=Lessons)
+    files: Files = field(default_factory=Files)
+
+
 class _TracedFunction:
-    """The forward and backward passes. It takes the random state, the model's tensors, the batch and any tangents.
+    """A routine as a function of the random state, the state's tensors, the batch and its other inputs.
 
-    A call records the ports of its results in ``outputs``, and the structure of the model's output in ``tree``.
+    A call records the ports of its results in ``outputs``, and the structure of the routine's own in ``tree``.
     """
 
-    model_call: ModelCall
-    trained: Collection[str] | None  # None for a forward pass alone
-    inputs: list[Port]
-    differentiable: Collection[str]
-    outputs: list[Port] = field(default_factory=list)
-    tree: Tree | None = None
-    layers: LayerTracker = field(default_factory=LayerTracker)
+    def __init__(self, routine: Routine, start: Start, inputs: Sequence[Port], decider: Decider) -> None:
+        self.routine, self.start, self.inputs, self.decider = routine, start, list(inputs), decider
+        self.outputs: list[Port] = []
+        self.tree: Tree | None = None
+        self.layers = LayerTracker()
+        self.objects = TracedObjects(routine, start.forms)
+        self.scalars: dict[str, Term] = {}
 
     def __call__(self, *tensors: Tensor) -> list[Tensor]:
-        model, self.layers = self.model_call.model, LayerTracker()
+        routine, model = self.routine, self.routine.model
         given = {port: tensor.clone() for port, tensor in zip(self.inputs, tensors, strict=True)}
-        state = {key: self._leaf(key, given["state", key]) for key in model.held}
-        keys = self.model_call.batch.tensors
-        batch = {key: given["batch", key].requires_grad_(key in self.differentiable) for key in keys}
+        weights = {key: self._leaf(key, given["state", key]) for key in model.held}
         draws = ExplicitRandomness(ops.random_key(given["state", SEED], given["state", COUNTER]))
-        scratch = {id(t): torch.empty(t.shape, dtype=t.dtype).copy_(t.detach().cpu()) for t in self.model_call.scratch}
-        stand_ins = StandIns(scratch | {id(held.tensor): state[key] for key, held in model.held.items()})
-        with self.model_call.restoring(), self.layers.watching(model.module), torch.enable_grad():
+        traced = {id(t): torch.empty(t.shape, dtype=t.dtype).copy_(t.detach().cpu()) for t in routine.stand_in_for()}
+        traced |= {id(held.tensor): weights[key] for key, held in model.held.items()}
+        with routine.restoring() as snapshot, self.decider.deciding(), torch.enable_grad():
             for key, held in model.held.items():
-                held.put(state[key])
+                held.put(weights[key])
+            stand_ins = StandIns(traced | self.objects.fill(weights, given))
             mend_layers(model.module)
-            with failures.no_hidden_branch(), self.layers, draws, stand_ins, Squeezes():
-                found = self._both_passes({key: tensor.clone() for key, tensor in batch.items()}, given)
-            found |= {("gradient", key): state[key].grad for key in self.trained or ()}
-            found |= {("gradient", input_gradient(key)): batch[key].grad for key in self.differentiable}
-            found |= {("pending", key): held.current() for key, held in model.held.items()}
+            optimizers = [optimizer for group in routine.groups for optimizer in group.optimizers]
+            with contextlib.ExitStack() as stack:
+                stack.enter_context(self.layers.watching(model.module))
+                stack.enter_context(standing_in_for_steps(optimizers, self.layers))
+                stack.enter_context(questions.answering(stand_ins.swap))
+                for mode in (failures.no_hidden_branch(), self.layers, draws, stand_ins, Squeezes(), NumberCalls()):
+                    stack.enter_context(mode)
+                found, self.tree = routine.run(given, self.layers)
+            if routine.groups:
+                routine.judge_changes(changes_outside(snapshot, routine.owned(), with_values=False))
+            state: dict[str, Any] = {key: held.current() for key, held in model.held.items()}
+            state |= self.objects.read(weights, self.decider.terms)
+        if routine.groups or self.decider.consulted:
+            scalars = {key: each for key, each in state.items() if isinstance(each, Tensor) and each.dim() < 2}
+            self.scalars = {key: self.decider.terms.of(each) for key, each in scalars.items()}
+        found |= {("pending", key): tensor for key, tensor in state.items()}
+        found |= {("metric", str(position)): test for position, test in enumerate(self.decider.tests)}
         results = {port: tensor.detach() for port, tensor in found.items() if isinstance(tensor, Tensor)}
         self.outputs = list(results)
         return list(results.values())
 
     def _leaf(self, key: str, tensor: Tensor) -> Tensor:
         """Make a traced tensor stand for one of the model's: a parameter if that is one, and with its hooks."""
-        held = self.model_call.model.held[key]
+        held = self.routine.model.held[key]
         if held.kind == "parameter":
             tracing.mark_as_parameter(tensor)
         if held.tensor.requires_grad and held.tensor.is_leaf:
@@ -102,68 +160,100 @@ class _TracedFunction:
                 tensor.register_post_accumulate_grad_hook(hook)
         return tensor
 
-    def _both_passes(self, batch: Tensors, given: Mapping[Port, Tensor]) -> dict[Port, object]:
-        loss, output = self.model_call.run(batch)
-        self.layers.move()
-        outputs: Tensors = {}
-        self.tree = describe(output, "output", outputs, strict=False)
-        roots = [(tensor, given["tangent", key]) for key, tensor in outputs.items() if ("tangent", key) in given]
-        self.layers.phase = "backward"
-        if loss is not None and loss.requires_grad and self.trained is not None:
-            roots.append((loss, torch.ones_like(loss)))
-        if roots:
-            autograd.run_backward(*zip(*roots, strict=True))
-        return {("loss", "loss"): loss, **{("output", key): tensor for key, tensor in outputs.items()}}
+
+class _Attempt:
+    """One path's trace, in a fake mode of its own."""
+
+    def __init__(self, tracer: Tracer, routine: Routine, start: Start) -> None:
+        self.tracer, self.routine, self.start = tracer, routine, start
+        self.mode, self.example = fakes.new_fake_mode(), shapes.widened(routine.batch.tensors, routine.axes)
+        self.batch = fake_inputs(self.example, routine.axes, self.mode)
+        kinds = {key: (torch.int64, torch.Size()) for key in (SEED, COUNTER)}
+        kinds |= {key: (each.tensor.dtype, each.tensor.shape) for key, each in routine.model.held.items()}
+        for group, form in zip(routine.groups, start.forms, strict=True):
+            kinds |= {key: group.keys.kinds[key] for key in group.keys_in(form)}  # type: ignore[misc]
+        self.inputs: dict[Port, Tensor] = {
+            ("state", k): self._like(dtype, shape) for k, (dtype, shape) in kinds.items()
+        }
+        self.inputs |= {("batch", key): tensor for key, tensor in self.batch.items()}
+        self.inputs |= {port: self._like(like.dtype, like.shape) for port, like in routine.other_inputs().items()}
+        self.sizes: dict[sympy.Symbol, tuple[int, int | None, int]] = {}
+        for (key, position), axis in routine.axes.items():
+            example = (self.example[key].shape[position] - axis.offset) // axis.scale
+            for symbol in self._size(key, position).free_symbols:
+                self.sizes[symbol] = axis.low, axis.high, example
+
+    def _like(self, dtype: torch.dtype, shape: Sequence[int]) -> Tensor:
+        return fakes.empty(self.mode, shape, dtype)
+
+    def _size(self, key: str, position: int) -> sympy.Expr:
+        size: Any = self.batch[key].shape[position]
+        return fakes.expression_of(size) if isinstance(size, torch.SymInt) else sympy.Integer(size)
+
+    def _export(self, script: Sequence[bool]) -> torch.fx.GraphModule:
+        variables = [key if role == "state" and key in self.start.ranges else None for role, key in self.inputs]
+        decider = Decider(script, Terms(variables), self.start.ranges, self.sizes, self.tracer.lessons)
+        self.call = _TracedFunction(self.routine, self.start, list(self.inputs), decider)
+        with (
+            tracing.quiet(),
+            size_arithmetic.as_in_python(),
+            upsampling.kept_whole(),
+            reading.cond_as_branch(),
+            self.tracer.files.with_stand_ins(stand_ins_for),
+            warnings.catch_warnings(action="ignore") if self.routine.groups or script else contextlib.nullcontext(),
+        ):
+            return tracing.export_functional(self.call, list(self.inputs.values()), self.mode, decompositions.table())
+
+    def _module(self, script: Sequence[bool]) -> torch.fx.GraphModule:
+        if isinstance(self.routine, ModelRoutine) and self.routine.tangents:  # a trace without them gives their shapes
+            results = returned_nodes(self._export(script))
+            for key in self.routine.tangents:
+                output = results[self.call.outputs.index(("output", key))].meta["val"]
+                self.inputs["tangent", key] = self._like(output.dtype, output.shape)
+            script = [decision.outcome for decision in self.call.decider.decisions]
+        return self._export(script)
+
+    def _path(self) -> PathTrace:
+        decider = self.call.decider
+        return PathTrace(self.start, decider.decisions, decider.conditions, decider.consulted, decider.answers)
+
+    def trace(self, script: Sequence[bool]) -> PathTrace:
+        try:
+            module = self._module(script)
+        except Exception as error:
+            path = self._path()
+            path.error = failures.explain_trace(error, self.call.layers.forward_layer, self.routine.title)
+            path.error.__cause__ = error
+            path.failure, path.raises = failures.as_guard(error), failures.eager_would_raise(error)
+            return path
+        path = self._path()
+        try:
+            self._encode(module, path)
+        except BuildError as error:
+            path.error, path.failure = error, str(error)
+        return path
+
+    def _encode(self, module: torch.fx.GraphModule, path: PathTrace) -> None:
+        routine, mode, call = self.routine, self.mode, self.call
+        dimensions = Dimensions(self.batch, self.example, routine.axes, mode)
+        encoder = Encoder(dimensions.symbols, self.tracer.constants)
+        graph = dimensions.in_inputs(encoder.encode(module, call.inputs, call.outputs))
+        for condition in print_conditions(fakes.data_assumptions(mode), encoder.symbols):
+            graph = _asserting(graph, condition)
+        constraints = (*dimensions.constraints, *print_conditions(fakes.size_assumptions(mode), dimensions.symbols))
+        path.graph, path.ends, path.scalars = canonicalise(graph), call.objects.ends, call.scalars
+        tensors = {p.key: TensorType(p.value.dtype, p.value.dims) for p in graph.inputs if p.role == "batch"}
+        parameters, target = routine.batch.parameters, routine.batch.target
+        path.signature = Signature(parameters, tensors, dimensions.dims, constraints, target=target, outputs=call.tree)
+        path.floors = {name: routine.axes[at].smallest for at, name in dimensions.names.items()}
+        if chosen := call.decider.sizes_where():
+            chosen = {symbol: example for symbol, (_, _, example) in self.sizes.items()} | chosen
+            path.dims = {name: int(self._size(*at).subs(chosen)) for at, name in dimensions.names.items()}
 
 
-def _export(call: _TracedFunction, inputs: Mapping[Port, Tensor], mode: fakes.FakeTensorMode) -> torch.fx.GraphModule:
-    try:
-        with tracing.quiet(), size_arithmetic.as_in_python(), upsampling.kept_whole():
-            return tracing.export_functional(call, list(inputs.values()), mode, decompositions.table())
-    except Exception as error:
-        raise failures.explain_trace(error, call.layers.forward_layer) from error
-
-
-def trace(
-    model_call: ModelCall,
-    axes: shapes.Axes,
-    constants: Constants,
-    trained: Collection[str] | None,
-    differentiable: Collection[str] = (),
-    tangents: Collection[str] = (),
-) -> Traced:
-    """The graph of the call, with the gradients of the ``trained`` parameters and the ``differentiable`` inputs.
-
-    ``tangents`` are the outputs whose gradients arrive from outside.
-    """
-    mode, example = fakes.new_fake_mode(), shapes.widened(model_call.batch.tensors, axes)
-    batch, held = fake_inputs(example, axes, mode), model_call.model.held
-    inputs: dict[Port, Tensor] = {("state", key): fakes.empty(mode, (), torch.int64) for key in (SEED, COUNTER)}
-    inputs |= {("state", key): fakes.empty(mode, each.tensor.shape, each.tensor.dtype) for key, each in held.items()}
-    inputs |= {("batch", key): tensor for key, tensor in batch.items()}
-    if tangents:  # their shapes come from a trace of the forward pass
-        call = _TracedFunction(model_call, (), list(inputs), differentiable)
-        results = returned_nodes(_export(call, inputs, mode))
-        for key in tangents:
-            output = results[call.outputs.index(("output", key))].meta["val"]
-            inputs["tangent", key] = fakes.empty(mode, output.shape, output.dtype)
-    call = _TracedFunction(model_call, trained, list(inputs), differentiable)
-    module = _export(call, inputs, mode)
-
-    dimensions = Dimensions(batch, example, axes, mode)
-    encoder = Encoder(dimensions.symbols, constants)
-    graph = dimensions.in_inputs(encoder.encode(module, call.inputs, call.outputs))
-    for condition in print_conditions(fakes.data_assumptions(mode), encoder.symbols):
-        graph = _asserting(graph, condition)
-    constraints = (*dimensions.constraints, *print_conditions(fakes.size_assumptions(mode), dimensions.symbols))
-    graph = canonicalise(graph)
-    written = [port.key for port in _writes(graph)]
-    graph = _without_idle_state(graph, held)
-    tensors = {p.key: TensorType(p.value.dtype, p.value.dims) for p in graph.inputs if p.role == "batch"}
-    parameters, target = model_call.batch.parameters, model_call.batch.target
-    signature = Signature(parameters, tensors, dimensions.dims, constraints, target=target, outputs=call.tree)
-    floors = {name: axes[at].smallest for at, name in dimensions.names.items()}
-    return Traced(graph, signature, example, floors, written)
+def trace_path(tracer: Tracer, routine: Routine, start: Start, script: Sequence[bool]) -> PathTrace:
+    """The path whose first decisions go as the ``script`` says."""
+    return _Attempt(tracer, routine, start).trace(script)
 
 
 def _asserting(graph: Graph, condition: str) -> Graph:
@@ -179,31 +269,3 @@ def _asserting(graph: Graph, condition: str) -> Graph:
     flag = builder.value(FULL, full_arguments(flag, Size(condition)), flag)
     builder.add(ASSERT, {"self": flag, "assert_msg": f"the traced path needs {condition}"})
     return replace(graph, nodes=(*graph.nodes[:end], *builder.nodes, *graph.nodes[end:]))
-
-
-def _writes(graph: Graph) -> list[Output]:
-    """The pending outputs that are not just the state that came in."""
-    old = {port.key: port.value.name for port in graph.inputs if port.role == "state"}
-    return [port for port in graph.outputs if port.role == "pending" and port.value != old.get(port.key)]
-
-
-def _without_idle_state(graph: Graph, held: Mapping[str, ModelTensor]) -> Graph:
-    """Drop the writes that change nothing, and those to plain attributes that no call reads."""
-    changed = _writes(graph)
-    kept = [port for port in graph.outputs if port.role != "pending"]
-    while True:
-        live = edit.needed(graph, (port.value for port in kept))[1]
-        read = {port.key for port in graph.inputs if port.role == "state" and port.value.name in live}
-        more = [p for p in changed if p not in kept and (held[p.key].kind != "attribute" or p.key in read)]
-        if not more:
-            break
-        kept += more
-    values = graph.values()
-    for port in (port for port in kept if port.role == "pending"):
-        before, after = held[port.key].tensor, values[port.value]
-        if (f"torch.{after.dtype}", after.shape) != (str(before.dtype), tuple(before.shape)):
-            raise BuildError(
-                f"The model replaces {port.key!r} ({before.dtype}, {list(before.shape)}) with a tensor of another type "
-                f"({after.dtype}, {list(after.dims)}). State must keep its dtype and shape from the start."
-            )
-    return edit.prune(replace(graph, outputs=tuple(kept)))

@@ -22,7 +22,7 @@ _OPTIONS = described(BuildOptions)
 
 
 def _from_function(file: Path, name: str) -> dict[str, object]:
-    """``build``'s arguments, from the user's own function. A tuple is (source, args), and then the optimizer."""
+    """The arguments of ``build`` or ``build_step``, from the user's function. A tuple is (source, args, optimizer)."""
     from trainexport.capture.failures import source_line
 
     spec = importlib.util.spec_from_file_location(file.stem, file) if file.is_file() else None
@@ -49,11 +49,12 @@ def _from_function(file: Path, name: str) -> dict[str, object]:
             f"Expected {file}:{name} to return build()'s arguments, as in dict(source=model, args=(x,)), "
             f"and found a {type(found).__name__}."
         )
-    accepted = [key for key in inspect.signature(trainexport.build).parameters if key != "out"]
+    builder = trainexport.build_step if "step" in found else trainexport.build
+    accepted = [key for key in inspect.signature(builder).parameters if key != "out"]
     for key in found.keys() - {*accepted, "out"}:
         raise BuildError(f"{file}:{name} returned the unknown argument {key!r}.{suggest(str(key), accepted)}")
-    if "source" not in found:
-        raise BuildError(f"{file}:{name} returned no 'source': the model or program to export.")
+    if "source" not in found and "step" not in found:
+        raise BuildError(f"{file}:{name} returned no 'source', the model or program to export, and no 'step'.")
     return {key: value for key, value in found.items() if key != "out"}
 
 
@@ -70,6 +71,13 @@ def _with_options(what: str, base: object, name: str | None, options: Mapping[st
     if not isinstance(base, Mapping):
         raise BuildError(f"The command line cannot set {', '.join(options)} of an {what} object or list. Set it there.")
     return {**base, **options}
+
+
+def _build_step(out: Path, arguments: Mapping[str, Any]) -> Path:
+    given = {name: value for name, value in arguments.items() if value is not None}
+    if recipe := [name for name in given if name not in inspect.signature(trainexport.build_step).parameters]:
+        raise BuildError(f"Your own step takes no {', '.join(recipe)} from outside. Do that in the step itself.")
+    return trainexport.build_step(out=out, **given)
 
 
 def _in_recipe(help: str, metavar: str | None = None) -> object:
@@ -89,7 +97,10 @@ def _with_option_flags(command: Callable[..., None]) -> Callable[..., None]:
 
 @_with_option_flags
 def build(
-    source: Annotated[str, typer.Argument(help="model.pt2, or FILE.py:FUNCTION, which returns build()'s arguments.")],
+    source: Annotated[
+        str,
+        typer.Argument(help="model.pt2, or FILE.py:FUNCTION, which returns the arguments of build() or build_step()."),
+    ],
     out: Annotated[Path, Option("--out", "-o", help="The artifact's folder.")],
     recipe: Annotated[Path | None, _in_recipe("A TOML recipe. Other options override it.")] = None,
     loss: Annotated[str | None, _in_recipe(_OPTIONS["loss"].help)] = None,
@@ -118,7 +129,9 @@ def build(
     ):
         options = named | {key: option_value(text) for key, text in pairs(texts, f"--{what}-option").items()}
         arguments[what] = _with_options(what, arguments.get(what), name, options)
-    manifest = Artifact(trainexport.build(out=out, **arguments)).manifest
+    manifest = Artifact(
+        _build_step(out, arguments) if "step" in arguments else trainexport.build(out=out, **arguments)
+    ).manifest
     count = sum(state.size for state in manifest.state.values() if state.trained)
     checked = manifest.verification
     say(f"Built {out}: it trains {count:,} parameters, and matched the {checked.against} over {checked.steps} steps.")

@@ -12,16 +12,17 @@ import msgspec
 import numpy as np
 
 from trainexport.artifact import checkpoint
+from trainexport.artifact.manifest import method_entries
 from trainexport.artifact.reader import Artifact
 from trainexport.artifact.signature import Signature
 from trainexport.cli.ranks import Ranks
-from trainexport.cli.reporting import Reporter, reporting
+from trainexport.cli.reporting import Reporter, loss_to_report, reporting, scalars_of
 from trainexport.cli.saving import ADVICE, Saver
 from trainexport.cli.terminal import say
 from trainexport.data.batches import Batches
 from trainexport.data.csv_table import CsvOptions
 from trainexport.data.dataset import ColumnNames, Dataset, open_dataset
-from trainexport.errors import Error, InputError, some
+from trainexport.errors import Error, InputError, some, suggest
 from trainexport.runtime.loading import load
 
 
@@ -45,6 +46,7 @@ class TrainSettings:
     seed: int | None
     shuffle: bool
     backend: str
+    each_epoch: str | None = None
 
 
 class Position(msgspec.Struct):
@@ -64,13 +66,29 @@ class Position(msgspec.Struct):
     chosen: dict[str, str] = {}  # the --map that gave those columns
 
 
+def _epoch_inputs(artifact: Artifact, method: str | None) -> list[str]:
+    """The dtype of the loss that the method for the end of an epoch takes, if it takes one."""
+    methods = method_entries(artifact.manifest)
+    if method is None:
+        return []
+    if method not in methods:
+        raise InputError(f"The artifact has no method {method!r} for --each-epoch.{suggest(method, methods)}")
+    tensors = artifact.manifest.signatures[methods[method]].tensors.values()
+    if len(tensors) > 1 or any(tensor.shape or "float" not in tensor.dtype for tensor in tensors):
+        raise InputError(f"For --each-epoch, {method!r} must take nothing, or one floating-point scalar: the loss.")
+    return [tensor.dtype for tensor in tensors]
+
+
 class TrainingRun:
     """One ``trainexport train`` on one rank. Making it loads, resumes and opens the data; ``at`` is its position."""
 
     def __init__(self, settings: TrainSettings, ranks: Ranks) -> None:
         self.settings, self.ranks, self.is_first = settings, ranks, ranks.rank == 0
         artifact = Artifact(settings.artifact)
-        signatures, self.skips_nonfinite = artifact.manifest.signatures, artifact.manifest.recipe.skip_nonfinite
+        signatures, self.is_loop = artifact.manifest.signatures, artifact.manifest.kind == "loop"
+        # The user's own step gives NaN for a loss that its path does not compute. Weights with NaN are never saved.
+        self.skips_nonfinite = artifact.manifest.recipe.skip_nonfinite or self.is_loop
+        self.epoch_inputs = _epoch_inputs(artifact, settings.each_epoch)
         self._check_paths(artifact)
         seed = settings.seed or 0
         self.trainer = load(artifact.path, ranks.device, settings.backend, seed, process_group=ranks.group)
@@ -199,7 +217,7 @@ class TrainingRun:
             result = self.trainer.step(**self.data.batch(rows))
         except Error as error:
             raise self._stopped_by(error, f"Batch {at.batch + 1} of epoch {at.epoch + 1}") from error
-        own = [float(result.loss) * len(rows), len(rows), self._signal, self.saver.has_waited()]
+        own = [loss_to_report(result) * len(rows), len(rows), self._signal, self.saver.has_waited()]
         total, count, stops, waited = self.ranks.total(own)
         if not math.isfinite(total) and not self.skips_nonfinite:
             raise InputError(
@@ -213,6 +231,8 @@ class TrainingRun:
         details = {"lr": rate, "skipped": True} if result.skipped else {"lr": rate}
         if result.grad_norm is not None:
             details["grad_norm"] = float(result.grad_norm)
+        if self.is_loop:
+            details["outputs"] = scalars_of(result.outputs)
         reporter.step(at.step, at.epoch + 1, total / count, details)
         return bool(stops), bool(waited)
 
@@ -236,6 +256,9 @@ class TrainingRun:
                 losses["validation_loss"] = self._validation_loss()
         except Error as error:
             raise self._stopped_by(error, "In the validation data") from error
+        if self.settings.each_epoch:
+            last = losses.get("validation_loss", losses["train_loss"])
+            self.trainer.call(self.settings.each_epoch, *(np.array(last, dtype) for dtype in self.epoch_inputs))
         if self._skipped:
             self._say(f"Warning: epoch {at.epoch} skipped {self._skipped} batches, whose gradients were not finite.")
             self._skipped = 0

@@ -11,6 +11,7 @@ from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 
 from trainexport.errors import InputError
+from trainexport.runtime.result import Result
 
 
 def _is_before(line: bytes, step: int) -> bool:
@@ -78,3 +79,16 @@ def reporting(log: Path | None, steps: int, done: int, shown: bool) -> Iterator[
             *columns, console=console, disable=not shown, refresh_per_second=4, redirect_stdout=Console().is_terminal
         )
         yield Reporter(stack.enter_context(bar), file, steps, done)
+
+
+def scalars_of(outputs: object) -> dict[str, float]:
+    """The single numbers that the user's own step returned, by name or position."""
+    items = outputs.items() if isinstance(outputs, dict) else enumerate(outputs) if isinstance(outputs, tuple) else ()
+    return {str(name): float(value) for name, value in items if getattr(value, "shape", None) == ()}
+
+
+def loss_to_report(result: Result) -> float:
+    """For a step that returns no loss as such, it is the sum of the finite numbers that it does return."""
+    if result.loss is not None:
+        return float(result.loss)
+    return math.fsum(filter(math.isfinite, scalars_of(result.outputs).values()))

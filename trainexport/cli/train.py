@@ -38,6 +38,10 @@ def train(
     lr: Annotated[float | None, Option(help="Set the learning rate before the first step.")] = None,
     seed: Annotated[int | None, Option(help="For dropout and the order of the rows. 0 by default.")] = None,
     shuffle: Annotated[bool, Option(help="Take the rows in a new order in each epoch.")] = True,
+    each_epoch: Annotated[
+        str | None,
+        Option(metavar="METHOD", help="Call this method after each epoch, with the epoch's loss if it takes a number."),
+    ] = None,
     backend: Annotated[str, Option(help=f"{registry.in_words(registry.NAMES)}.")] = registry.DEFAULT,
     device: Device = "cpu",
     map_: terminal.Mapped = None,
@@ -58,7 +62,7 @@ def train(
         artifact, data, validation or [], pairs(map_, "--map"), pairs(validation_map, "--validation-map"),
         CsvOptions(decimal_mark(decimal), header, quotes, keep_totals), epochs, batch_size,
         checkpoint or Path(f"{artifact.absolute().name.removesuffix('.zip')}.checkpoint.safetensors"),
-        checkpoint_every, resume, log, lr, seed, shuffle, backend,
+        checkpoint_every, resume, log, lr, seed, shuffle, backend, each_epoch,
     )  # fmt: skip
     with joined(device) as ranks:
         stopped_by = TrainingRun(settings, ranks).train()

@@ -68,11 +68,12 @@ def _disagreement(artifact: Artifact, backend: str, device: str, examples: "list
 
 def _verdicts(artifact: Artifact, dataset: "Dataset", device: str, native: bool) -> Iterator[tuple[str, bool, str]]:
     """For each backend: its name and device, whether it passed, and the verdict in words."""
+    from trainexport.cli.reporting import loss_to_report
     from trainexport.runtime.loading import load
 
     batches = _first_batches(artifact.manifest.signatures["train"], len(dataset))
     first = registry.first_usable(artifact).name
-    loss = float(load(artifact.path, backend=first).step(**dataset.batch(batches[0])).loss)
+    loss = loss_to_report(load(artifact.path, backend=first).step(**dataset.batch(batches[0])))
     yield f"{first} on cpu", math.isfinite(loss), f"the reference, with a loss of {loss:.6g}"
     for backend in registry.all_backends():
         name, reason = backend.name, registry.why_not(backend, artifact.manifest, device)

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from trainexport import ops
 from trainexport.execution import operators
 from trainexport.ir import sizes
 from trainexport.ir.graph import Argument, Constant, Graph, Node, Size, Special
@@ -20,6 +21,7 @@ _FUNCTIONS = sizes.FUNCTIONS | {
     "pow": lambda base, exponent: torch.sym_float(base) ** exponent,
     "sqrt": torch.sym_sqrt,
 }
+_DRAWS = ("trainexport.random_key", "trainexport.uniform", "trainexport.bernoulli")
 
 
 class _Interpreter(Walker[Any]):
@@ -50,6 +52,21 @@ class _Interpreter(Walker[Any]):
         if not node.results:
             return []
         return found if callee.returns_sequence(node) else [found]
+
+
+class _Retracer(_Interpreter):
+    """It calls our own operators as torch operators, so that a trace records each optimizer and draw as one node again."""
+
+    def call(self, node: Node, arguments: dict[str, object]) -> Sequence[object]:
+        if not ops.traits(node.op).optimizer and node.op not in _DRAWS:
+            return super().call(node, arguments)
+        found = getattr(torch.ops.trainexport, ops.describe(node.op).name)(**arguments)
+        return found if isinstance(found, list | tuple) else [found]
+
+
+def retrace(graph: Graph, inputs: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+    """The graph's outputs, inside another trace."""
+    return _Retracer({}, torch.device("cpu")).walk(graph, inputs)
 
 
 def evaluate(argument: Argument, scope: dict[str, Any]) -> Any:

@@ -126,6 +126,8 @@ def _as_module(graph: Graph, device: torch.device) -> fx.GraphModule:
 def graphs(path: StrPath, device: str | torch.device = "cpu") -> dict[str, fx.GraphModule]:
     """The "forward", "backward", "joint", "update" and "step" graphs of an artifact. A stage has no "step".
 
+    An artifact from ``build_step`` has only "step". Each method NAME adds a graph "call_NAME".
+
     Each is a pure function of tensors. ``module.meta["inputs"]`` and ``module.meta["outputs"]`` give the
     ``(role, key)`` of each argument and result, such as ``("gradient", "fc1.weight")``.
     """

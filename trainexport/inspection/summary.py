@@ -15,12 +15,13 @@ from trainexport.artifact import checkpoint as checkpoints
 from trainexport.artifact.manifest import (
     ACCUMULATED,
     COUNTER,
-    SIGNATURE_OF,
     UPDATES,
     Recipe,
     Verification,
     graph_path,
     group_state,
+    method_entries,
+    signature_name,
 )
 from trainexport.artifact.reader import Artifact, StrPath
 from trainexport.artifact.signature import Dim, TensorType
@@ -45,7 +46,7 @@ class CallSummary(msgspec.Struct):
 
 
 class Weight(msgspec.Struct):
-    """A parameter or a buffer. ``tied_to`` has its other names."""
+    """A parameter, a buffer or a variable. ``tied_to`` has its other names."""
 
     name: str
     dtype: str
@@ -119,10 +120,12 @@ class Summary(msgspec.Struct):
     memory: Memory
     files: dict[str, int]
     checkpoint: Progress | None
+    variables: list[Weight]
+    paths: dict[str, list[tuple[str, ...]]]
 
 
 def _call(artifact: Artifact, entry: str) -> CallSummary:
-    signature, graph = artifact.manifest.signatures[SIGNATURE_OF[entry]], artifact.graph(entry)
+    signature, graph = artifact.manifest.signatures[signature_name(entry)], artifact.graph(entry)
     values = graph.values()
     shown = (port for port in graph.outputs if port.role in ("loss", "output", "metric"))
     outputs = {port.key: TensorType(values[port.value].dtype, values[port.value].dims) for port in shown}
@@ -203,7 +206,7 @@ def summarize(
     artifact: Artifact, checkpoint: StrPath | None = None, batch_size: int | None = None, dims: Mapping[str, int] = {}
 ) -> Summary:
     """The summary at the example's sizes, but for ``batch_size`` and the dimensions in ``dims``."""
-    manifest, entry = artifact.manifest, "step" if artifact.manifest.kind == "trainer" else "forward"
+    manifest, entry = artifact.manifest, "forward" if artifact.manifest.kind == "stage" else "step"
     graph = views.view(artifact, "step" if entry == "step" else "joint")
     chosen = _dims(manifest.signatures["train"].dims, batch_size, dims)
     try:
@@ -214,6 +217,8 @@ def summarize(
         raise artifact.damaged(graph_path(entry), f"its shapes make no sense ({first_line(error)})") from error
     resting = sum(state.bytes for state in manifest.state.values())
     calls = [name for name in (entry, "evaluate", "predict") if name in manifest.entry_points]
+    calls += method_entries(manifest).values()
+    paths = {name: [path.conditions for path in listed] for name, listed in manifest.paths.items()}
     reasons = {backend.name: registry.why_not(backend, manifest) for backend in registry.all_backends()}
     return Summary(
         manifest.id, manifest.kind, manifest.version, manifest.built_with,
@@ -225,6 +230,7 @@ def summarize(
         Memory(resting, resting + max(levels, default=0), _thinned(schedule.nodes(), levels)),
         {name: file.size for name, file in manifest.files.items()},
         None if checkpoint is None else _progress(artifact, Path(checkpoint)),
+        _weights(artifact, "variable"), paths,
     )  # fmt: skip
 
 

@@ -104,6 +104,12 @@ def tables(summary: Summary) -> Iterator[Table]:
     backends = ((name, f"no: {each.reason}" if each.reason else "yes") for name, each in summary.backends.items())
     yield _table("Backends on this machine", (), backends)
     yield _table("Parameters", ("name", "type", "status", "values"), map(_weight, summary.parameters), 1)
+    if summary.variables:
+        variables = ((each.name, each.dtype + shape_text(each.shape)) for each in summary.variables)
+        yield _table("Python-side state", ("name", "type"), variables)
+    if summary.paths:
+        paths = ((name, "; ".join(conditions)) for name, listed in summary.paths.items() for conditions in listed)
+        yield _table("Paths", ("call", "taken if"), paths)
     yield _costs(f"One step{at}, by phase", "phase", summary.phases, ranked=False)
     yield _costs("By layer", "layer", summary.layers)
     yield _costs("By operator", "operator", summary.operators)

@@ -1,5 +1,6 @@
 """The graphs that people ask for by name, whether or not an artifact stores them as such."""
 
+from trainexport.artifact.manifest import method_entries
 from trainexport.artifact.reader import Artifact
 from trainexport.errors import InputError, suggest
 from trainexport.ir import edit
@@ -8,7 +9,11 @@ from trainexport.passes import partition
 
 
 def main_views(artifact: Artifact) -> tuple[str, ...]:
-    return ("forward", "backward", "joint", "update", *["step"] * (artifact.manifest.kind == "trainer"))
+    """A method's graph goes by the name of its entry point."""
+    manifest = artifact.manifest
+    halves = () if manifest.kind == "loop" else ("forward", "backward", "joint", "update")
+    whole = () if manifest.kind == "stage" else ("step",)
+    return (*halves, *whole, *method_entries(manifest).values())
 
 
 def view(artifact: Artifact, name: str) -> Graph:

@@ -1,14 +1,17 @@
 """Reading ``torch.optim`` optimizers: their groups, options and state, in terms of the update operators."""
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from torch import Tensor, optim
 
 from trainexport._torch.dispatch import outside_modes
-from trainexport._torch.optim import changes_step
+from trainexport.capture.optimizer_steps import is_stock
 from trainexport.errors import BuildError, some
-from trainexport.ops.definitions.optimizers import BY_CLASS_NAME, STOCK_CLASSES, stock_class
+from trainexport.objects.tree import is_optimizer
+from trainexport.ops.definitions.optimizers import BY_CLASS_NAME, stock_class
 from trainexport.ops.definitions.optimizers.description import GroupOptions, OptimizerDescription
 
 # These choose an implementation or describe the group, and do not change the update.
@@ -19,7 +22,7 @@ _NOT_OPTIONS = {"params", "param_names", "foreach", "fused", "capturable", "diff
 class ParameterGroup:
     """One of the user's parameter groups.
 
-    ``position`` is its place in ``optimizer.param_groups``, and ``kind`` the name of the class in ``torch.optim``
+    ``position`` is its place in ``optimizer.param_groups``, and ``kind`` the name of the class
     whose update it makes. ``parameters`` are the optimizer's own, by state key.
     """
 
@@ -55,25 +58,37 @@ class ParameterGroup:
 
 
 def _kind_of(optimizer: optim.Optimizer) -> str:
-    """The name of the torch optimizer whose update this one makes."""
-    found, stock = type(optimizer).__name__, stock_class(optimizer)
-    if stock is None:
+    """The name of the torch optimizer whose update this one makes, or else its own."""
+    if not is_optimizer(optimizer):
         raise BuildError(
-            f"The optimizer {found} is not supported. Use one of torch.optim's {', '.join(STOCK_CLASSES)}."
+            f"Expected the optimizer to be a name, or an object with param_groups and step(), and found a "
+            f"{type(optimizer).__name__}."
         )
-    if changes_step(optimizer, stock):
-        raise BuildError(
-            f"The optimizer {found} changes {stock.__name__}'s step, by overriding it or with a hook, and the artifact "
-            f"would not do the same. Use torch.optim.{stock.__name__} itself."
-        )
-    return stock.__name__
+    return (stock_class(optimizer) if is_stock(optimizer) else type(optimizer)).__name__  # type: ignore[union-attr]
 
 
 def _plain(value: object) -> object:
     """An option without tensors or NumPy numbers in it."""
-    if isinstance(value, list | tuple):
+    if isinstance(value, list | tuple) and all(item is None or hasattr(item, "__float__") for item in value):
         return tuple(None if item is None else float(item) for item in value)
-    return value.item() if hasattr(value, "item") else value
+    return value.item() if math.prod(getattr(value, "shape", (0,))) == 1 and hasattr(value, "item") else value
+
+
+def _options(optimizer: optim.Optimizer, group: GroupOptions) -> dict[str, object]:
+    names = getattr(optimizer, "defaults", group)
+    return {name: _plain(group[name]) for name in names if name in group and name not in _NOT_OPTIONS}
+
+
+def _is_recordable(value: object) -> bool:
+    """JSON has no infinity."""
+    if isinstance(value, tuple):
+        return all(item is None or (isinstance(item, float) and math.isfinite(item)) for item in value)
+    return value is None or isinstance(value, str) or (isinstance(value, int | float) and abs(value) < 2**63)
+
+
+def recorded_options(optimizer: optim.Optimizer, group: GroupOptions) -> dict[str, Any]:
+    """Those of a group's options that a manifest can hold."""
+    return {name: value for name, value in _options(optimizer, group).items() if _is_recordable(value)}
 
 
 def read_groups(optimizers: Sequence[optim.Optimizer], key_of: Callable[[Tensor], str | None]) -> list[ParameterGroup]:
@@ -91,9 +106,7 @@ def read_groups(optimizers: Sequence[optim.Optimizer], key_of: Callable[[Tensor]
             if twice := [key for n, key in enumerate(keys) if key in seen or key in keys[:n]]:
                 raise BuildError(f"{some(twice)} would be updated twice. Give each parameter to one optimizer, once.")
             seen.update(keys)
-            options = {
-                name: _plain(group[name]) for name in optimizer.defaults if name in group and name not in _NOT_OPTIONS
-            }
+            options = _options(optimizer, group)
             parameters = {str(key): param for key, param in zip(keys, group["params"], strict=True)}
             groups.append(ParameterGroup(optimizer, position, kind, options, parameters))
     return groups

@@ -17,6 +17,7 @@ from msgspec import Meta
 
 from trainexport.artifact.manifest import Recipe
 from trainexport.errors import BuildError
+from trainexport.method import Method
 
 if TYPE_CHECKING:
     import torch
@@ -124,24 +125,46 @@ class _SavedValues(TypedDict, total=False):
     recompute: Annotated[bool, Option(PYTHON_ONLY, default=False)]
 
 
-class _Tracing(TypedDict, total=False):
+class _Shapes(TypedDict, total=False):
     dynamic_shapes: Annotated[Any, Option(PYTHON_ONLY)]
+
+
+class _Reference(TypedDict, total=False):
     reference: Annotated["torch.nn.Module | None", Option(PYTHON_ONLY)]
 
 
-class BuildOptions(_Loss, _Update, _Accumulation, _Numerics, _Step, _Tracing, total=False):
-    """The options that ``build`` takes, in the order of its signature."""
-
+class _Evaluation(TypedDict, total=False):
     eval_source: Annotated[Any, Option(ValueKind(flag=Path), "The same model, exported in eval mode.")]
+
+
+class _State(TypedDict, total=False):
+    state: Annotated[dict[str, Any] | None, Option(PYTHON_ONLY)]
+
+
+class _Methods(TypedDict, total=False):
+    methods: Annotated[Mapping[str, Method] | None, Option(PYTHON_ONLY)]
+
+
+class _Backends(TypedDict, total=False):
     onnx: Annotated[bool, Option(ValueKind(flag=bool), "Also write the graphs in ONNX.", default=False)]
     native: Annotated[bool, Option(ValueKind(flag=bool), "Also compile the step for this machine.", default=False)]
 
 
-class StageOptions(_Update, _Numerics, _SavedValues, _Tracing):
+class BuildOptions(
+    _Loss, _Update, _Accumulation, _Numerics, _Step, _Shapes, _Reference, _Evaluation, _Methods, _Backends
+):
+    """The options that ``build`` takes, in the order of its signature."""
+
+
+class StepOptions(_State, _Methods, _Shapes, _Backends):
+    """The options that ``build_step`` takes, in the order of its signature."""
+
+
+class StageOptions(_Update, _Numerics, _SavedValues, _Shapes, _Reference):
     """The options that ``build_stage`` takes, in the order of its signature."""
 
 
-class Options(BuildOptions, StageOptions):
+class Options(BuildOptions, StepOptions, StageOptions):
     """All the options, as the builder reads them. Once they are ``checked``, every key is there."""
 
 

@@ -1,7 +1,7 @@
 """The whole recipe, read from ``build``'s options and checked before any tracing."""
 
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
@@ -11,13 +11,24 @@ from torch import Tensor, optim
 from trainexport._torch.running import epoch_of
 from trainexport.artifact.manifest import Group, Recipe
 from trainexport.capture.model import Model, ModelTensor
+from trainexport.capture.optimizer_steps import is_stock
 from trainexport.errors import BuildError
+from trainexport.ir.graph import Graph
 from trainexport.recipe import named
-from trainexport.recipe.optimizers import ParameterGroup, read_groups
+from trainexport.recipe.captured import UpdateRoutine
+from trainexport.recipe.optimizers import ParameterGroup, read_groups, recorded_options
 from trainexport.recipe.options import Options, recorded
-from trainexport.recipe.schedules import Schedule, read_schedule
+from trainexport.recipe.schedules import Schedule, has_schedule, read_schedule, require_steppable
 
-_PLAIN = (bool, int, float, str, tuple, type(None))  # the options of a group that the manifest can hold
+
+@dataclass(frozen=True)
+class CapturedUpdate:
+    """The optimizers' and schedulers' own code, and its graph. Its ``guards`` are numbered after ``earlier_guards``."""
+
+    routine: UpdateRoutine
+    graph: Graph
+    guards: int
+    earlier_guards: int
 
 
 @dataclass(frozen=True)
@@ -25,12 +36,32 @@ class UpdatePlan:
     """How gradients become new weights: the optimizers' groups, their schedules and the build's options.
 
     A stage sums its gradients until it is told to update; a trainer takes their mean over ``accumulate`` batches.
+
+    Attributes:
+        schedules: The formula or table of each scheduler. There are none if the update ``is_captured``.
+        names: The key of each of the optimizers' tensors, by its id.
+        is_captured: Whether the optimizers' and schedulers' own code is captured, as ``update`` then is.
+        reached: For a parameter that gets no gradient on some paths, the key of the "gradient" that is 0 there.
     """
 
     groups: list[ParameterGroup]
     schedules: list[Schedule]
     options: Options
     is_stage: bool = False
+    schedulers: list[Any] = field(default_factory=list)
+    names: Mapping[int, str] = field(default_factory=dict)
+    is_captured: bool = False
+    reached: Mapping[str, str] = field(default_factory=dict)
+    update: CapturedUpdate | None = None
+
+    @property
+    def optimizers(self) -> list[optim.Optimizer]:
+        return list({id(group.optimizer): group.optimizer for group in self.groups}.values())
+
+    @property
+    def gradient_keys(self) -> list[str]:
+        """The keys of all that goes from the backward pass to the update under the role "gradient"."""
+        return [*self.trained, *dict.fromkeys(self.reached.values())]
 
     @property
     def trained(self) -> list[str]:
@@ -53,10 +84,16 @@ class UpdatePlan:
         return Recipe(loss, tuple(map(self._record, self.groups)), **recorded(self.options))
 
     def _record(self, group: ParameterGroup) -> Group:
+        options = recorded_options(group.optimizer, group.options)
+        if self.is_captured:
+            own = [each for each in self.schedulers if getattr(each, "optimizer", group.optimizer) is group.optimizer]
+            return Group(
+                group.kind, options, dict.fromkeys(group.parameters, 0), ", ".join(type(each).__name__ for each in own)
+            )
         schedule = self.schedule_of(group)
         return Group(
             optimizer=group.kind,
-            options={name: value for name, value in group.options.items() if isinstance(value, _PLAIN)},
+            options=options,
             parameters={key: group.steps_taken(key) for key in group.parameters},
             schedule=schedule.description if schedule else "",
             schedule_epoch=epoch_of(schedule.scheduler) if schedule else 0,
@@ -150,10 +187,20 @@ def make_plan(
             raise BuildError(
                 "A scheduler given by name needs the optimizer by name too. Pass both as objects, or both by name."
             )
-    schedules = [read_schedule(each, options["total_steps"]) for each in schedulers]
-    driven = [id(schedule.scheduler.optimizer) for schedule in schedules]
+    for scheduler in schedulers:
+        require_steppable(scheduler)
+    driven = [id(each.optimizer) for each in schedulers if hasattr(each, "optimizer")]
     if not set(driven) <= set(map(id, optimizers)):
         raise BuildError("The scheduler belongs to another optimizer than the one given. Pass scheduler.optimizer.")
-    if len(set(driven)) < len(driven):
+    foreign = [each for each in optimizers if not is_stock(each)] + [
+        each for each in schedulers if not has_schedule(each)
+    ]
+    if foreign and is_stage:
+        raise BuildError(
+            f"A stage takes only torch's own optimizers and schedulers, unchanged, and not {type(foreign[0]).__name__}."
+        )
+    if len(set(driven)) < len(driven) and not foreign:
         raise BuildError("Two schedulers drive one optimizer. Combine them with ChainedScheduler or SequentialLR.")
-    return UpdatePlan(groups, schedules, options, is_stage).only(trainable)
+    schedules = [] if foreign else [read_schedule(each, options["total_steps"]) for each in schedulers]
+    names = {id(tensor): key for group in groups for key, tensor in group.parameters.items()}
+    return UpdatePlan(groups, schedules, options, is_stage, schedulers, names, bool(foreign)).only(trainable)

@@ -1,5 +1,6 @@
 """The user's scheduler as a function of the update count: by its formula where that is known, or else by a table."""
 
+import contextlib
 import copy
 import math
 import warnings
@@ -13,12 +14,15 @@ from torch.optim.lr_scheduler import LRScheduler, OneCycleLR, ReduceLROnPlateau,
 
 from trainexport._torch.optim import milestones, parts_of, restart
 from trainexport._torch.running import epoch_of
+from trainexport.capture.optimizer_steps import is_stock
 from trainexport.errors import BuildError, first_line
-from trainexport.ops.definitions.optimizers.description import rates_of
+from trainexport.ops.definitions.optimizers.description import rates_of, set_rate
+from trainexport.recipe.captured import takes_count
 from trainexport.recipe.schedule_rules import RULES, Rates, one_cycle
 
 DEFAULT_TABLE_STEPS = 100_000
 _STEPS_COMPARED = 200
+_RUN_OUT = (ArithmeticError, LookupError, TypeError, ValueError)  # how a schedule fails past its end
 
 # (group, updates since the build as float64, lr, momentum) -> the rates for the next update
 Advance = Callable[[int, Tensor, Tensor, Tensor], Rates]
@@ -56,7 +60,7 @@ def _simulate(scheduler: LRScheduler, steps: int) -> Iterator[list[tuple[float, 
         try:
             scheduler.step()
             yield _rates(scheduler)
-        except (ArithmeticError, LookupError, TypeError, ValueError) as error:
+        except _RUN_OUT as error:
             if not taken:
                 raise BuildError(f"{type(scheduler).__name__}.step() failed: {first_line(error)}") from error
             return
@@ -146,15 +150,41 @@ def _table(scheduler: LRScheduler, total_steps: int | None) -> tuple[Advance, in
     return advance, len(rows) - 1, length > steps // 2 and not ends_as_declared
 
 
-def read_schedule(scheduler: object, total_steps: int | None) -> Schedule:
-    """The schedule from where the scheduler stands now. The scheduler itself is not moved."""
+def require_steppable(scheduler: object) -> None:
     name = type(scheduler).__name__
     if isinstance(scheduler, ReduceLROnPlateau):
-        raise BuildError(f"{name} needs a validation metric, which the step never sees. Set trainer.lr from your loop.")
-    if not isinstance(scheduler, LRScheduler):
         raise BuildError(
-            f"Expected the scheduler to be a torch.optim.lr_scheduler object or a name, and found a {name}."
+            f"{name} needs a validation metric, which the step never sees. Give it to a method instead: "
+            'methods={"end_epoch": trainexport.Method(scheduler.step, args=(torch.tensor(1.0),))}.'
         )
+    if isinstance(scheduler, type) or not callable(getattr(scheduler, "step", None)):
+        raise BuildError(f"Expected the scheduler to be an object with a step() or a name, and found a {name}.")
+
+
+def has_schedule(scheduler: object) -> bool:
+    """Whether a formula or a table can stand for it: it is one of torch's kind, which moves only rates and momenta."""
+    if not isinstance(scheduler, LRScheduler) or takes_count(scheduler) or not is_stock(scheduler.optimizer):
+        return False
+
+    def other_options(each: LRScheduler) -> str:
+        groups = [{name: group[name] for name in each.optimizer.defaults} for group in each.optimizer.param_groups]
+        for group in groups:
+            set_rate(group, "lr", 0.0)
+            set_rate(group, "momentum", 0.0)
+        return repr(groups)
+
+    copied = detached(scheduler)
+    with warnings.catch_warnings(action="ignore"), contextlib.suppress(*_RUN_OUT):
+        for _ in range(_STEPS_COMPARED):
+            copied.step()
+            if other_options(copied) != other_options(scheduler):
+                return False
+    return True
+
+
+def read_schedule(scheduler: LRScheduler, total_steps: int | None) -> Schedule:
+    """The schedule from where the scheduler stands now. The scheduler itself is not moved."""
+    name = type(scheduler).__name__
     parts = [type(part).__name__ for part in parts_of(scheduler)]
     name = name if parts == [name] else f"{name}({', '.join(parts)})"
     with warnings.catch_warnings():

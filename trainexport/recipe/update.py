@@ -14,6 +14,7 @@ from trainexport._torch.fakes import new_fake_mode
 from trainexport.artifact.manifest import ACCUMULATED, COUNTER, UPDATES, accumulator_state, group_state, slot_state
 from trainexport.capture.canonical import canonicalise
 from trainexport.capture.encode import Constants, Encoder, Port
+from trainexport.execution import interpreter
 from trainexport.execution.custom_ops import ops
 from trainexport.ir import edit
 from trainexport.ir.graph import Graph
@@ -21,7 +22,7 @@ from trainexport.ops.definitions.optimizers.description import rates_of
 from trainexport.passes.naming import name_values
 from trainexport.recipe.optimizers import ParameterGroup
 from trainexport.recipe.options import Options
-from trainexport.recipe.plan import UpdatePlan
+from trainexport.recipe.plan import CapturedUpdate, UpdatePlan
 
 Tensors = dict[str, Tensor]
 
@@ -29,7 +30,7 @@ Tensors = dict[str, Tensor]
 def initial_state(plan: UpdatePlan, weights: Mapping[str, Tensor]) -> Tensors:
     """The recipe's own state, as it stands at build time."""
     state = {UPDATES: torch.tensor(0)}
-    for number, group in enumerate(plan.groups):
+    for number, group in enumerate([] if plan.is_captured else plan.groups):
         for name, rate in rates_of(group.options).items():
             state[group_state(number, name)] = torch.tensor(rate, dtype=torch.float64)
         for key in group.parameters:
@@ -37,6 +38,7 @@ def initial_state(plan: UpdatePlan, weights: Mapping[str, Tensor]) -> Tensors:
     if plan.accumulates:
         state[ACCUMULATED] = torch.tensor(0)
         state |= {accumulator_state(k): weights[k].new_zeros(()).expand(weights[k].shape) for k in plan.trained}
+        state |= {accumulator_state(key): torch.zeros(()) for key in plan.reached.values()}
     return state
 
 
@@ -81,6 +83,7 @@ class _Update:
         self.fault = given.get(("fault", "fault"))
         self.writes: dict[str, tuple[Tensor, Tensor]] = {}
         self.metrics: Tensors = {}
+        self.own_fault: Tensor | None = None  # of a captured update that has guards
 
     def write(self, when: Tensor, values: Mapping[str, Tensor]) -> None:
         """A second write to a key happens only when the first does, and overrides it."""
@@ -111,7 +114,7 @@ class _Update:
 
     def apply_accumulated(self, when: Tensor) -> None:
         """Update with the gradients' mean (a stage: with their sum), and start the sums afresh."""
-        sums = {key: self.state[accumulator_state(key)] for key in self.plan.trained}
+        sums = {key: self.state[accumulator_state(key)] for key in self.plan.gradient_keys}
         count = self.state[ACCUMULATED].clamp(min=1)
         self.metrics["updated"] = when
         cleared = (*map(accumulator_state, sums), ACCUMULATED)
@@ -123,7 +126,24 @@ class _Update:
 
     def apply(self, when: Tensor, grads: Tensors) -> None:
         """Clip the gradients, update each parameter, and move the schedule on."""
-        grads, updates = _clip(grads, self.plan.options, self.metrics), _one_more(self.state[UPDATES])
+        grads = grads | _clip({key: grads[key] for key in self.plan.trained}, self.plan.options, self.metrics)
+        updates = _one_more(self.state[UPDATES])
+        if self.plan.update:
+            self._apply_captured(self.plan.update, when, grads)
+        else:
+            self._apply_known(when, grads, updates)
+        self.write(when, {UPDATES: updates})
+
+    def _apply_captured(self, update: CapturedUpdate, when: Tensor, grads: Tensors) -> None:
+        inputs = [(self.state if port.role == "state" else grads)[port.key] for port in update.graph.inputs]
+        results = interpreter.retrace(update.graph, inputs)
+        for port, tensor in zip(update.graph.outputs, results, strict=True):
+            if port.role == "pending":
+                self.write(when, {port.key: tensor})
+            elif update.guards:
+                self.own_fault = (tensor + update.earlier_guards) * (when & (tensor != 0))
+
+    def _apply_known(self, when: Tensor, grads: Tensors, updates: Tensor) -> None:
         steps = {0: updates}  # a parameter's "step", by the updates that it had taken before the build
         for number, group in enumerate(self.plan.groups):
             rates = {name: self.state.get(group_state(number, name)) for name in ("lr", "momentum")}
@@ -136,7 +156,6 @@ class _Update:
                 for name, rate in zip(rates, moved, strict=True):
                     if rates[name] is not None and rate is not rates[name]:
                         self.write(when, {group_state(number, name): rate})
-        self.write(when, {UPDATES: updates})
 
     def _optimize(self, group: ParameterGroup, key: str, given: Mapping[str, Tensor | None]) -> Tensors:
         """One parameter's new value and new slots, by state key. A complex tensor is updated as pairs of reals."""
@@ -148,8 +167,15 @@ class _Update:
         return {k: torch.view_as_complex(new) if self.state[k].is_complex() else new for k, new in pairs}
 
     def outputs(self) -> dict[Port, Tensor]:
-        commits = {key: ops.commit(when, new, self.old[key]) for key, (when, new) in self.writes.items()}
-        return {**{("metric", k): t for k, t in self.metrics.items()}, **{("state", k): t for k, t in commits.items()}}
+        found: dict[Port, Tensor] = {("metric", key): tensor for key, tensor in self.metrics.items()}
+        flags = {id(when): when for when, _ in self.writes.values()}
+        if self.own_fault is not None:  # it is 0 unless the batch was accepted
+            found["fault", "fault"] = self.own_fault if self.fault is None else self.fault + self.own_fault
+            passed = self.own_fault == 0
+            flags = {identity: when & passed for identity, when in flags.items()}
+        return found | {
+            ("state", k): ops.commit(flags[id(when)], new, self.old[k]) for k, (when, new) in self.writes.items()
+        }
 
 
 def _after_batch(update: _Update) -> None:
@@ -176,6 +202,7 @@ def update_graph(
     action, roles = _KINDS[kind]
     like: dict[Port, Tensor] = {("state", key): tensor for key, tensor in state.items()}
     passed: dict[Port, Tensor] = {("gradient", key): state[key] for key in plan.trained}
+    passed |= {("gradient", key): torch.zeros(()) for key in plan.reached.values()}
     passed |= {("pending", key): state[key] for key in pending} | {("fault", "fault"): state[UPDATES]}
     like |= {port: tensor for port, tensor in passed.items() if port[0] in roles}
     ports: list[Port] = []

@@ -4,7 +4,7 @@ import functools
 from collections.abc import Mapping, Sequence
 
 from trainexport._torch.versions import explaining_missing_names
-from trainexport.artifact.manifest import SEED, SIGNATURE_OF
+from trainexport.artifact.manifest import SEED, signature_name, takes_batch
 from trainexport.artifact.reader import Artifact
 from trainexport.backends.protocol import Array, Run, Runner
 from trainexport.errors import ArtifactError, Fault, InputError, first_line
@@ -22,7 +22,7 @@ class Entry:
     def __init__(self, artifact: Artifact, runner: Runner, name: str) -> None:
         self.graph = artifact.graph(name)
         self._runner, self._name = runner, name
-        self.signature = artifact.manifest.signatures[SIGNATURE_OF.get(name, "train")]
+        self.signature = artifact.manifest.signatures[signature_name(name)]
         self.check = InputChecker(self.signature, runner.accept)
         positions: dict[str, dict[str, int]] = {}
         for position, port in enumerate(self.graph.returned()):
@@ -40,7 +40,11 @@ class Entry:
 
     def __call__(self, args: Sequence[object], kwargs: Mapping[str, object]) -> Sequence[Array]:
         """Run the graph on a caller's batch."""
-        tensors, run = self.check(args, kwargs), self.run
+        return self.checked_run(self.check(args, kwargs))
+
+    def checked_run(self, tensors: Sequence[Array]) -> Sequence[Array]:
+        """``run``, with an InputError if the graph reports a fault."""
+        run = self.run
         try:
             results = run(*tensors)
         except Fault as fault:
@@ -58,11 +62,11 @@ class Entry:
         if not 0 < number <= len(self.signature.guards):
             return InputError("The graph refused this batch. Nothing has changed.")
         guard = self.signature.guards[number - 1]
-        batch = dict(zip(self.signature.tensors, tensors, strict=True))
+        batch = dict(zip(self.signature.tensors, tensors, strict=False)) if takes_batch(self._name) else {}
         ranges = [
             f"{key!r} holds values from {batch[key].min().item():g} to {batch[key].max().item():g}"
             for key in guard.inputs
-            if 0 not in batch[key].shape
+            if key in batch and 0 not in batch[key].shape
         ]
         found = f" In this batch {', and '.join(ranges)}." if ranges else ""
         return InputError(f"{guard.problem}{found} Nothing has changed.")

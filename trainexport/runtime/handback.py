@@ -1,5 +1,6 @@
 """Training state, back in the user's own model, optimizers and schedulers."""
 
+import itertools
 import warnings
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
@@ -11,12 +12,14 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
 from trainexport._torch.running import epoch_of, refresh_last_lr
-from trainexport.artifact.manifest import ACCUMULATED, UPDATES, Group, Manifest, accumulator_state
+from trainexport.artifact.manifest import ACCUMULATED, UPDATES, Group, Manifest, accumulator_state, python_state
 from trainexport.artifact.state import typed_state
 from trainexport.backends.protocol import Array
 from trainexport.errors import InputError, some
+from trainexport.objects.modules import gathered
 from trainexport.ops.definitions.optimizers import BY_CLASS_NAME, stock_class
 from trainexport.ops.definitions.optimizers.description import GroupOptions, set_rate
+from trainexport.runtime.handback_objects import ObjectWriter, tensors_of
 
 T = TypeVar("T")
 
@@ -72,16 +75,79 @@ def _advance(scheduler: LRScheduler, epoch: int) -> None:
             scheduler.step()
 
 
+def _require_same_optimizers(manifest: Manifest, optimizers: list[Optimizer]) -> None:
+    kinds = [
+        {each.__name__ for each in type(owner).__mro__}
+        for owner in optimizers
+        for _ in getattr(owner, "param_groups", ())
+    ]
+    expected = [group.optimizer for group in manifest.recipe.groups]
+    if optimizers and (
+        len(kinds) != len(expected) or any(name not in own for name, own in zip(expected, kinds, strict=True))
+    ):
+        found = ", ".join(type(owner).__name__ for owner in optimizers)
+        raise InputError(f"Expected parameter groups of {', '.join(expected)}, and found {len(kinds)} of {found}.")
+
+
+def _copy_objects(
+    manifest: Manifest,
+    read: Callable[[str], Array],
+    weights: Mapping[str, Array],
+    module: nn.Module,
+    roots: dict[str, Any],
+) -> None:
+    """Objects whose own code was captured get all that they keep, a buffer outside the state dict too."""
+    _require_same_model(module, weights)
+    if manifest.kind == "loop":
+        routes = [route for forms in manifest.objects for route, _ in (*forms.common, *itertools.chain(*forms.forms))]
+        if missing := {route[0] for route in routes} - roots.keys() - _made_by_steps(manifest):
+            raise InputError(f"These objects lack {some(sorted(map(str, missing)))}, which the build's state had.")
+    writers = [ObjectWriter(manifest, forms, read, roots, module) for forms in manifest.objects]
+    with torch.no_grad():
+        for name, tensor in tensors_of(module).items():
+            if name in weights or name in manifest.state:
+                tensor.copy_(torch.as_tensor(weights[name] if name in weights else read(name)))
+    for writer in writers:
+        writer.write()
+
+
+def _made_by_steps(manifest: Manifest) -> set[str | int]:
+    """The names that the build's state lacked, and that a step adds to it."""
+    return {
+        route[0] for forms in manifest.objects for route, content in forms.forms[0] if len(route) == 1 and not content
+    }
+
+
+def _copy_accumulated(manifest: Manifest, read: Callable[[str], Array], model: nn.Module) -> None:
+    """As a loop that divides each loss by ``accumulate`` would hold the gradients."""
+    parameters = dict(model.named_parameters(remove_duplicate=False))
+    for key in (key for key in parameters if accumulator_state(key) in manifest.state):
+        total = torch.as_tensor(read(accumulator_state(key))).to(parameters[key].device)
+        parameters[key].grad = total / manifest.recipe.accumulate if int(read(ACCUMULATED)) else None
+
+
 def copy_to(
     manifest: Manifest,
     read: Callable[[str], Array],
     weights: Mapping[str, Array],
-    model: nn.Module,
+    model: nn.Module | dict[str, Any],
     optimizer: Optimizer | Sequence[Optimizer] | None,
     scheduler: LRScheduler | Sequence[LRScheduler] | None,
 ) -> None:
     """``read`` gives the state under a key, and ``weights`` is the state dict. If it refuses, nothing has changed."""
+    if manifest.kind == "loop":
+        if not isinstance(model, dict) or optimizer is not None or scheduler is not None:
+            raise InputError("Expected one dict of objects, like the state that build_step was given.")
+        return _copy_objects(manifest, read, weights, gathered(model), model)
     _require_same_model(model, weights)
+    assert isinstance(model, nn.Module)
+    roots: dict[str, object] = {"model": model}
+    if any(forms.key == python_state("update/form") for forms in manifest.objects):
+        roots |= {name: _listed(each) for name, each in (("optimizers", optimizer), ("schedulers", scheduler)) if each}
+        _require_same_optimizers(manifest, _listed(optimizer))
+        _copy_objects(manifest, read, weights, model, roots)
+        return _copy_accumulated(manifest, read, model) if optimizer else None
+    writers = [ObjectWriter(manifest, forms, read, roots, model) for forms in manifest.objects]
     parameters, updates = dict(model.named_parameters(remove_duplicate=False)), int(read(UPDATES))
     groups = [] if optimizer is None else _paired(manifest, _listed(optimizer), parameters)
     epochs = {id(owner): stored.schedule_epoch + updates for owner, _, stored in groups if stored.schedule}
@@ -89,6 +155,8 @@ def copy_to(
         if id(each.optimizer) not in epochs or epoch_of(each) > epochs[id(each.optimizer)]:
             raise InputError("Expected a scheduler of the given optimizer, as it stood at the build or before.")
     model.load_state_dict({name: torch.as_tensor(tensor) for name, tensor in weights.items()}, strict=False)
+    for writer in writers:
+        writer.write()
     for each in _listed(scheduler):
         _advance(each, epochs[id(each.optimizer)])
     rates: dict[int, dict[str, str]] = defaultdict(dict)  # the key of each rate, by group
@@ -110,8 +178,7 @@ def copy_to(
                 state["step"] = torch.tensor(float(taken + updates), device=parameter.device if on_device else "cpu")
             if taken + updates and state:
                 owner.state[parameter] = state
-            if ACCUMULATED in manifest.state:  # as a loop that divides each loss by `accumulate` would hold them
-                total = torch.as_tensor(read(accumulator_state(key))).to(parameter.device)
-                parameter.grad = total / manifest.recipe.accumulate if int(read(ACCUMULATED)) else None
+    if groups:
+        _copy_accumulated(manifest, read, model)
     for each in _listed(scheduler):
         refresh_last_lr(each)

@@ -45,7 +45,7 @@ def load(
         InputError: The backend, the device, the seed or the process group is not valid.
     """
     artifact = Artifact(path)
-    if artifact.manifest.kind != "trainer":
+    if artifact.manifest.kind == "stage":
         raise ArtifactError(f"{artifact.path} is a stage, which has no loss. Open it with trainexport.load_stage.")
     if process_group is None:
         return Trainer(artifact, device, registry.find(backend), seed)

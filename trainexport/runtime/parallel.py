@@ -105,6 +105,11 @@ class ParallelTrainer(Trainer):
         if backend.framework != "pt":
             on_torch = registry.in_words([each.name for each in registry.all_backends() if each.framework == "pt"])
             raise InputError(f"Data parallelism runs on torch.distributed, so it needs the {on_torch} backend.")
+        if artifact.manifest.kind == "loop":
+            raise InputError(
+                "An artifact from build_step cannot train in a process group: its step may use gradients anywhere, and "
+                "ranks could take different paths. Use build, which takes any optimizer, or average state_dict() yourself."
+            )
         super().__init__(artifact, device, backend, seed)
         self._group, self._update, device = group, self._entry("update"), find_device(device)
         ports = self._update.graph.arguments()
@@ -147,7 +152,13 @@ class ParallelTrainer(Trainer):
 
     def _finish(self, statuses: Sequence[int]) -> Sequence[Tensor]:
         """Update, unless a rank has failed or none had a batch. Returns the update's outputs."""
-        outputs = self._update.run(*self._arguments) if _ACTIVE in statuses and _FAILED not in statuses else ()
+        outputs: Sequence[Tensor] = ()
+        try:
+            if _ACTIVE in statuses and _FAILED not in statuses:
+                outputs = self._update.checked_run(self._arguments)
+        except InputError:  # all ranks have the same gradients and state, so all refuse
+            self._unfinished = False
+            raise
         self._unfinished = False
         return outputs
 

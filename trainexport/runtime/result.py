@@ -46,7 +46,8 @@ class Result:
     def loss(self) -> Array:
         """The batch's loss from before any update, as a scalar tensor. ``float(result.loss)`` gives the number.
 
-        It is None after ``Trainer.flush`` and ``Stage.update``, which take no batch.
+        It is None after ``Trainer.flush`` and ``Stage.update``, which take no batch. For your own step, it
+        is what that returned if that is one number, or else its "loss", and otherwise None.
         """
         return self._find("loss", "loss")
 
@@ -54,7 +55,7 @@ class Result:
     def outputs(self) -> Any:
         """What the model returned, as a tensor or as plain tuples and dicts of them.
 
-        After a step it is None, unless the artifact was built with ``outputs=True``.
+        After a step it is None, unless the artifact was built with ``outputs=True`` or by ``build_step``.
         """
         return self._layout.outputs(self._values)
 

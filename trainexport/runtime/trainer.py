@@ -3,9 +3,10 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from trainexport.artifact.manifest import COUNTER, SEED
+from trainexport.artifact.manifest import COUNTER, SEED, method_entries
 from trainexport.artifact.reader import Artifact
 from trainexport.backends.protocol import Array, Backend, DeviceLike
+from trainexport.errors import InputError, some, suggest
 from trainexport.runtime import interrupts
 from trainexport.runtime.entry import Entry
 from trainexport.runtime.result import Result
@@ -39,6 +40,7 @@ class Trainer(Session):
         """Train on one batch: run the forward and backward passes, and let the optimizer update the weights.
 
         If the artifact was built with ``accumulate=N``, only every Nth step updates, with the mean of the N gradients.
+        If ``build_step`` made it, this does what your own function did, and takes that function's arguments.
 
         Args:
             args, kwargs: The batch: the model's arguments, and then the target.
@@ -53,6 +55,27 @@ class Trainer(Session):
         with self._lock:
             return Result(self._step.layout, self._step(args, kwargs))
 
+    def call(self, name: str, /, *args: object, **kwargs: object) -> Any:
+        """Run one of the methods that the build was given, on this trainer's state, which the method may change.
+
+        Args:
+            name: The method's name.
+            args, kwargs: Its arguments, as tensors or NumPy arrays.
+
+        Returns:
+            What the method returned, as a tensor or as plain tuples and dicts of them. A number is a scalar tensor.
+
+        Raises:
+            InputError: There is no such method, or the arguments are not valid, as for ``step``. Nothing has changed.
+        """
+        methods = method_entries(self._manifest)
+        if not isinstance(name, str) or name not in methods:
+            known = f"It has {some(methods, 20)}." if methods else "It was built without methods."
+            raise InputError(f"The artifact has no method {name!r}.{suggest(str(name), methods)} {known}")
+        with self._lock:
+            entry = self._entry(methods[name])
+            return entry.layout.outputs(entry(args, kwargs))
+
     def flush(self) -> Result | None:
         """Update now with the mean of the gradients that have been accumulated so far.
 
@@ -65,7 +88,7 @@ class Trainer(Session):
             return None
         with self._lock:
             entry = self._entry("flush")
-            result = Result(entry.layout, entry.run())
+            result = Result(entry.layout, entry.checked_run(()))
             return result if result.updated else None
 
     def join(self) -> None:
@@ -91,7 +114,8 @@ class Trainer(Session):
         """
         with self._lock:
             entry = self._entry("gradients")
-            return entry.layout.by_role(entry(args, kwargs), "gradient")
+            found = entry.layout.by_role(entry(args, kwargs), "gradient")
+            return {key: gradient for key, gradient in found.items() if key in self._manifest.state}
 
     def evaluate(self, /, *args: object, **kwargs: object) -> Result:
         """Compute the loss of a batch as after ``model.eval()``, without changing any state.

@@ -1,13 +1,14 @@
 """Checking one backend of a finished artifact against its stored graphs. This needs no model."""
 
-from collections.abc import Sequence
+import contextlib
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from importlib.util import find_spec
 
 import numpy as np
 
 from trainexport.artifact import checkpoint
-from trainexport.artifact.manifest import SIGNATURE_OF
+from trainexport.artifact.manifest import method_entries, signature_name
 from trainexport.artifact.reader import Artifact
 from trainexport.artifact.signature import example_dims
 from trainexport.artifact.tensors import numpy_dtype
@@ -17,7 +18,8 @@ from trainexport.verify import batches, trials
 from trainexport.verify.backend_side import BackendSide
 from trainexport.verify.batches import Rows, TrialBatch
 from trainexport.verify.comparison import Comparison
-from trainexport.verify.sides import Refused, Side, Subject, with_role
+from trainexport.verify.sides import Refused, Side, StateArrays, Subject, with_role
+from trainexport.verify.whole import WholeComparison, check_listed_paths, check_whole
 
 
 def _subject(artifact: Artifact) -> Subject:
@@ -27,7 +29,7 @@ def _subject(artifact: Artifact) -> Subject:
         each = manifest.state[key]
         state[key] = weights.read(key) if each.stored else np.zeros(each.shape, numpy_dtype(each.dtype))
     graphs = {str(entry): artifact.graph(entry) for entry in manifest.entry_points}
-    trained = tuple(key for group in manifest.recipe.groups for key in group.parameters)
+    trained = tuple(key for key, each in manifest.state.items() if each.trained)
     groups, accumulate = len(manifest.recipe.groups), manifest.recipe.accumulate
     return Subject(graphs, manifest.signatures["train"], state, trained, groups, accumulate)
 
@@ -47,26 +49,29 @@ def _reference(artifact: Artifact, subject: Subject) -> Side:
 def open_comparison(artifact: Artifact, backend: str, device: str) -> Comparison:
     """A backend on a device, beside the stored graphs on the CPU."""
     subject = _subject(artifact)
-    return Comparison(subject, BackendSide(artifact, registry.find(backend), device), _reference(artifact, subject))
+    kind = WholeComparison if artifact.manifest.kind == "loop" else Comparison
+    return kind(subject, BackendSide(artifact, registry.find(backend), device), _reference(artifact, subject))
 
 
-def _as_batch(comparison: Comparison, rows: Rows) -> TrialBatch:
+def _as_batch(comparison: Comparison, rows: Rows, entry: str = "step") -> TrialBatch:
     """The rows as they are or, if the tested side has no code for that size, at the size of the build's example."""
     subject, signature = comparison.subject, comparison.subject.signature
     own = dimensions(signature, [rows[key].shape for key in signature.tensors])
     for dims in (own, example_dims(signature)):
-        if comparison.tested.runs("step", dims):
+        if comparison.tested.runs(entry, dims):
             return batches.resampled(subject, rows, dims)
     raise Refused("it covers neither this size of batch nor the example's")
 
 
-def _made_up(comparison: Comparison) -> Rows:
+def _made_up(comparison: Comparison, entry: str, state: StateArrays) -> Rows:
     """Rows on which the reference gives finite gradients, for an artifact whose example is no longer at hand."""
     subject = comparison.subject
 
     def suits(rows: Rows) -> bool:
         try:
-            results = comparison.reference_results("gradients", subject.state, _as_batch(comparison, rows))
+            results = comparison.reference_results(
+                entry, state, _as_batch(comparison, rows, "step" if entry == "gradients" else entry)
+            )
         except Refused:
             return False
         return all(np.isfinite(gradient).all() for gradient in with_role(results, "gradient").values())
@@ -76,16 +81,35 @@ def _made_up(comparison: Comparison) -> Rows:
     return rows
 
 
-def check_backend(artifact: Artifact, comparison: Comparison, examples: Sequence[Rows]) -> None:
+def check_backend(
+    artifact: Artifact, comparison: Comparison, examples: Sequence[Rows], for_methods: Mapping[str, Rows] = {}
+) -> None:
     """Raises Mismatch unless every entry point matches, or Refused if nothing could be compared.
 
-    Without ``examples``, it makes up rows.
+    Without ``examples``, it makes up rows, and so it does for a method that has none ``for_methods``.
     """
-    examples = examples or [_made_up(comparison)]
-    later = trials.check_training(comparison, [_as_batch(comparison, rows) for rows in examples], fewest_rows=True)
+    manifest, start = artifact.manifest, comparison.subject.state
+    examples = examples or [_made_up(comparison, "step" if manifest.kind == "loop" else "gradients", start)]
+    if isinstance(comparison, WholeComparison):
+        for rows in examples:
+            later = check_whole(comparison, "step", start, rows, _as_batch(comparison, rows).dims)
+    else:
+        later = trials.check_training(comparison, [_as_batch(comparison, rows) for rows in examples], fewest_rows=True)
+    check_listed_paths(comparison, "step", manifest.paths.get("train", ()), later, examples[0])
+    for entry in method_entries(manifest).values():
+        signature, graphs = manifest.signatures[entry], {entry: comparison.subject.graphs[entry]}
+        if comparison.tested.runs(entry, example_dims(signature)):
+            own = WholeComparison(
+                replace(comparison.subject, graphs=graphs, signature=signature), comparison.tested, comparison.reference
+            )
+            with contextlib.suppress(Refused):  # it may need a state that only another method leaves, as its paths have
+                rows = for_methods[entry] if entry in for_methods else _made_up(own, entry, later)
+                check_listed_paths(own, entry, manifest.paths.get(entry, ()), later, rows)
+                check_whole(own, entry, later, rows, example_dims(signature))
     for entry in ("evaluate", "predict"):
         if entry in artifact.manifest.entry_points:
-            subject = replace(comparison.subject, signature=artifact.manifest.signatures[SIGNATURE_OF[entry]])
+            subject = replace(comparison.subject, signature=artifact.manifest.signatures[signature_name(entry)])
             if comparison.tested.runs(entry, example_dims(subject.signature)):
-                own = Comparison(subject, comparison.tested, comparison.reference)
-                trials.check_inference(own, entry, later, examples[0])
+                trials.check_inference(
+                    Comparison(subject, comparison.tested, comparison.reference), entry, later, examples[0]
+                )

@@ -124,7 +124,7 @@ def is_exception(constraint: str) -> bool:
 
 def _index_limits(subject: Subject, key: str) -> list[int]:
     """The bounds of the indices that are made from an input, largest first."""
-    graph = subject.graphs["gradients"]
+    graph = subject.graphs.get("gradients") or next(iter(subject.graphs.values()))
     producers, limits = graph.producers(), set()
     flags = [name for node in graph.nodes if node.op == "trainexport.first_fault" for name in node.reads()]
     for flag, guard in zip(flags, subject.signature.guards, strict=False):

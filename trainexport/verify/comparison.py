@@ -95,6 +95,13 @@ class Comparison:
     sizes: list[Dims] = field(default_factory=list)
     needed_float64: bool = False
 
+    def expected(self, reference: Side, call: Call) -> Values:
+        return expected_results(reference, call)
+
+    def slack(self, tested: Side, reference: Side, call: Call, expected: Values) -> dict[Port, float]:
+        """How much further each result may be off, as the call magnifies the rounding of its gradients."""
+        return _slack(reference, call.state, expected) if call.entry == "step" else {}
+
     def reference_results(self, entry: str, state: StateArrays, batch: TrialBatch) -> Values:
         """Raises Refused if the reference does not take the batch, or if it spoils the loss or a buffer."""
         results = self.reference.run(Call(entry, state, batch.values))
@@ -150,8 +157,8 @@ class Comparison:
             raise Mismatch(f"it fails on a batch that {reference.name} takes ({refusal})", call) from refusal
         judge = Judge(call, expected, self.subject.trained)
         differences = judge.differences(found)
-        if differences and call.entry == "step":
-            differences = judge.differences(found, _slack(reference, call.state, expected))
+        if differences and (slack := self.slack(tested, reference, call, expected)):
+            differences = judge.differences(found, slack)
         return _Outcome(call, found, judge, differences)
 
     def _require_match(self, call: Call, expected: Values) -> Values:
@@ -176,7 +183,7 @@ class Comparison:
                 break
             call = replace(outcome.call, state=states.nudged(self.subject, outcome.call.state, attempt))
             with contextlib.suppress(Refused):
-                again = self._outcome(self.tested, self.reference, call, expected_results(self.reference, call))
+                again = self._outcome(self.tested, self.reference, call, self.expected(self.reference, call))
                 suspects = self._beyond_own_rounding(again, suspects)
         return suspects
 
@@ -184,7 +191,7 @@ class Comparison:
         """None unless both sides can run so. Some operators have no float64 kernel."""
         if (tested := self.tested.in_float64()) and (reference := self.reference.in_float64()):
             with contextlib.suppress(Refused, Mismatch):
-                outcome = self._outcome(tested, reference, call, expected_results(reference, call))
+                outcome = self._outcome(tested, reference, call, self.expected(reference, call))
                 return {each.port for each in outcome.differences}
         return None
 
@@ -193,6 +200,6 @@ class Comparison:
         doubts = [each for each in outcome.differences if each.port in suspects]
         if doubts and (precise := self.reference.in_float64()):
             with contextlib.suppress(Refused):
-                exact = expected_results(precise, outcome.call)
+                exact = self.expected(precise, outcome.call)
                 doubts = [each for each in doubts if not outcome.judge.is_rounding(each, outcome.found, exact)]
         return {each.port for each in doubts}

@@ -47,9 +47,13 @@ def _floor_share(array: np.ndarray) -> float:
     return 1.0 if array.dtype.name in _PRECISION else TOLERANCES.float64_floors
 
 
+def value_floor(value: np.ndarray) -> float:
+    """The norm of the error that a value may have if it is zero but for rounding."""
+    return TOLERANCES.value_floor * math.sqrt(value.size) * _floor_share(value)
+
+
 def _value_allowance(value: np.ndarray) -> float:
-    floor = TOLERANCES.value_floor * math.sqrt(value.size)
-    return TOLERANCES.relative * norm(value) + floor * _floor_share(value)
+    return TOLERANCES.relative * norm(value) + value_floor(value)
 
 
 def _update_allowance(new: np.ndarray, old: np.ndarray) -> float:

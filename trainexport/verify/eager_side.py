@@ -12,6 +12,9 @@ from trainexport.artifact.manifest import COUNTER, SEED, input_gradient
 from trainexport.capture.batch import Tensors, describe
 from trainexport.capture.mends.randomness import ExplicitRandomness
 from trainexport.capture.model_call import ModelCall
+from trainexport.capture.probing.carried_state import CarriedState
+from trainexport.capture.routines import ModelRoutine
+from trainexport.capture.variables.eager import holding
 from trainexport.errors import first_line
 from trainexport.execution.custom_ops import ops
 from trainexport.recipe.plan import UpdatePlan
@@ -23,7 +26,8 @@ from trainexport.verify.tensors import as_arrays, as_tensor
 
 @dataclass(frozen=True)
 class EagerSide:
-    """Runs the ``model_call``, whose model must be borrowed, and updates as the ``plan`` says.
+    """Runs the ``model_call``, whose model must be borrowed, and updates as the ``plan`` says. The ``routine`` that was
+    traced has the objects whose Python-side state is part of the state.
 
     ``keys`` maps the artifact's state to the model's tensors, and ``frozen`` has the state that no call is given.
     ``wanted`` are the parameters whose gradients count, and ``differentiable`` the inputs whose gradients do.
@@ -31,6 +35,7 @@ class EagerSide:
     """
 
     model_call: ModelCall
+    routine: ModelRoutine
     keys: Mapping[str, str]
     frozen: Mapping[str, Tensor]
     draws: bool
@@ -61,6 +66,8 @@ class EagerSide:
                     results = eager_update(self.plan, call.entry, state, given)
                 else:
                     results = self._observe(frozen | state, given, trains=call.entry == "gradients")
+        except CarriedState:
+            raise
         except Exception as error:  # the user's code may raise anything
             raise Refused(first_line(error)) from error
         return as_arrays(results)
@@ -78,7 +85,7 @@ class EagerSide:
             if role == "batch"
         }
         outputs: Tensors = {}
-        with torch.enable_grad(), contextlib.ExitStack() as modes:
+        with holding(self.routine, state) as kept, torch.enable_grad(), contextlib.ExitStack() as modes:
             if self.draws:
                 modes.enter_context(ExplicitRandomness(ops.random_key(state[SEED], state[COUNTER])))
             loss, output = self.model_call.run({key: tensor.clone() for key, tensor in leaves.items()})
@@ -89,14 +96,25 @@ class EagerSide:
                 roots.append((loss, torch.ones_like(loss)))
             if roots:
                 torch.autograd.backward([root for root, _ in roots], [tangent for _, tangent in roots])
+            current = {key: model.held[own].current() for key, own in keys.items()}
         found: dict[Port, object] = {("loss", "loss"): loss}
         found |= {("output", key): tensor for key, tensor in outputs.items()}
         if trains:
             found |= {("gradient", key): model.held[self.keys[key]].tensor.grad for key in self.wanted}
             found |= {("gradient", input_gradient(key)): leaves[key].grad for key in self.differentiable}
-            current = {key: model.held[own].current() for key, own in keys.items()}
+            found |= self._unreached(found, state)
+            current |= kept
             found |= {("pending", key): tensor for key, tensor in current.items() if _has_changed(tensor, state[key])}
         return {port: tensor.detach() for port, tensor in found.items() if isinstance(tensor, Tensor)}
+
+    def _unreached(self, found: Mapping[Port, object], state: Tensors) -> dict[Port, Tensor]:
+        """Where eager leaves a gradient None on this path, a graph gives zeros, and says so in a flag."""
+        added: dict[Port, Tensor] = {}
+        for key, flag in self.plan.reached.items() if self.plan else ():
+            added["gradient", flag] = torch.tensor(float(found["gradient", key] is not None))
+            if found["gradient", key] is None:
+                added["gradient", key] = torch.zeros_like(state[key])
+        return added
 
 
 def _has_changed(now: object, before: Tensor) -> bool:

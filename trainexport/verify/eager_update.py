@@ -13,7 +13,8 @@ from torch import Tensor, nn, optim
 from trainexport.artifact.manifest import ACCUMULATED, COUNTER, UPDATES, accumulator_state, group_state, slot_state
 from trainexport.capture.batch import Tensors
 from trainexport.ops.definitions.optimizers.description import rates_of, set_rate
-from trainexport.recipe.plan import UpdatePlan
+from trainexport.recipe.plan import CapturedUpdate, UpdatePlan
+from trainexport.verify.routine_side import has_draws, run_routine
 from trainexport.verify.sides import Port
 
 
@@ -74,14 +75,7 @@ class _Loop:
                 scheduler.step()
 
     def update(self, gradients: Tensors) -> dict[Port, Tensor]:
-        parameters = list(self._parameters.values())
-        results: dict[Port, Tensor] = {}
-        for key, parameter in self._parameters.items():
-            parameter.grad = torch.empty_like(parameter).copy_(gradients[key])
-        if (limit := self._plan.options["clip_grad_value"]) and parameters:
-            nn.utils.clip_grad_value_(parameters, limit)
-        if (limit := self._plan.options["clip_grad_norm"]) and parameters:
-            results["metric", "grad_norm"] = nn.utils.clip_grad_norm_(parameters, limit)
+        results = _clip(self._plan, self._parameters, gradients)
         for optimizer in self._optimizers.values():
             optimizer.step()
         self._step_schedulers()
@@ -100,6 +94,27 @@ class _Loop:
         return found
 
 
+def _clip(plan: UpdatePlan, parameters: Mapping[str, Tensor], gradients: Tensors) -> dict[Port, Tensor]:
+    """Give the parameters their gradients, clipped. Returns the metrics."""
+    for key, parameter in parameters.items():
+        parameter.grad = torch.empty_like(parameter).copy_(gradients[key])
+    if (limit := plan.options["clip_grad_value"]) and parameters:
+        nn.utils.clip_grad_value_(list(parameters.values()), limit)
+    if (limit := plan.options["clip_grad_norm"]) and parameters:
+        return {("metric", "grad_norm"): nn.utils.clip_grad_norm_(list(parameters.values()), limit)}
+    return {}
+
+
+def _captured_update(
+    plan: UpdatePlan, update: CapturedUpdate, state: Tensors, gradients: Tensors
+) -> dict[Port, Tensor]:
+    parameters = {key: nn.Parameter(state[key]) for key in plan.trained}
+    metrics = _clip(plan, parameters, gradients)
+    clipped = gradients | {key: parameter.grad for key, parameter in parameters.items()}
+    given: dict[Port, Any] = {("gradient", key): tensor for key, tensor in clipped.items()}
+    return metrics | run_routine(update.routine, state, given, has_draws(update.graph))
+
+
 def _copied(value: object, parameter: Tensor, own: Tensor) -> object:
     """An optimizer's value for a parameter, on the CPU and in the precision of that parameter's ``own`` copy."""
     if not isinstance(value, Tensor):
@@ -110,12 +125,12 @@ def _copied(value: object, parameter: Tensor, own: Tensor) -> object:
 def eager_update(plan: UpdatePlan, entry: str, state: Tensors, given: Mapping[Port, Tensor]) -> dict[Port, Tensor]:
     """What the entry point "update" or "flush" must give. A stage's "update" only adds to its sums."""
     written = {key: tensor for (role, key), tensor in given.items() if role == "pending"}
-    gradients = {key: given["gradient", key] for key in plan.trained if entry == "update"}
+    gradients = {key: given["gradient", key] for key in plan.gradient_keys if entry == "update"}
     is_due = True
     if entry == "update":
         written[COUNTER] = state[COUNTER] + 1
     if plan.accumulates:
-        sums, count = {key: state[accumulator_state(key)] for key in plan.trained}, int(state[ACCUMULATED])
+        sums, count = {key: state[accumulator_state(key)] for key in plan.gradient_keys}, int(state[ACCUMULATED])
         if entry == "update":
             sums, count = {key: total + gradients[key] for key, total in sums.items()}, count + 1
             is_due = count >= plan.options["accumulate"] and not plan.is_stage
@@ -127,6 +142,9 @@ def eager_update(plan: UpdatePlan, entry: str, state: Tensors, given: Mapping[Po
         written |= {accumulator_state(key): total for key, total in sums.items()} | {ACCUMULATED: torch.tensor(count)}
     if not is_due:
         return {("state", key): tensor for key, tensor in (state | written).items()}
-    updated = _Loop(plan, state | written).update(gradients)
+    if plan.update:
+        updated = _captured_update(plan, plan.update, state | written | {COUNTER: state[COUNTER]}, gradients)
+    else:
+        updated = _Loop(plan, state | written).update(gradients)
     written[UPDATES] = state[UPDATES] + 1
     return {("state", key): tensor for key, tensor in written.items()} | updated

@@ -1,8 +1,11 @@
 """The stored graphs as a side, lowered as the fx backend lowers them for the CPU."""
 
 import contextlib
+import functools
+import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -12,9 +15,12 @@ from trainexport.errors import Fault, first_line
 from trainexport.execution import interpreter
 from trainexport.ir.graph import Graph, Node
 from trainexport.passes.dense_operands import dense_operands
+from trainexport.verify.differences import gradient_allowance
+from trainexport.verify.norms import computable, norm
 from trainexport.verify.precision import InFloat64, widen
 from trainexport.verify.sides import Call, Dims, Port, Refused, Subject, Values
-from trainexport.verify.tensors import as_arrays, as_tensor
+from trainexport.verify.states import random_signs
+from trainexport.verify.tensors import as_array, as_arrays, as_tensor
 
 _CPU = torch.device("cpu")
 
@@ -58,8 +64,7 @@ class GraphSide:
             with InFloat64() if self._is_wide else contextlib.nullcontext(), kernels_only():
                 yield
         except Fault as fault:
-            guards = self._subject.signature.guards
-            raise Refused(guards[fault.number - 1].problem if fault.number <= len(guards) else "a guard") from fault
+            raise Refused(self._problem(fault.number)) from fault
         except (ArithmeticError, IndexError, RuntimeError) as error:
             raise Refused(first_line(error)) from error
 
@@ -76,7 +81,13 @@ class GraphSide:
                 outputs = self._lowered[part](*((known | results)[p.role, p.key] for p in graph.arguments()))
             results |= {(port.role, port.key): each for port, each in zip(graph.returned(), outputs, strict=True)}
             results |= {("state", p.key): self._state[p.key].clone() for p in graph.outputs if p.role == "state"}
+        if number := int(results.get(("fault", "fault"), 0)):
+            raise Refused(self._problem(number))
         return as_arrays(results)
+
+    def _problem(self, fault: int) -> str:
+        guards = self._subject.signature.guards
+        return guards[fault - 1].problem if fault <= len(guards) else "a guard"
 
     def follow(self, graph: Graph, call: Call, seen: Callable[[str, Tensor], None]) -> None:
         """Run a graph node by node, as it is stored, and show each tensor that it makes to ``seen``."""
@@ -86,10 +97,44 @@ class GraphSide:
                 if value.shape is not None:
                     seen(value.name, scope[value.name])
 
+        self._interpret(graph, call, after_node)
+
+    def _interpret(self, graph: Graph, call: Call, after_node: Callable[[Node, dict[str, Tensor]], None]) -> Values:
         given = call.given | {("state", key): array for key, array in call.state.items()}
         inputs = [
             as_tensor(given[port.role, port.key]) if (port.role, port.key) in given else self._frozen[port.key]
             for port in graph.inputs
         ]
         with self._running():
-            interpreter.run(dense_operands(graph), inputs, _CPU, after_node)
+            results = interpreter.run(dense_operands(graph), list(map(self._in_precision, inputs)), _CPU, after_node)
+        return as_arrays({(port.role, port.key): each for port, each in zip(graph.outputs, results, strict=True)})
+
+    def shaken(self, call: Call) -> list[Values]:
+        """The results as they are, and then twice with each gradient off by as much as it may be, in opposite ways.
+
+        A gradient is a value of a backward pass that something outside the backward passes reads.
+        """
+        graph = self._subject.graphs[call.entry]
+        read = {name for node in graph.nodes if node.phase != "backward" for name in node.reads()}
+        backward = [value for node in graph.nodes if node.phase == "backward" for value in node.values()]
+        gradients = {
+            value.name
+            for value in backward
+            if value.name in read and "float" in value.dtype and value.shape is not None
+        }
+        norms: list[float] = []
+
+        def measure(node: Node, scope: dict[str, Tensor]) -> None:
+            norms.extend(norm(as_array(scope[value.name])) for value in node.values() if value.name in gradients)
+
+        def shake(direction: int, generator: np.random.Generator, node: Node, scope: dict[str, Tensor]) -> None:
+            for name in (value.name for value in node.values() if value.name in gradients):
+                gradient = as_array(scope[name])
+                size = direction * gradient_allowance(gradient, math.hypot(*norms)) / math.sqrt(max(gradient.size, 1))
+                scope[name] = as_tensor(
+                    np.asarray(computable(gradient) + random_signs(gradient, generator) * size, gradient.dtype)
+                )
+
+        plain = self._interpret(graph, call, measure)
+        shakes = [functools.partial(shake, direction, np.random.default_rng(0)) for direction in (1, -1)]
+        return [plain, *(self._interpret(graph, call, each) if gradients else plain for each in shakes)]

@@ -14,7 +14,7 @@ from trainexport.verify.sides import Dims, Refused, StateArrays
 _SMALL = 5
 _SHIFTS = 3  # a single row may have no finite loss, as when its label is ignored
 _MAX_COMPANIONS = 8
-_OTHER_PATH = "The model takes another path at size 1 (a squeeze() or a branch on the size), which the graph lacks."
+OTHER_PATH = "The model takes another path at size 1 (a squeeze() or a branch on the size), which the graph lacks."
 
 
 class SmallSizes:
@@ -40,7 +40,7 @@ class SmallSizes:
             except Refused:
                 continue
             except Mismatch:
-                return _OTHER_PATH
+                return OTHER_PATH
             return None
         return "The model itself does not run at size 1."
 

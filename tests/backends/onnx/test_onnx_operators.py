@@ -6,6 +6,7 @@ import torch
 import torch.nn.functional as F
 from hypothesis import given, reject, settings
 from hypothesis import strategies as st
+from tracing import trace
 
 from cases.oracle import assert_close
 from trainexport.backends.onnx.model import translate
@@ -15,7 +16,6 @@ from trainexport.capture.batch import Batch
 from trainexport.capture.encode import Constants
 from trainexport.capture.model import Model
 from trainexport.capture.model_call import ModelCall
-from trainexport.capture.trace import trace
 
 small, flags = st.integers(1, 3), st.booleans()
 

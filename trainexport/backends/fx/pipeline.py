@@ -39,5 +39,5 @@ def schedule(graph: Graph, target: Target = PLAIN_CPU) -> Schedule:
     owner = aliasing.owners(graph.nodes)
     hoisted, body = hoist(graph, target)
     blocks, results = plan_writes(graph, body, owner), [port.value for port in graph.returned()]
-    planned = Schedule(graph, hoisted, blocks, results, results_in_place(graph, body, owner), _SCRATCH)
+    planned = Schedule(graph, hoisted, blocks, results, results_in_place(graph, blocks, owner), _SCRATCH)
     return planned if target.device_type == "cpu" else gather_host_reads(planned)

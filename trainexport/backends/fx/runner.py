@@ -43,7 +43,7 @@ def on_threads(run: Run, small: bool) -> Run:
 
 def preferred_channels_last(artifact: Artifact, device: torch.device) -> tuple[str, ...]:
     """The keys of the state that is faster to keep in the channels-last layout on this device."""
-    graph = runnable_graph(artifact, "step" if artifact.manifest.kind == "trainer" else "forward")
+    graph = runnable_graph(artifact, "forward" if artifact.manifest.kind == "stage" else "step")
     return channels_last.state_to_convert(graph, artifact.manifest) if device.type == "cpu" else ()
 
 

@@ -6,7 +6,7 @@ from pathlib import Path
 import torch
 
 from trainexport._torch import fakes, inductor
-from trainexport.artifact.manifest import SIGNATURE_OF, EntryName, Library
+from trainexport.artifact.manifest import EntryName, Library, signature_name
 from trainexport.artifact.reader import Artifact
 from trainexport.artifact.signature import Signature
 from trainexport.backends.fx.runner import preferred_channels_last
@@ -72,7 +72,7 @@ def compile_graph(
 def compile_entry(artifact: Artifact, entry: EntryName, device: torch.device, prefix: str) -> tuple[Library, ...]:
     """Compile an entry point into the artifact's folder, under a file name that starts with ``prefix``."""
     graph, channels_last = runnable_graph(artifact, entry), preferred_channels_last(artifact, device)
-    signature, file = artifact.manifest.signatures[SIGNATURE_OF.get(entry, "train")], f"{prefix}{entry}.pt2"
+    signature, file = artifact.manifest.signatures[signature_name(entry)], f"{prefix}{entry}.pt2"
     try:
         conditions = compile_graph(graph, signature, device, channels_last, artifact.folder / file)
     except Exception as error:

@@ -14,7 +14,9 @@ def write_libraries(artifact: Artifact, device_name: str, parallel: bool, prefix
     """Compile the step into the artifact's folder ``prefix``, and return the manifest with the libraries' record."""
     device = torch.device(device_name)
     (artifact.folder / prefix).mkdir(parents=True)
-    entries: tuple[EntryName, ...] = ("step", "gradients", "update") if parallel else ("step",)
+    entries: tuple[EntryName, ...] = (
+        ("step", "gradients", "update") if parallel and artifact.manifest.kind == "trainer" else ("step",)
+    )
     libraries = tuple(each for entry in entries for each in compiler.compile_entry(artifact, entry, device, prefix))
     native = Native(
         libraries,

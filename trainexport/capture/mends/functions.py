@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from trainexport._torch import autograd, dispatch, modules, tracing
+from trainexport._torch import autograd, dispatch, modules, reading, tracing
 from trainexport.capture.mends.distributions import require
 from trainexport.errors import BuildError
 
@@ -19,7 +19,8 @@ aten = torch.ops.aten
 def assign_data(tensor: Tensor, value: Tensor) -> None:
     """``tensor.data = value``, which a trace would drop."""
     with torch.no_grad(), autograd.keeping_version(tensor):
-        tensor.set_(value.detach())  # type: ignore[call-overload]
+        if not reading.share_memory(tensor, value):
+            tensor.set_(value.detach())  # type: ignore[call-overload]
 
 
 def one_hot(tensor: Tensor, num_classes: int = -1) -> Tensor:
@@ -167,9 +168,10 @@ class StandIns(TorchFunctionMode):
         super().__init__()
         self._traced = traced
 
-    def _swap(self, value: object) -> object:
+    def swap(self, value: Any) -> Any:
+        """What the trace uses in a value's place."""
         if type(value) is list or type(value) is tuple:
-            return type(value)(map(self._swap, value))
+            return type(value)(map(self.swap, value))
         if not isinstance(value, Tensor) or tracing.is_traced(value):
             return value
         if id(value) in self._traced:
@@ -178,5 +180,5 @@ class StandIns(TorchFunctionMode):
             return value.detach().cpu() if value.requires_grad or not value.is_cpu else value
 
     def __torch_function__(self, func: Callable, types: object, args: tuple = (), kwargs: dict | None = None) -> object:
-        swapped = {name: self._swap(value) for name, value in (kwargs or {}).items()}
-        return _STAND_INS.get(func, func)(*map(self._swap, args), **swapped)
+        swapped = {name: self.swap(value) for name, value in (kwargs or {}).items()}
+        return _STAND_INS.get(func, func)(*map(self.swap, args), **swapped)

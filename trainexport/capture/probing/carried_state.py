@@ -28,6 +28,10 @@ MOVE_THE_LOSS = (
 )
 
 
+class CarriedState(BuildError):
+    """The model keeps state in Python. A build that watches the model's objects may yet take it."""
+
+
 def _remedy(owner: str) -> str:
     if owner.startswith("the loss"):
         return f"Keep it in a buffer that has its shape from the start. {MOVE_THE_LOSS}"
@@ -35,7 +39,7 @@ def _remedy(owner: str) -> str:
 
 
 def _keeps_changing(place: Place) -> BuildError:
-    return BuildError(
+    return CarriedState(
         f"The Python attribute {place} changes at every call, and a graph would keep its first value. "
         + _remedy(place.owner)
     )
@@ -75,8 +79,8 @@ class _Results:
 class StateInquiry:
     """Made after a first call has changed something since ``start``. It calls the model a few times more.
 
-    ``judge`` refuses state that a graph cannot keep. Otherwise it fills in ``changed`` and ``warnings``, as a ``Probe``
-    has them, and adds to the call's ``scratch``.
+    ``judge`` refuses state that a graph cannot keep. Otherwise it fills in ``changed``, ``warnings`` and ``doubts``, as
+    a ``Probe`` has them, and adds to the call's ``scratch``.
     """
 
     def __init__(self, model_call: ModelCall, step: Step, start: Snapshot) -> None:
@@ -88,6 +92,7 @@ class StateInquiry:
         self._moving: set[str] = set()  # the names of other tensors that do
         self.changed: list[str] = []
         self.warnings: list[str] = []
+        self.doubts: list[str] = []
 
     def judge(self) -> None:
         once = self._call.snapshot()
@@ -162,7 +167,7 @@ class StateInquiry:
         for change in moving:
             if self._is_read([change]):
                 raise _keeps_changing(change.place)
-        self.warnings += [
+        self.doubts += [
             f"The Python attribute {change.place} is set at every call and read by the next, and a graph keeps its "
             "first value. If it depends on the data, training will differ: keep that state in a buffer."
             for change in rewritten
@@ -207,7 +212,7 @@ class StateInquiry:
         for results in later:
             self._refuse_carried(results.carried())
         steering = {name for results in later for origin in results.decisions for name in origin.carried}
-        self.warnings += [
+        self.doubts += [
             f"The tensor {name} is kept from one call for the next, which reads its value in Python, and a graph "
             "keeps its first value. If that steers the model, training will differ: keep that state in a buffer."
             for name in sorted(steering - {""})
@@ -221,12 +226,12 @@ class StateInquiry:
             return
         name = max(names, key=lambda name: (name in self._moving, name))
         if name not in self._places:
-            raise BuildError(
+            raise CarriedState(
                 "The model or its loss uses a tensor that an earlier call computed, and a graph cannot carry it "
                 f"from step to step. {_remedy('the model')}"
             )
         place = self._places[name]
-        raise BuildError(
+        raise CarriedState(
             f"The tensor {name} {'changes at every call' if name in self._moving else 'is set by one call'} and is "
             f"read by later ones, and a graph would start from its first value at every step. {_remedy(place.owner)}"
         )
@@ -244,6 +249,6 @@ class StateInquiry:
             torch.tensor(first.numbers), torch.tensor(later.numbers), rtol=1e-3, equal_nan=True
         )
         if first.state != later.state or not same_numbers:
-            raise BuildError(text)
+            raise CarriedState(text)
         self.changed += places
-        self.warnings.append(text)
+        self.doubts.append(text)

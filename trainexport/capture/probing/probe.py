@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import Node
 
-from trainexport._torch import autograd, patches, tracing
+from trainexport._torch import autograd, patches, reading, tracing
 from trainexport.capture import failures, losses
 from trainexport.capture.batch import Tensors, tensors_of
 from trainexport.capture.model_call import ModelCall
@@ -28,12 +28,15 @@ class Probe:
     ``listed`` has the parameters behind tensors that a custom Function got inside a list, with its name.
     ``changed`` names, in words, each piece of Python-side state that was seen to change. A cache that has settled
     after one call, and that was shown to change no result, is left out.
+    ``objection`` is set if the model carries state in Python, and ``doubts`` are warnings that it may.
     """
 
     outputs: Tensors = field(default_factory=dict)
     listed: dict[str, str] = field(default_factory=dict)
     warnings: list[str] = field(default_factory=list)
     changed: list[str] = field(default_factory=list)
+    objection: BuildError | None = None
+    doubts: list[str] = field(default_factory=list)
 
 
 def nodes_behind(tensors: list[Tensor]) -> Iterator[Node]:
@@ -156,7 +159,7 @@ def _first_call(model_call: ModelCall, differentiable: Collection[str]) -> Probe
 
 def probe(model_call: ModelCall, differentiable: Collection[str]) -> Probe:
     """Call the model, and refuse what a graph could not keep. The model must be borrowed: its buffers change."""
-    with safeguards.untouched(model_call) as start:
+    with safeguards.untouched(model_call) as start, reading.cond_as_branch():
         generators = _python_generators(start)
         found = _first_call(model_call, differentiable)
         if any(generator.has_changed() for generator in generators):
@@ -170,8 +173,11 @@ def probe(model_call: ModelCall, differentiable: Collection[str]) -> Probe:
             inquiry = carried_state.StateInquiry(
                 model_call, functools.partial(_step, model_call, differentiable), start
             )
-            inquiry.judge()
-            found.changed = inquiry.changed
+            try:
+                inquiry.judge()
+            except carried_state.CarriedState as objection:
+                found.objection = objection
+            found.changed, found.doubts = inquiry.changed, inquiry.doubts
             found.warnings += inquiry.warnings
     model_call.model.clear_gradients()
     return found

@@ -4,14 +4,19 @@ import collections
 import contextlib
 import types
 from collections.abc import Iterator
-from typing import NoReturn
+from typing import NoReturn, Protocol
 
 from trainexport._torch import dispatch
-from trainexport.capture.model_call import ModelCall
 from trainexport.capture.python_state.data import TensorData, is_plain
 from trainexport.capture.python_state.reachable import Place
 from trainexport.capture.python_state.snapshot import Snapshot
 from trainexport.errors import BuildError
+
+
+class Restorable(Protocol):
+    """Code whose changes to Python objects can be undone."""
+
+    def restoring(self) -> contextlib.AbstractContextManager[Snapshot]: ...
 
 
 class _CopyBeforeWriting(dispatch.OperatorMode):
@@ -63,16 +68,16 @@ def _is_iterator(value: object) -> bool:
 
 
 @contextlib.contextmanager
-def untouched(model_call: ModelCall) -> Iterator[Snapshot]:
-    """``ModelCall.restoring`` for the first eager calls, when nothing is known yet of what the code does."""
+def untouched(code: Restorable) -> Iterator[Snapshot]:
+    """``code.restoring`` for eager calls, when it is not known what the code does."""
     tripped: list[BuildError] = []
     with contextlib.ExitStack() as stack:
-        snapshot = stack.enter_context(model_call.restoring())
+        snapshot = stack.enter_context(code.restoring())
         if iterators := {key for key, place in snapshot.walk.places.items() if _is_iterator(place.value)}:
             for place in snapshot.walk.every_place():
                 if id(place.value) in iterators:
                     place.put(_Tripwire(place, tripped))
-            snapshot = stack.enter_context(model_call.restoring())
+            snapshot = stack.enter_context(code.restoring())
         if uncopied := [each for each in snapshot.tensors.values() if each.values is None]:
             stack.enter_context(_CopyBeforeWriting(uncopied))
         yield snapshot

@@ -11,21 +11,18 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-from torch import Tensor, nn
+from torch import Tensor
 
 from trainexport._torch import modules
 from trainexport.capture.python_state import holders
 from trainexport.capture.python_state.holders import Holder
+from trainexport.objects.tree import MAX_ITEMS, is_library, is_open, slots_of
 
 Root = tuple[str, object]  # where a walk starts: its owner in words, and the object
 _Titled = tuple[Holder, str | None]  # a holder, and the title of the places in it
 
-_MAX_ITEMS = 10_000  # a longer container is watched, but the objects in it are not
 _ATOMS = frozenset({type(None), bool, int, float, complex, str, bytes})
 _CONTAINERS = frozenset({dict, collections.OrderedDict, list, set})
-_LIBRARIES = (sys.stdlib_module_names - {"__main__"}) | {"torch", "numpy", "trainexport"}
-# The parts of those libraries whose objects hold what their user put there. Loggers, files and locks are left alone.
-_OPEN_PARTS = ("argparse", "collections", "types", "_thread", "torch.nn", "torch.optim", "torch.distributions")
 _UNNAMED_STEPS = (modules.PARAMETERS, modules.BUFFERS, modules.CHILDREN, "__self__", "__func__")
 _CELL_CONTENTS = vars(types.CellType)["cell_contents"]
 _MEMO = type(functools.cache(len))
@@ -82,10 +79,6 @@ class Place:
         return f"{self.name!r} of {self.owner}" if self.name else self.owner
 
 
-def _is_library(module_name: object) -> bool:
-    return str(module_name).partition(".")[0] in _LIBRARIES
-
-
 def _is_installed(table: dict[str, object]) -> bool:
     """Whether these are the globals of a file in an installed package."""
     file = str(table.get("__file__"))
@@ -105,11 +98,6 @@ def _names_in(code: types.CodeType) -> tuple[tuple[str, ...], tuple[str, ...]]:
     return tuple(dict.fromkeys(named)), tuple(dict.fromkeys(every))
 
 
-def _slots(kind: type) -> dict[str, types.MemberDescriptorType]:
-    tables = [vars(base) for base in kind.__mro__ if "__slots__" in vars(base)]
-    return {name: each for table in tables for name, each in table.items() if type(each) is types.MemberDescriptorType}
-
-
 class Walk:
     """Breadth first, so that each object is known by its shortest name. No code of the objects' own is run.
 
@@ -123,7 +111,7 @@ class Walk:
         self.places: dict[int, Place] = {}
         self.holders: dict[int, list[_Titled]] = {}
         self.empty: dict[int, dict | list | set] = {}
-        self._slots: Callable[[type], dict] = functools.cache(_slots)
+        self._slots: Callable[[type], dict] = functools.cache(slots_of)
         waiting: collections.deque[Place] = collections.deque()
         for root in self.roots:
             if self.places.setdefault(id(root.value), root) is root:
@@ -132,7 +120,7 @@ class Walk:
             place = waiting.popleft()
             self.holders[id(place.value)] = found = list(self._holders_of(place.value))
             for holder, title in found:
-                if len(holder.saved) > _MAX_ITEMS:
+                if len(holder.saved) > MAX_ITEMS:
                     continue
                 for key, value in holder.saved.items():
                     if type(value) in _CONTAINERS and not value:
@@ -159,7 +147,7 @@ class Walk:
         if kind is types.FunctionType:
             yield from self._of_function(value)
         elif issubclass(kind, type):
-            if not _is_library(vars(value).get("__module__", "builtins")):
+            if not is_library(vars(value).get("__module__", "builtins")):
                 yield holders.ClassAttributes(value), value.__name__
                 yield holders.Immutable({base.__name__: base for base in value.__bases__}), ""
         elif not issubclass(kind, types.ModuleType):
@@ -168,8 +156,8 @@ class Walk:
 
     def _of_instance(self, value: object) -> Iterator[Holder]:
         kind = type(value)
-        is_users = not _is_library(kind.__module__)
-        if is_users or issubclass(kind, nn.Module | Tensor) or str(kind.__module__).startswith(_OPEN_PARTS):
+        is_users = not is_library(kind.__module__)
+        if is_open(kind) or issubclass(kind, Tensor):
             if kind.__dictoffset__:
                 yield holders.Attributes(object.__getattribute__(value, "__dict__"))
             elif kind.__module__ == "_thread" and hasattr(value, "__dict__"):
@@ -184,7 +172,7 @@ class Walk:
         for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
             yield holders.Slots(cell, {name: _CELL_CONTENTS}), ""
         table = function.__globals__
-        if _is_library(table.get("__name__")):
+        if is_library(table.get("__name__")):
             return
         yield holders.Attributes(vars(function)), function.__name__
         yield holders.Defaults(function), function.__name__
@@ -217,7 +205,7 @@ class Walk:
                 continue
             entered.add(id(module))
             table = vars(module)
-            if not _is_library(table.get("__name__")) and not _is_installed(table):
+            if not is_library(table.get("__name__")) and not _is_installed(table):
                 yield from self._of_file(table, [name for name in attributes if name[:2] != "__"], attributes, entered)
 
 
@@ -248,5 +236,5 @@ def _of_builtin(value: Any) -> Iterator[Holder]:
     elif kind is _MEMO:
         yield holders.Memo(value)
         yield holders.Immutable({"__func__": inspect.getattr_static(value, "__wrapped__", None)})
-    elif kind is np.ndarray and value.dtype == object and value.size <= _MAX_ITEMS:
+    elif kind is np.ndarray and value.dtype == object and value.size <= MAX_ITEMS:
         yield holders.Immutable(dict(enumerate(value.flat)), is_container=True)

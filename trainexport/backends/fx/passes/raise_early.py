@@ -15,14 +15,14 @@ def raise_early(graph: Graph) -> Graph:
     if summary is None:
         return graph
     numbers = {name: number for number, name in enumerate(summary.reads(), 1)}
-    build = Builder(graph)
+    build, users = Builder(graph), edit.users(graph)
     unguarded: dict[str, str] = {}
     for node in graph.nodes:
         build.at = edit.redirect(node, unguarded)
         flags = [value.name for value in node.values() if value.name in numbers]
         if node is summary:
             build.nodes.append(build.instead(FULL, full_arguments(node.result, 0)))
-        elif node.op == "trainexport.guard_index" and flags:
+        elif node.op == "trainexport.guard_index" and flags and len(users[flags[0]]) == 1:
             build.add(CHECK_INDEX, build.at.args | {"number": numbers[flags[0]]})
             unguarded[node.result.name] = build.at.ref("index")
         else:

@@ -1,0 +1,48 @@
+"""What capturing a routine gives."""
+
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+
+from trainexport.artifact.manifest import Path
+from trainexport.artifact.signature import Signature
+from trainexport.capture.batch import Tensors
+from trainexport.capture.paths.decisions import Site
+from trainexport.ir.graph import Graph
+
+
+@dataclass(frozen=True)
+class TracedPath:
+    """One of a graph's paths.
+
+    Attributes:
+        record: What the manifest says of it.
+        answers: What it takes of the data, each time that the code asks.
+        tests: For the value of each such question in ``Traced.chooser``, the answer.
+    """
+
+    record: Path
+    answers: Sequence[tuple[Site, bool]]
+    tests: dict[str, bool]
+
+
+@dataclass
+class Traced:
+    """A canonical graph of all the routine's paths, not yet named.
+
+    Attributes:
+        example: The batch that it was traced on.
+        floors: The smallest size that was asked for in each dimension, which the trace may have raised.
+        written: The model's tensors that a call changes, whether or not the graph keeps that write.
+        has_flags: Whether its checks are in it, as "fault" outputs. A graph without any branch is not yet guarded.
+        paths: Its paths, if it has any branch.
+        chooser: The same graph with one more output, the "metric" "path": the position of the path that is taken.
+    """
+
+    graph: Graph
+    signature: Signature
+    example: Tensors
+    floors: dict[str, int]
+    written: Collection[str] = ()
+    has_flags: bool = False
+    paths: Sequence[TracedPath] = ()
+    chooser: Graph | None = None
