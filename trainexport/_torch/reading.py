@@ -19,6 +19,7 @@ from trainexport._torch.dispatch import outside_modes
 _TORCH = Path(torch.__file__).parent
 _MACHINERY = tuple(str(_TORCH / part) for part in ("_", "fx", "utils", "overrides", "autograd", "library"))
 cond_operator = torch.ops.higher_order.cond
+ASKS_ALL, ASKS_ANY = "_is_all_true", "_is_any_true"  # as torch.distributions checks its arguments
 
 
 def is_machinery(filename: str) -> bool:
@@ -116,17 +117,19 @@ def without_shortcuts() -> Iterator[None]:
         yield
 
 
-def _plain_cond(pred: Any, true_fn: Callable[..., Any], false_fn: Callable[..., Any], operands: Any = ()) -> Any:
-    return true_fn(*operands) if pred else false_fn(*operands)
+def _calling_branch(pred: Any, true_fn: Callable[..., Any], false_fn: Callable[..., Any], operands: Any = ()) -> Any:
+    """It runs with the globals of ``torch.cond``, whose code it becomes."""
+    return vars(torch.cond)["branch"](pred, true_fn, false_fn, operands)
 
 
 @contextlib.contextmanager
-def cond_as_branch() -> Iterator[None]:
-    """``torch.cond`` becomes the ``if`` that it stands for, under whatever name it was imported."""
+def replacing_cond(branch: Callable[..., Any]) -> Iterator[None]:
+    """A context in which ``branch`` gets the calls of ``torch.cond``, under whatever name that was imported."""
     with (
-        mock.patch.object(type(cond_operator), "__call__", lambda self, *args: _plain_cond(*args)),
+        mock.patch.object(type(cond_operator), "__call__", lambda self, *args: branch(*args)),
+        mock.patch.dict(vars(torch.cond), branch=branch),
         contextlib.ExitStack() as stack,
     ):
         stack.callback(setattr, torch.cond, "__code__", torch.cond.__code__)
-        torch.cond.__code__ = _plain_cond.__code__
+        torch.cond.__code__ = _calling_branch.__code__
         yield

@@ -28,7 +28,8 @@ _C: Any = torch._C
 
 def is_traced(tensor: Tensor) -> bool:
     """Whether a tensor belongs to a trace, and so has no values."""
-    return isinstance(tensor, FunctionalTensor | FakeTensor) or _C._functorch.is_functorch_wrapped_tensor(tensor)
+    is_wrapped = torch._is_functional_tensor(tensor) or _C._functorch.is_functorch_wrapped_tensor(tensor)
+    return isinstance(tensor, FunctionalTensor | FakeTensor) or is_wrapped
 
 
 def mark_as_parameter(tensor: Tensor) -> None:

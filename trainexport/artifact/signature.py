@@ -6,6 +6,9 @@ from typing import Any
 
 from trainexport.ir.graph import Count, DType, Int64, Name, Record, Shape
 
+# How the problem of a guard starts that holds a first step to the weights of the build.
+OTHER_WEIGHTS = "The first step was traced for the build's own weights, and these take another branch at"
+
 
 class Leaf(Record, frozen=True, tag_field="is", tag="tensor"):
     """A tensor.

@@ -99,7 +99,7 @@ def capture(
         rehearse(routine, draft.initial, has_logs=True)
     explorer = Explorer(draft.model, draft.constants, lessons)
     (traced,) = explorer.capture(routine)
-    if not watching and request.may_watch and any(path.tests for path in traced.paths) and len(traced.paths) > 1:
+    if not watching and request.may_watch and any(path.answers for path in traced.paths) and len(traced.paths) > 1:
         return capture(request, plan, draft, seen, lessons, watching=True)  # the probe saw only the example's side
 
     plan = plan.only({port.key for port in traced.graph.outputs if port.role == "gradient"})

@@ -17,7 +17,6 @@ from trainexport.capture.paths.join import PATH
 from trainexport.capture.routines import Routine
 from trainexport.capture.traced import Traced, TracedPath
 from trainexport.errors import BuildError, first_line
-from trainexport.ir import edit
 from trainexport.ir.graph import Graph
 from trainexport.verify import batches, forcing, locate, states, whole
 from trainexport.verify.batches import Rows, TrialBatch
@@ -55,6 +54,9 @@ class RoutineCheck:
         self._draft, self._entry, self._routine, self._traced = draft, entry, routine, traced
         self.graph, signature = entries.whole(traced, is_step=entry == "step")
         changing, self._frozen = draft.split_state([self.graph, *draft.graphs.values()])
+        # A branch may ask about state that no graph needs, if both its sides do the same.
+        known = {key: tensor for group in routine.groups for key, tensor in group.initial_state().items()}
+        self._unneeded = known | draft.initial | draft.constants.tensors
         self._subject = Subject({entry: self.graph}, signature, as_arrays(changing), tuple(trained), groups)
         self.comparison = self._comparison(self.graph)
         self._rows = as_arrays(traced.example)
@@ -116,25 +118,25 @@ class RoutineCheck:
 
     @functools.cached_property
     def _chooser(self) -> GraphSide:
-        chooser = self._traced.chooser
-        assert chooser is not None
-        outputs = tuple(port for port in chooser.outputs if (port.role, port.key) == PATH)
-        graph = edit.prune(msgspec.structs.replace(chooser, outputs=outputs))
-        return GraphSide(replace(self._subject, graphs={self._entry: graph}), self._frozen)
+        assert self._traced.chooser is not None
+        subject = replace(self._subject, graphs={self._entry: self._traced.chooser})
+        return GraphSide(subject, self._unneeded | self._frozen)
 
     def _check_path(self, number: int, path: TracedPath, state: StateArrays) -> bool:
         start = self._start_of(path, state)
         others = [start | next(states.perturbed_weights(self._subject))]
-        rows = _variants(self._rows) if path.tests else [self._rows]
+        rows = _variants(self._rows) if path.answers else [self._rows]
         for variant, each in itertools.product(rows, [start, *others]):
             batch = self._batch(path, variant)
             with contextlib.suppress(Refused):
                 if self._chooser.run(Call(self._entry, each, batch.values))[PATH] == number:
                     self.comparison.advance(self._entry, each, batch)
                     return True
-        if not path.tests:
+        if not path.answers:
             return False
-        forced = replace(self._traced, graph=forcing.with_answers(self._traced.graph, path.tests))
+        steered, kept = path.steered(), {(port.role, port.key) for port in self._traced.graph.outputs}
+        outputs = tuple(port for port in steered.outputs if (port.role, port.key) in kept)
+        forced = replace(self._traced, graph=msgspec.structs.replace(steered, outputs=outputs))
         with contextlib.suppress(Refused):
             graph, _ = entries.whole(forced, is_step=self._entry == "step")
             self._comparison(graph, path).compare_batch(self._entry, start, self._batch(path, self._rows))

@@ -9,10 +9,10 @@ import torch
 from torch import nn
 from torch.export import ExportedProgram
 
-from trainexport._torch import reading
 from trainexport._torch.building import uncompiled
 from trainexport.capture import losses, shapes
 from trainexport.capture.batch import Batch, as_arguments
+from trainexport.capture.mends import cond
 from trainexport.capture.model import Model
 from trainexport.capture.model_call import ModelCall
 from trainexport.capture.probing import probe, safeguards
@@ -54,7 +54,7 @@ class Source:
         """An example target for a named loss, which fits the model's output on the example."""
         batch = self.batch()
         model_call = ModelCall(self.model, batch)
-        with safeguards.untouched(model_call), probe.explained(), reading.cond_as_branch():
+        with safeguards.untouched(model_call), probe.explained(), cond.as_branch():
             output = model_call.output({key: tensor.clone() for key, tensor in batch.tensors.items()})
         return losses.example_target(loss, output)
 

@@ -16,7 +16,7 @@ import torch
 from msgspec.structs import replace
 from torch import Tensor
 
-from trainexport._torch import autograd, fakes, reading, tracing
+from trainexport._torch import autograd, fakes, tracing
 from trainexport.artifact.manifest import COUNTER, SEED
 from trainexport.artifact.signature import Signature, TensorType, Tree
 from trainexport.capture import failures, shapes
@@ -25,7 +25,7 @@ from trainexport.capture.dimensions import Dimensions, fake_inputs
 from trainexport.capture.encode import Constants, Encoder, Port, returned_nodes
 from trainexport.capture.expressions import print_conditions
 from trainexport.capture.layers import LayerTracker
-from trainexport.capture.mends import decompositions, size_arithmetic, upsampling
+from trainexport.capture.mends import cond, decompositions, size_arithmetic, upsampling
 from trainexport.capture.mends.functions import StandIns, mend_layers
 from trainexport.capture.mends.randomness import ExplicitRandomness
 from trainexport.capture.mends.squeezes import Squeezes
@@ -192,13 +192,17 @@ class _Attempt:
 
     def _export(self, script: Sequence[bool]) -> torch.fx.GraphModule:
         variables = [key if role == "state" and key in self.start.ranges else None for role, key in self.inputs]
-        decider = Decider(script, Terms(variables), self.start.ranges, self.sizes, self.tracer.lessons)
+        at_build = {key: held.tensor.detach() for key, held in self.routine.model.held.items()}
+        at_build |= {key: tensor for group in self.routine.groups for key, tensor in group.initial.items()}
+        is_first_call = self.routine.groups and not any(self.start.forms)
+        initial = [at_build.get(key) if role == "state" and is_first_call else None for role, key in self.inputs]
+        decider = Decider(script, Terms(variables, initial), self.start.ranges, self.sizes, self.tracer.lessons)
         self.call = _TracedFunction(self.routine, self.start, list(self.inputs), decider)
         with (
             tracing.quiet(),
             size_arithmetic.as_in_python(),
             upsampling.kept_whole(),
-            reading.cond_as_branch(),
+            cond.as_branch(),
             self.tracer.files.with_stand_ins(stand_ins_for),
             warnings.catch_warnings(action="ignore") if self.routine.groups or script else contextlib.nullcontext(),
         ):

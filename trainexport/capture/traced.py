@@ -1,6 +1,6 @@
 """What capturing a routine gives."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 
 from trainexport.artifact.manifest import Path
@@ -17,12 +17,12 @@ class TracedPath:
     Attributes:
         record: What the manifest says of it.
         answers: What it takes of the data, each time that the code asks.
-        tests: For the value of each such question in ``Traced.chooser``, the answer.
+        steered: Makes the graph as it would be if the data always gave those answers.
     """
 
     record: Path
     answers: Sequence[tuple[Site, bool]]
-    tests: dict[str, bool]
+    steered: Callable[[], Graph]
 
 
 @dataclass
@@ -35,7 +35,7 @@ class Traced:
         written: The model's tensors that a call changes, whether or not the graph keeps that write.
         has_flags: Whether its checks are in it, as "fault" outputs. A graph without any branch is not yet guarded.
         paths: Its paths, if it has any branch.
-        chooser: The same graph with one more output, the "metric" "path": the position of the path that is taken.
+        chooser: A graph whose one output, the "metric" "path", is the position of the path that is taken.
     """
 
     graph: Graph

@@ -13,6 +13,7 @@ from trainexport.verify.norms import computable, gap, is_inexact, norm, overall_
 from trainexport.verify.sides import (
     Call,
     Dims,
+    OtherWeights,
     Port,
     Refused,
     Side,
@@ -153,6 +154,8 @@ class Comparison:
     def _outcome(self, tested: Side, reference: Side, call: Call, expected: Values) -> _Outcome:
         try:
             found = tested.run(call)
+        except OtherWeights:
+            raise
         except Refused as refusal:
             raise Mismatch(f"it fails on a batch that {reference.name} takes ({refusal})", call) from refusal
         judge = Judge(call, expected, self.subject.trained)

@@ -1,34 +1,19 @@
-"""Sending eager code and a graph down a path that no batch at hand would take."""
+"""Sending eager code down a path that no batch at hand would take."""
 
 import contextlib
 import operator
 from collections import defaultdict, deque
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-from msgspec.structs import replace
 from torch import Tensor
 
 from trainexport._torch import reading
 from trainexport.capture.paths.decisions import Site, caller
-from trainexport.ir import edit
-from trainexport.ir.builder import FULL, full_arguments
-from trainexport.ir.graph import Graph, Node
 from trainexport.verify.sides import Refused
 
 _ARITHMETIC = ("add", "sub", "mul", "truediv", "pow", "radd", "rsub", "rmul", "rtruediv", "rpow", "neg", "abs")
 _COMPARISONS = ("eq", "ne", "lt", "le", "gt", "ge", "bool")
-
-
-def with_answers(graph: Graph, tests: Mapping[str, bool]) -> Graph:
-    """The graph with each of these values fixed."""
-
-    def fixed(node: Node) -> list[Node] | None:
-        if len(node.results) != 1 or node.results[0] is None or node.result.name not in tests:
-            return None
-        return [replace(node, op=FULL, args=full_arguments(node.result, tests[node.result.name]))]
-
-    return edit.rewrite(graph, fixed)
 
 
 def _steered_type(real: type, answer: Callable[[bool], bool]) -> type:

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from trainexport._torch.running import kernels_only
+from trainexport.artifact.signature import OTHER_WEIGHTS
 from trainexport.backends.fx import lowering
 from trainexport.errors import Fault, first_line
 from trainexport.execution import interpreter
@@ -18,7 +19,7 @@ from trainexport.passes.dense_operands import dense_operands
 from trainexport.verify.differences import gradient_allowance
 from trainexport.verify.norms import computable, norm
 from trainexport.verify.precision import InFloat64, widen
-from trainexport.verify.sides import Call, Dims, Port, Refused, Subject, Values
+from trainexport.verify.sides import Call, Dims, OtherWeights, Port, Refused, Subject, Values
 from trainexport.verify.states import random_signs
 from trainexport.verify.tensors import as_array, as_arrays, as_tensor
 
@@ -64,7 +65,7 @@ class GraphSide:
             with InFloat64() if self._is_wide else contextlib.nullcontext(), kernels_only():
                 yield
         except Fault as fault:
-            raise Refused(self._problem(fault.number)) from fault
+            raise self._refusal(fault.number) from fault
         except (ArithmeticError, IndexError, RuntimeError) as error:
             raise Refused(first_line(error)) from error
 
@@ -82,12 +83,13 @@ class GraphSide:
             results |= {(port.role, port.key): each for port, each in zip(graph.returned(), outputs, strict=True)}
             results |= {("state", p.key): self._state[p.key].clone() for p in graph.outputs if p.role == "state"}
         if number := int(results.get(("fault", "fault"), 0)):
-            raise Refused(self._problem(number))
+            raise self._refusal(number)
         return as_arrays(results)
 
-    def _problem(self, fault: int) -> str:
+    def _refusal(self, fault: int) -> Refused:
         guards = self._subject.signature.guards
-        return guards[fault - 1].problem if fault <= len(guards) else "a guard"
+        problem = guards[fault - 1].problem if fault <= len(guards) else "a guard"
+        return OtherWeights(problem) if problem.startswith(OTHER_WEIGHTS) else Refused(problem)
 
     def follow(self, graph: Graph, call: Call, seen: Callable[[str, Tensor], None]) -> None:
         """Run a graph node by node, as it is stored, and show each tensor that it makes to ``seen``."""

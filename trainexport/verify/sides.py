@@ -19,6 +19,10 @@ class Refused(Exception):
     """A side does not take a batch, or gives nothing on it that could be compared."""
 
 
+class OtherWeights(Refused):
+    """A first step takes only weights like those of the build. That is on purpose, so it is no mismatch."""
+
+
 @dataclass(frozen=True)
 class Call:
     """An entry point, the state to start from, and its other inputs."""

@@ -192,8 +192,8 @@ _ASKING: dict[str, Callable[..., object]] = {
     "equal": lambda first, second: first.shape == second.shape and bool((first == second).all()),
     "allclose": _truth_of_all(torch.isclose),
     "is_nonzero": bool,
-    "_is_all_true": torch.all,
-    "_is_any_true": torch.any,
+    reading.ASKS_ALL: torch.all,
+    reading.ASKS_ANY: torch.any,
 }
 
 

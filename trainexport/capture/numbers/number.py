@@ -40,14 +40,21 @@ def expect(passed: Tensor, problem: str) -> None:
         torch.ops.aten._assert_async.msg(passed, problem)
 
 
+def _expect_nonzero(divisor: Tensor) -> None:
+    if "ZeroDivisionError" not in caller().f_code.co_names:
+        expect(divisor != 0, "division by zero")
+    elif decider().truth(divisor == 0):  # the code is ready for it, so that is a path
+        raise ZeroDivisionError("division by zero")
+
+
 def _divide(left: Tensor, right: Tensor) -> Tensor:
-    expect(right != 0, "division by zero")
+    _expect_nonzero(right)
     return left.double() / right.double()
 
 
 def _nonzero(divisor: Tensor) -> Tensor:
     """Whole numbers cannot be divided by zero at all, even on the side of a branch that is not taken."""
-    expect(divisor != 0, "division by zero")
+    _expect_nonzero(divisor)
     return divisor if decider().terms.of(divisor).value else divisor + (divisor == 0)
 
 

@@ -17,6 +17,7 @@ from torch import Tensor
 
 from trainexport import errors
 from trainexport._torch import fakes
+from trainexport.artifact.signature import OTHER_WEIGHTS
 from trainexport.capture.paths import samples
 from trainexport.capture.paths.samples import Condition, Range
 from trainexport.capture.paths.terms import Term, Terms
@@ -79,6 +80,8 @@ class Lessons:
     Attributes:
         raising: The sides that raise at once, with the error in words.
         pinned: The conditions on sizes whose other side could not be traced.
+        set_up: The branches that a first call makes on each of many weights, as Prodigy asks which ones are zeros.
+            Only the side that the build's own weights take is traced.
         followed_sizes: Whether a branch on sizes was followed on both sides.
         differs_at_one: Whether a branch that was not followed would go the other way at size 1.
     """
@@ -86,6 +89,7 @@ class Lessons:
     size_branches: SizeBranches = "open"
     raising: dict[tuple[Site, bool], str] = field(default_factory=dict)
     pinned: set[str] = field(default_factory=set)
+    set_up: set[Site] = field(default_factory=set)
     followed_sizes: bool = False
     differs_at_one: bool = False
 
@@ -157,12 +161,18 @@ class Decider:
         identity = term if identity is None else identity
         if identity not in self._known:
             is_data = term.variables is None
-            self._known[identity] = (
-                self._choose(test, "data", [True, False]) if is_data else self._on_numbers(test, term)
-            )
+            self._known[identity] = self._on_data(test) if is_data else self._on_numbers(test, term)
         if term.variables is None:
             self.answers.append((self._site(), self._known[identity]))
         return self._known[identity]
+
+    def _on_data(self, test: Tensor) -> bool:
+        site = self._site()
+        if site not in self._lessons.set_up or (outcome := self.terms.at_build(test)) is None:
+            return self._choose(test, "data", [True, False])
+        outcome = self._choose(test, "data", [outcome])
+        self.decisions[-1] = replace(self.decisions[-1], refusal=f"{OTHER_WEIGHTS} {site}. Build from these weights")
+        return outcome
 
     def _on_numbers(self, test: Tensor, term: Term) -> bool:
         keys = term.variables or frozenset()

@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 from trainexport.capture import failures, shapes
 from trainexport.capture.encode import Constants
 from trainexport.capture.model import Model
-from trainexport.capture.paths.decisions import MAX_PATHS, Lessons, Retrace
+from trainexport.capture.paths.decisions import MAX_PATHS, Lessons, Retrace, Site
 from trainexport.capture.paths.join import join
 from trainexport.capture.paths.liveness import without_idle_state
 from trainexport.capture.paths.ranges import Ranges
@@ -177,6 +177,9 @@ class Explorer:
                 raise path.error
             if path.error and path.decisions and _raises_at_once(path):
                 self.lessons.raising[path.decisions[-1].site, path.decisions[-1].outcome] = path.failure
+            if not any(start.forms) and any(path.ends) and (repeated := _repeated(path) - self.lessons.set_up):
+                self.lessons.set_up |= repeated
+                return None
             paths.append(path)
             outcomes = [decision.outcome for decision in path.decisions]
             for position in range(len(script), len(outcomes)):
@@ -188,6 +191,12 @@ class Explorer:
             ):
                 raise _too_many(routine, paths)
         return paths
+
+
+def _repeated(path: PathTrace) -> set[Site]:
+    """The lines that branch on several tensors, as one in a loop over the parameters does."""
+    counts = Counter(each.site for each in path.decisions if each.about == "data" and not each.refusal)
+    return {site for site, count in counts.items() if count > 1}
 
 
 def _raises_at_once(path: PathTrace) -> bool:

@@ -1,7 +1,8 @@
 """Joining a routine's paths into one graph, which decides for itself which of them a call takes."""
 
+import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 import torch
@@ -80,6 +81,7 @@ class _Joiner:
         self.routine, self.paths = routine, paths
         self.whole = [path for path in paths if not path.failure]
         self.signature = _signature(self.whole)
+        self._answers: Mapping[str, bool] = {}
         self.pool = Pool(self.signature.dims)
         self.taken = {id(path): self.pool.take(with_flags(self._pruned(path))) for path in self.whole}
         self.gradients = dict.fromkeys(port for each in self.taken.values() for port in each if port[0] == "gradient")
@@ -157,6 +159,7 @@ class _Joiner:
         while depth < len(paths[0].decisions):
             decision, whole = paths[0].decisions[depth], next(path for path in paths if not path.failure)
             test, outcome = self.taken[id(whole)]["metric", str(depth)], whole.decisions[depth].outcome
+            test = self.pool.flag(self._answers[test]) if test in self._answers else test
             same = [path for path in paths if path.decisions[depth].outcome == outcome]
             others = [path for path in paths if path.decisions[depth].outcome != outcome]
             depth += 1
@@ -213,7 +216,9 @@ class _Joiner:
             for key, value in numbers.items()
             if abs(value) < 2**62
         }
-        return TracedPath(Path(tuple(conditions), numbers, path.dims), path.answers, tests)
+        return TracedPath(
+            Path(tuple(conditions), numbers, path.dims), path.answers, functools.partial(self._steered, tests)
+        )
 
     def _has_other_side(self, path: PathTrace, position: int) -> bool:
         outcomes = [decision.outcome for decision in path.decisions[: position + 1]]
@@ -221,19 +226,27 @@ class _Joiner:
         starts = [other for other in self.whole if other.start.forms == path.start.forms]
         return any([decision.outcome for decision in other.decisions[: position + 1]] == outcomes for other in starts)
 
-    def traced(self) -> Traced:
+    def _ports(self, answers: Mapping[str, bool]) -> dict[Port, str]:
+        """The joined outputs. The tests in ``answers`` are not looked at, and go as that says."""
+        self._answers = answers
         found, pool = self._by_forms(self.paths, 0), self.pool
         assert isinstance(found, _Outcome)
         ports = {port: name for port, name in found.results.items() if port[0] != "output"}
         ports |= {("output", key): found.results["output", key] for key in leaves(self.signature.outputs)}
         for key, (flag, name) in found.writes.items():
             ports["pending", key] = name if pool.fill_of(flag) is True else pool.where(flag, name, self._old(key))
-        paths = [self._described(path) for path in self.whole]
-        tests: dict[Port, str] = {("saved", name): name for path in paths for name in path.tests}
-        graph = pool.graph({port: name for port, name in ports.items() if port != PATH})
+        return ports
+
+    def _steered(self, answers: Mapping[str, bool]) -> Graph:
+        return self.pool.graph(self._ports(answers))
+
+    def traced(self) -> Traced:
+        ports = self._ports({})
+        graph = self.pool.graph({port: name for port, name in ports.items() if port != PATH})
         example = shapes.widened(self.routine.batch.tensors, self.routine.axes)
-        chooser = pool.graph(ports | tests)
-        return Traced(graph, self.signature, example, self.whole[0].floors, list(found.writes), True, paths, chooser)
+        written = [key for role, key in ports if role == "pending"]
+        paths, chooser = [self._described(path) for path in self.whole], self.pool.graph({PATH: ports[PATH]})
+        return Traced(graph, self.signature, example, self.whole[0].floors, written, True, paths, chooser)
 
 
 def join(routine: Routine, paths: Sequence[PathTrace]) -> Traced:

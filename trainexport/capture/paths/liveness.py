@@ -28,7 +28,7 @@ def without_idle_state(routines: Sequence[Routine], captured: list[Traced]) -> l
             break
         idle -= read
     for traced, graph in zip(captured, graphs, strict=True):
-        traced.graph, traced.chooser = graph, traced.chooser and _keeping(traced.chooser, idle)
+        traced.graph = graph
         values = graph.values()
         for port in (port for port in graph.outputs if port.role == "pending" and port.key in held):
             require_same_type(port.key, held[port.key].tensor, values[port.value])

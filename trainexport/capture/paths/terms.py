@@ -69,9 +69,13 @@ def is_single(value: object) -> bool:
 
 
 class Terms:
-    """The terms of one trace. ``variables`` has, for each of its inputs in order, its key if it is a variable."""
+    """The terms of one trace. ``variables`` has, for each of its inputs in order, its key if it is a variable.
 
-    def __init__(self, variables: list[str | None]) -> None:
+    ``initial`` has each input's value at the build, if that is where the trace starts from, and otherwise None.
+    """
+
+    def __init__(self, variables: list[str | None], initial: list[Tensor | None]) -> None:
+        self._initial = initial
         self._variables: Iterator[str | None] = iter(variables)
         self._of_node: dict[fx.Node, Term] = {}
         self._made: dict[Hashable, Term] = {}
@@ -86,6 +90,27 @@ class Terms:
                 if each not in self._of_node:
                     self._of_node[each] = self._new(each)
         return self._of_node[node]
+
+    def at_build(self, tensor: Tensor) -> bool | None:
+        """A boolean's value with the state as it is at the build. None if it needs more than that state."""
+        last = reading.node_of(tensor)
+        needed, waiting = {last}, [last]
+        while waiting and last is not None:
+            inputs = [each for each in waiting.pop().all_input_nodes if each not in needed]  # type: ignore[union-attr]
+            needed.update(inputs)
+            waiting += inputs
+        if last is None:
+            return None
+        placeholders = (node for node in last.graph.nodes if node.op == "placeholder")
+        values: dict[fx.Node, Any] = dict(zip(placeholders, self._initial, strict=False))
+        if any(values.get(node) is None for node in needed if node and node.op == "placeholder"):
+            return None
+        values |= {node: reading.constant_of(node) for node in needed if node and node.op == "get_attr"}
+        with reading.untraced():
+            for node in (each for each in last.graph.nodes if each in needed and each not in values):
+                args, kwargs = fx.node.map_arg((node.args, node.kwargs), values.__getitem__)
+                values[node] = node.target(*args, **kwargs)  # type: ignore[operator]
+            return bool(values[last].numpy())
 
     def constant(self, value: float, dtype: torch.dtype) -> Term:
         return self._made.setdefault((repr(value), dtype), Term(frozenset(), dtype, value=value))

@@ -9,11 +9,11 @@ from dataclasses import dataclass, field
 import numpy as np
 import torch
 from torch import Tensor
-from torch.autograd.graph import Node
 
-from trainexport._torch import autograd, patches, reading, tracing
+from trainexport._torch import autograd, patches, tracing
 from trainexport.capture import failures, losses
 from trainexport.capture.batch import Tensors, tensors_of
+from trainexport.capture.mends import cond
 from trainexport.capture.model_call import ModelCall
 from trainexport.capture.probing import carried_state, safeguards
 from trainexport.capture.python_state.data import GeneratorState
@@ -39,30 +39,12 @@ class Probe:
     doubts: list[str] = field(default_factory=list)
 
 
-def nodes_behind(tensors: list[Tensor]) -> Iterator[Node]:
-    """Each node of the autograd graph that leads to these tensors."""
-    seen = dict.fromkeys(tensor.grad_fn for tensor in tensors if tensor.grad_fn is not None)
-    waiting = list(seen)
-    while waiting:
-        node = waiting.pop()
-        yield node
-        for following, _ in node.next_functions:
-            if following is not None and following not in seen:
-                seen[following] = None
-                waiting.append(following)
-
-
-def _leaves(tensors: list[Tensor]) -> Iterator[Tensor]:
-    yield from (tensor for tensor in tensors if tensor.grad_fn is None)
-    yield from (node.variable for node in nodes_behind(tensors) if hasattr(node, "variable"))
-
-
 def _watching_functions(model_call: ModelCall, listed: dict[str, str]) -> contextlib.AbstractContextManager[object]:
     key_of = {id(held.tensor): key for key, held in model_call.model.held.items()}
 
     def watch(function: type, arguments: list[object]) -> None:
         hidden = tensors_of([each for each in arguments if not isinstance(each, Tensor)], "")
-        behind = _leaves([tensor for tensor in hidden.values() if tensor.requires_grad])
+        behind = cond.leaves_behind([tensor for tensor in hidden.values() if tensor.requires_grad])
         listed.update((key_of[id(leaf)], function.__name__) for leaf in behind if id(leaf) in key_of)
 
     return autograd.watching_functions(watch)
@@ -159,7 +141,7 @@ def _first_call(model_call: ModelCall, differentiable: Collection[str]) -> Probe
 
 def probe(model_call: ModelCall, differentiable: Collection[str]) -> Probe:
     """Call the model, and refuse what a graph could not keep. The model must be borrowed: its buffers change."""
-    with safeguards.untouched(model_call) as start, reading.cond_as_branch():
+    with safeguards.untouched(model_call) as start, cond.as_branch():
         generators = _python_generators(start)
         found = _first_call(model_call, differentiable)
         if any(generator.has_changed() for generator in generators):

@@ -18,6 +18,7 @@ from trainexport._torch.autograd import Hook
 from trainexport._torch.modules import HookTable
 from trainexport.capture import failures
 from trainexport.capture.layers import LayerTracker
+from trainexport.capture.mends import cond
 from trainexport.capture.model import Model
 from trainexport.capture.model_call import ModelCall
 from trainexport.capture.probing import probe, safeguards
@@ -137,7 +138,7 @@ def _search(
         with search.layers.watching(reference.module), contextlib.ExitStack() as forward_pass:
             search.watch_new_hooks(until=forward_pass)
             output = live.output(batch)
-        nodes = list(probe.nodes_behind(probe.results_of(None, output)))
+        nodes = list(cond.nodes_behind(probe.results_of(None, output)))
         for node in nodes:
             search.watch_node(node)
         roots = [tensor for tensor in probe.results_of(live.loss_of(output, batch), output) if tensor.requires_grad]

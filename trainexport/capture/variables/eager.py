@@ -9,12 +9,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from trainexport._torch import autograd, reading
+from trainexport._torch import autograd
 from trainexport.artifact.objects import KeptTensor, Route
 from trainexport.capture import failures, shared_memory
 from trainexport.capture.batch import Tensors
 from trainexport.capture.encode import Port
 from trainexport.capture.layers import LayerTracker
+from trainexport.capture.mends import cond
 from trainexport.capture.probing import safeguards
 from trainexport.capture.python_state.data import GeneratorState
 from trainexport.capture.python_state.snapshot import Snapshot
@@ -63,7 +64,7 @@ def _read(routine: Routine, group: ObjectGroup) -> Tensors:
 def _watched(routine: Routine, snapshot: Snapshot) -> Iterator[None]:
     """Refuse a draw from Python's generators, and any other change outside the state."""
     generators = [GeneratorState(each) for each in (random, np.random, *(g.generator for g in snapshot.generators))]
-    with reading.cond_as_branch():
+    with cond.as_branch():
         yield
     if any(generator.has_changed() for generator in generators):
         raise BuildError(
@@ -81,7 +82,7 @@ def holding(routine: Routine, state: Mapping[str, Tensor]) -> Iterator[Tensors]:
     """
     after: Tensors = {}
     if not routine.groups:
-        with reading.cond_as_branch():
+        with cond.as_branch():
             yield after
         return
     with safeguards.untouched(routine) as snapshot:

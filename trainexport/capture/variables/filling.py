@@ -24,11 +24,11 @@ class _Unkept:
     """Stands where such a thing would be. It may be replaced, and any use of it fails."""
 
     def __init__(self, route: Route) -> None:
-        object.__setattr__(self, "_route", route)
+        self.unkept_route = route
 
     def _use(self, *args: object, **kwargs: object) -> NoReturn:
         raise UnkeptIsRead(
-            f"{dotted(self._route)!r} is left by one call and read by a later one, and an artifact cannot hold it. It "
+            f"{dotted(self.unkept_route)!r} is left by one call and read by a later one, and an artifact cannot hold it. It "
             "keeps tensors of a fixed shape, numbers and plain values, and dicts, lists and objects of those."
         )
 

@@ -46,7 +46,8 @@ _AUTOGRADS = ("grad", "requires_grad")
 
 def _is_number(value: object) -> bool:
     kind = type(value)
-    return kind in (int, float, Number, torch.SymInt, torch.SymFloat) or issubclass(kind, np.integer | np.floating)
+    numbers = int | float | Number | torch.SymInt | torch.SymFloat | np.integer | np.floating
+    return issubclass(kind, numbers) and not issubclass(kind, bool | enum.Enum)
 
 
 def _dtype_of(number: object) -> torch.dtype:
