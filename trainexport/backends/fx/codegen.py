@@ -4,6 +4,7 @@ No text from the artifact reaches the source: variables are numbered here, size 
 again from their checked trees, and every other constant is passed as an object.
 """
 
+import functools
 import itertools
 import logging
 from collections.abc import Callable, Mapping
@@ -29,7 +30,8 @@ _BOUND = """
     rsqrt.default sqrt.default exp.default relu.default tanh.default sigmoid.default gelu.default silu.default
     where.self eq.Scalar cat.default stack.default sum.dim_IntList sum.default mean.default mean.dim embedding.default
     _softmax.default _log_softmax.default native_layer_norm.default convolution.default split.Tensor relu_.default
-    add_.Tensor sub_.Tensor mul_.Tensor div_.Tensor tanh_.default sigmoid_.default
+    add_.Tensor sub_.Tensor mul_.Tensor div_.Tensor tanh_.default sigmoid_.default addcmul.default
+    addcdiv.default lerp.Scalar lerp.Tensor sign.default addcmul_.default addcdiv_.default lerp_.Scalar lerp_.Tensor
 """
 _FAST = frozenset(f"aten.{name}" for name in _BOUND.split())
 
@@ -65,7 +67,8 @@ class _Writer(Walker[str]):
     def sequence(self, items: list[str]) -> str:
         return f"({''.join(f'{item}, ' for item in items)})"
 
-    def call(self, node: Node, arguments: dict[str, str]) -> list[str]:
+    def call(self, node: Node, arguments: dict[str, str], is_write: bool = False) -> list[str]:
+        """A write only joins the list of those that are made at the end. A kernel sees to that itself."""
         op = ops.describe(node.op).in_place_op if self.schedule.overwrites(node) else node.op
         operator = operators.resolve(op)
         args, kwargs = operator.split(arguments)
@@ -78,7 +81,12 @@ class _Writer(Walker[str]):
             function = running.direct_call(function)
         # The operator's name and the keywords are the table's or a kernel's own: the reader has refused any other.
         callee = self.refer_to(function, f"{operator.row.name}_")
-        text = f"{callee}({', '.join([*args, *(f'{k}={v}' for k, v in kwargs.items())])})"
+        listed = ", ".join([*args, *(f"{k}={v}" for k, v in kwargs.items())])
+        text = f"{callee}({listed})"
+        if is_write and op.startswith("aten."):
+            text = f"writes.append({self.refer_to(functools.partial, 'partial_')}({callee}, {listed}))"
+        elif is_write:
+            text = f"{callee}({listed}, writes=writes)"
         targets = [next(self.variables) if value else "_" for value in node.results]
         if targets:
             text = f"{', '.join(targets)}{',' if operator.returns_sequence(node) else ''} = {text}"
@@ -103,7 +111,7 @@ class _Writer(Walker[str]):
                 self.free(next(freed))
             for node in block.writes:
                 arguments = {name: self.argument(argument) for name, argument in node.args.items()}
-                self.call(node, arguments | {"writes": "writes"})
+                self.call(node, arguments, is_write=True)
                 self.free(next(freed))
         if has_writes:
             self.lines.append(f" {self.refer_to(make_writes, 'make_writes_')}(writes=writes)")

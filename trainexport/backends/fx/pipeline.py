@@ -38,6 +38,9 @@ def schedule(graph: Graph, target: Target = PLAIN_CPU) -> Schedule:
     graph = PIPELINES[target.device_type].run(graph, target=target)
     owner = aliasing.owners(graph.nodes)
     hoisted, body = hoist(graph, target)
-    blocks, results = plan_writes(graph, body, owner), [port.value for port in graph.returned()]
+    blocks, results = (
+        plan_writes(graph, body, owner, target.device_type == "cpu"),
+        [port.value for port in graph.returned()],
+    )
     planned = Schedule(graph, hoisted, blocks, results, results_in_place(graph, blocks, owner), _SCRATCH)
     return planned if target.device_type == "cpu" else gather_host_reads(planned)

@@ -103,8 +103,9 @@ class _Joiner:
                 found.writes[key] = always, name
             elif role != "metric":
                 found.results[role, key] = name
-        for group, start, end in zip(self.routine.groups, path.start.forms, path.ends, strict=True):
-            if start != end:
+        for position, group in enumerate(self.routine.groups):
+            start, end = path.start.forms[position], path.ends[position]
+            if any(each.ends[position] != each.start.forms[position] for each in self.whole):
                 found.writes[group.form_key] = always, pool.full(_INTEGER, end)
             present = set(group.keys_in(start))
             found.absent.update(self._old(key) for key in group.keys.kinds if key not in present)

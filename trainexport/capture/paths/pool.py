@@ -88,6 +88,8 @@ class Pool:
     def fill_of(self, name: str) -> Argument:
         """The number that a value is everywhere, or None."""
         node = self._producers.get(name)
+        if node and node.op == "aten.expand.default":
+            return self.fill_of(node.ref("self"))
         return node.args["fill_value"] if node and node.op == FULL else None
 
     def flag(self, truth: bool) -> str:

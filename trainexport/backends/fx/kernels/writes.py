@@ -8,14 +8,16 @@ after all of them.
 import functools
 import operator
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from trainexport._torch import running
 from trainexport.backends.fx.passes import fused_update
+from trainexport.backends.fx.passes.in_place import OVERWRITE_IF
 from trainexport.backends.fx.passes.writes import ASSIGN
-from trainexport.execution.operators import implements
+from trainexport.execution.operators import implements, resolve
 
 Writes = list[Callable[[], object]]  # calls of torch's own functions, with no Python in them
 
@@ -53,6 +55,27 @@ def fused_sgd(
         lr=lr.item(), dampening=dampening, nesterov=nesterov, maximize=maximize, is_first_step=step.item() == 1,
     )  # fmt: skip
     writes.append(write)
+
+
+@implements(fused_update.ON_COPIES)
+def fused_on_copies(kernel: str, updated: Sequence[str], **arguments: Any) -> list[Tensor] | Tensor:
+    """The results of one of the fused kernels, which leaves its operands as they are."""
+    copies = {name: [torch.empty_like(param) for param in arguments["param"]] for name in updated}
+    results = [copy for name in updated for copy in copies[name]]
+    running.copy_each(results, [tensor for name in updated for tensor in arguments[name]])
+    writes: Writes = []
+    resolve(kernel).function(**arguments | copies, writes=writes)
+    make_writes(writes)
+    return results if len(results) > 1 else results[0]
+
+
+@implements(OVERWRITE_IF)
+def overwrite_if(target: Tensor, source: Tensor, condition: Tensor, wanted: bool, writes: Writes) -> None:
+    if not condition.is_cpu:
+        first, second = (source, target) if wanted else (target, source)
+        writes.append(functools.partial(torch.where, condition.clone(), first, second, out=target))
+    elif condition.item() == wanted:
+        writes.append(functools.partial(target.copy_, source))
 
 
 @implements(ASSIGN)
