@@ -26,6 +26,8 @@ import trainexport
 
 STEPS, WINDOW, WARMUP = 1100, 10, 20
 RELATIVE = 1e-3  # of how far a tensor has moved since the last comparison
+_NUDGES = 12
+_WITHIN_ROUNDING = "matches within its own rounding"
 _NOT_COUNTED = ("fails in eager", "random")
 
 
@@ -100,33 +102,55 @@ def _after_steps(make, seed):
     return torch.cat([tensor.flatten() for tensor in model.state_dict().values()])
 
 
-def _difference(trainer, model, before):
-    """The first tensor that is not eager's, in words."""
-    for name, found in trainer.state_dict().items():
-        expected = model.state_dict()[name]
-        error, moved = float((found - expected).norm()), float((expected - before[name]).norm())
-        if not error <= RELATIVE * moved + 1e-12:
-            return f"{name} is off by {error:.3g}, and moved by {moved:.3g}"
-    return None
+def _errors(found, expected):
+    return {name: float((found[name] - tensor).norm()) for name, tensor in expected.items()}
 
 
-def _follow(trainer, model, optimizer):
+def _own_spread(make, trainer, start, expected):
+    """How far eager lands from itself once its weights move in float32's last bits, as where it computes in bfloat16."""
+    spreads = []
+    for attempt in range(_NUDGES):
+        model, optimizer = _objects(make)
+        trainer.copy_to(model, optimizer)
+        generator = torch.Generator().manual_seed(attempt)
+        for parameter in model.parameters():
+            parameter.data *= 1 + 1e-6 * torch.randn(parameter.shape, generator=generator)
+        for number in range(start, start + WINDOW):
+            _eager_step(model, optimizer, number)
+        spreads.append(_errors(model.state_dict(), expected))
+    return {name: max(spread[name] for spread in spreads) for name in expected}
+
+
+def _follow(make, out, model, optimizer):
+    """The verdict and its details."""
+    trainer, earlier, verdict = trainexport.load(out), trainexport.load(out), "matches"
     for start in range(0, STEPS, WINDOW):
         before = _weights(model)
+        trainer.save_checkpoint(f"{out}.checkpoint")
         for number in range(start, start + WINDOW):
             _eager_step(model, optimizer, number)
             trainer.step(*_batch(number))
-        if not all(tensor.isfinite().all() for tensor in model.state_dict().values()):
+        expected = _weights(model)
+        if not all(tensor.isfinite().all() for tensor in expected.values()):
             break  # eager itself has diverged
+        allowed = {name: RELATIVE * moved + 1e-12 for name, moved in _errors(before, expected).items()}
+        errors = _errors(trainer.state_dict(), expected)
         for mode in ("eval", "train") if hasattr(optimizer, "eval") else ():
             getattr(optimizer, mode)()
             trainer.call(mode)
-            if problem := _difference(trainer, model, before):
-                return f"after {mode}() at step {start + WINDOW}, {problem}"
-        if problem := _difference(trainer, model, before):
-            return f"at step {start + WINDOW}, {problem}"
+            errors = {
+                name: max(errors[name], each) for name, each in _errors(trainer.state_dict(), _weights(model)).items()
+            }
+        if not all(errors[name] <= allowed[name] for name in errors):
+            earlier.load_checkpoint(f"{out}.checkpoint")
+            spread, verdict = _own_spread(make, earlier, start, expected), _WITHIN_ROUNDING
+            for name in (name for name in errors if not errors[name] <= allowed[name] + 4 * spread[name]):
+                return (
+                    "wrong",
+                    f"At step {start + WINDOW}, {name} is off by {errors[name]:.3g}; eager by {spread[name]:.3g}.",
+                )
         trainer.copy_to(model, optimizer)
-    return None
+    return verdict, ""
 
 
 def judge(name):
@@ -151,10 +175,9 @@ def judge(name):
             out = trainexport.build(
                 model, f"{folder}/a", (x,), loss="cross_entropy", target=y, optimizer=optimizer, methods=methods
             )
-            problem = _follow(trainexport.load(out), model, optimizer)
+            return name, *_follow(make, out, model, optimizer)
         except trainexport.Error as error:
             return name, "refused", str(error)
-    return name, "wrong" if problem else "matches", problem or ""
 
 
 def main():
@@ -172,7 +195,7 @@ def main():
     for package, own in (*sorted(counts.items()), ("all", total)):
         print(f"{package}: " + ", ".join(f"{count} {verdict}" for verdict, count in sorted(own.items())))
     counted = total.total() - sum(total[verdict] for verdict in _NOT_COUNTED)
-    sys.exit(1 if total["wrong"] or total["matches"] < 0.9 * counted else 0)
+    sys.exit(1 if total["wrong"] or total["matches"] + total[_WITHIN_ROUNDING] < 0.9 * counted else 0)
 
 
 if __name__ == "__main__":

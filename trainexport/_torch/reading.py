@@ -70,7 +70,7 @@ def untraced() -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def replacing_methods(kind: type, methods: Mapping[str, Callable[..., object]]) -> Iterator[None]:
+def replacing_methods(kind: object, methods: Mapping[str, Callable[..., object]]) -> Iterator[None]:
     """A context in which each of these gets the calls of the method of its name, with that method first."""
     with contextlib.ExitStack() as stack:
         for name, method in methods.items():

@@ -59,6 +59,7 @@ class RoutineCheck:
         self._unneeded = known | draft.initial | draft.constants.tensors
         self._subject = Subject({entry: self.graph}, signature, as_arrays(changing), tuple(trained), groups)
         self.comparison = self._comparison(self.graph)
+        self._objects = [group.record() for group in routine.groups]
         self._rows = as_arrays(traced.example)
 
     def _comparison(self, graph: Graph, forced: TracedPath | None = None) -> whole.WholeComparison:
@@ -104,13 +105,6 @@ class RoutineCheck:
         self._routine.model.load(self._draft.initial)
         return len(unchecked) < len(self._traced.paths)
 
-    def _start_of(self, path: TracedPath, state: StateArrays) -> StateArrays:
-        state = whole.on_path(state, path.record)
-        for group in self._routine.groups:
-            present = group.keys_in(int(state.get(group.form_key, 0)))
-            state |= {key: np.zeros_like(state[key]) for key in group.keys.kinds.keys() - present if key in state}
-        return state
-
     def _batch(self, path: TracedPath, rows: Rows, shift: int = 0) -> TrialBatch:
         dims = example_dims(self._subject.signature) | path.record.sizes
         batch = batches.resampled(self._subject, rows, dims, shift)
@@ -123,7 +117,7 @@ class RoutineCheck:
         return GraphSide(subject, self._unneeded | self._frozen)
 
     def _check_path(self, number: int, path: TracedPath, state: StateArrays) -> bool:
-        start = self._start_of(path, state)
+        start = whole.on_path(state, path.record, self._objects)
         others = [start | next(states.perturbed_weights(self._subject))]
         rows = _variants(self._rows) if path.answers else [self._rows]
         for variant, each in itertools.product(rows, [start, *others]):

@@ -95,7 +95,7 @@ def check_backend(
             later = check_whole(comparison, "step", start, rows, _as_batch(comparison, rows).dims)
     else:
         later = trials.check_training(comparison, [_as_batch(comparison, rows) for rows in examples], fewest_rows=True)
-    check_listed_paths(comparison, "step", manifest.paths.get("train", ()), later, examples[0])
+    check_listed_paths(comparison, "step", manifest, later, examples[0])
     for entry in method_entries(manifest).values():
         signature, graphs = manifest.signatures[entry], {entry: comparison.subject.graphs[entry]}
         if comparison.tested.runs(entry, example_dims(signature)):
@@ -104,7 +104,7 @@ def check_backend(
             )
             with contextlib.suppress(Refused):  # it may need a state that only another method leaves, as its paths have
                 rows = for_methods[entry] if entry in for_methods else _made_up(own, entry, later)
-                check_listed_paths(own, entry, manifest.paths.get(entry, ()), later, rows)
+                check_listed_paths(own, entry, manifest, later, rows)
                 check_whole(own, entry, later, rows, example_dims(signature))
     for entry in ("evaluate", "predict"):
         if entry in artifact.manifest.entry_points:

@@ -1,6 +1,7 @@
 """Sending eager code down a path that no batch at hand would take."""
 
 import contextlib
+import math
 import operator
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterator, Sequence
@@ -63,7 +64,13 @@ def answering(answers: Sequence[tuple[Site, bool]]) -> Iterator[None]:
             return value
         return answer(value) if isinstance(value, bool) else steered.get(type(value), type(value))(value)
 
-    with reading.replacing_methods(Tensor, {"item": item, "__bool__": lambda usual, tensor: answer(usual(tensor))}):
+    def question(usual: Callable[[Any], bool], value: object) -> bool:
+        return answer(usual(value))
+
+    with (
+        reading.replacing_methods(Tensor, {"item": item, "__bool__": question}),
+        reading.replacing_methods(math, dict.fromkeys(("isfinite", "isnan", "isinf"), question)),
+    ):
         yield
     if surplus or any(waiting.values()):
         raise Refused("the code cannot be steered")

@@ -2,13 +2,13 @@
 
 import contextlib
 import itertools
-import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
-from trainexport.artifact.manifest import Path, group_state
+from trainexport.artifact.manifest import Manifest, Path, group_state, signature_name
+from trainexport.artifact.objects import Forms, Weight
 from trainexport.artifact.signature import example_dims
 from trainexport.artifact.state import is_optimizers
 from trainexport.verify import batches, states
@@ -100,23 +100,32 @@ def check_whole(comparison: WholeComparison, entry: str, state: StateArrays, row
     return later
 
 
-def on_path(state: StateArrays, path: Path) -> StateArrays:
-    """The state with the numbers from which a call may take this path."""
-    numbers = {key: value for key, value in path.numbers.items() if key in state and math.isfinite(value)}
-    return state | {key: np.full_like(state[key], value) for key, value in numbers.items()}
+def on_path(state: StateArrays, path: Path, objects: Sequence[Forms]) -> StateArrays:
+    """The state with the numbers from which a call may take this path, and with zeros for what that form lacks."""
+    state = state | {key: np.full_like(state[key], value) for key, value in path.numbers.items() if key in state}
+    for forms in objects:
+        keys = [
+            {getattr(content, "key", None) for _, content in form if not isinstance(content, Weight)}
+            for form in forms.forms
+        ]
+        present = keys[int(state.get(forms.key, 0))] | {getattr(content, "key", None) for _, content in forms.common}
+        state |= {
+            key: np.zeros_like(array)
+            for key, array in state.items()
+            if key not in present and any(key in each for each in keys)
+        }
+    return state
 
 
-def check_listed_paths(
-    comparison: Comparison, entry: str, paths: Sequence[Path], state: StateArrays, rows: Rows
-) -> None:
+def check_listed_paths(comparison: Comparison, entry: str, manifest: Manifest, state: StateArrays, rows: Rows) -> None:
     """Compare one call from each of the states that a manifest lists."""
     subject = comparison.subject
-    for path in paths:
+    for path in manifest.paths.get(signature_name(entry), ()):
         dims = example_dims(subject.signature) | path.sizes
         if batches.is_allowed(subject.signature, dims):
             with contextlib.suppress(Refused):
                 batch = batches.resampled(subject, rows, dims)
                 if "gradients" in subject.graphs and entry == "step":
-                    comparison.compare_step(on_path(state, path), batch)
+                    comparison.compare_step(on_path(state, path, manifest.objects), batch)
                 else:
-                    comparison.compare_batch(entry, on_path(state, path), batch)
+                    comparison.compare_batch(entry, on_path(state, path, manifest.objects), batch)

@@ -13,6 +13,7 @@ from trainexport.artifact.signature import Fields, Fixed, Items, Signature, Tree
 from trainexport.capture import shapes
 from trainexport.capture.encode import Port, number
 from trainexport.capture.paths import samples
+from trainexport.capture.paths.masks import selecting_all_elsewhere
 from trainexport.capture.paths.pool import Pool
 from trainexport.capture.routines import Routine
 from trainexport.capture.trace import PathTrace
@@ -88,7 +89,10 @@ class _Joiner:
 
     def _pruned(self, path: PathTrace) -> Graph:
         outputs = (*(port for port in path.graph.outputs if port.role != "pending"), *writes_of(path.graph))
-        return edit.prune(replace(path.graph, outputs=outputs))
+        tests = {port.key: port.value for port in outputs if port.role == "metric"}
+        forks = [position for position in range(len(path.decisions)) if self._has_other_side(path, position)]
+        branches = {tests[str(position)]: path.decisions[position].outcome for position in forks}
+        return selecting_all_elsewhere(edit.prune(replace(path.graph, outputs=outputs)), branches)
 
     def _old(self, key: str) -> str:
         kinds = {name: kind for group in self.routine.groups for name, kind in group.keys.kinds.items()}

@@ -21,10 +21,10 @@ from trainexport.capture.python_state.data import GeneratorState
 from trainexport.capture.python_state.snapshot import Snapshot
 from trainexport.capture.routines import Routine
 from trainexport.capture.variables import filling
-from trainexport.capture.variables.group import Form, ObjectGroup, real_value
+from trainexport.capture.variables.group import MAX_FORMS, Form, ObjectGroup, real_value
 from trainexport.capture.variables.outside import changes_outside
 from trainexport.capture.variables.traced import names_now
-from trainexport.errors import BuildError, first_line
+from trainexport.errors import BuildError, first_line, some
 from trainexport.objects.tree import Tree, dotted
 
 _REHEARSALS = 3
@@ -116,6 +116,11 @@ def _containers(trees: list[Tree]) -> dict[int, int]:
     return {id(value): len(value) for value in values if isinstance(value, list | dict)}
 
 
+def _growing(lengths: list[dict[int, int]]) -> set[int]:
+    """The ids of the containers that the last call made longer."""
+    return {key for key, length in lengths[-1].items() if lengths[-2].get(key, length) < length}
+
+
 def rehearse(routine: Routine, weights: Mapping[str, Tensor], *, has_logs: bool = False) -> None:
     """Call the routine a few times, so that most of what changes is known before the first trace.
 
@@ -129,13 +134,21 @@ def rehearse(routine: Routine, weights: Mapping[str, Tensor], *, has_logs: bool 
         placed = _fill(routine, {})
         forms = [group.forms[0] for group in routine.groups]
         with _watched(routine, snapshot):
-            for number in range(_REHEARSALS):
+            for number in range(_REHEARSALS if has_logs else MAX_FORMS + 1):
                 if not _call(routine, given, number):
                     break
                 trees = [_learn(routine, *each) for each in zip(routine.groups, forms, placed, strict=True)]
                 forms = [g.form_of(tree, names_now(routine, g)) for g, tree in zip(routine.groups, trees, strict=True)]
                 lengths.append(_containers(trees))
-    growing = {key for key, length in lengths[-1].items() if has_logs and lengths[-2].get(key, length) < length}
+                if len(lengths) >= _REHEARSALS and not _growing(lengths):
+                    break
+    growing = _growing(lengths)
+    if growing and not has_logs:
+        routes = [tree.first[identity] for tree in trees for identity in growing if identity in tree.first]
+        raise BuildError(
+            f"{some(map(dotted, routes), 3)} grows at every call, and state must keep its size. Keep a tensor of fixed "
+            "shape there. If it is only a log, return the value and keep the log outside."
+        )
     for group in routine.groups:
         group.close(growing)
     routine.model.load(weights)
