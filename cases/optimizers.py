@@ -178,6 +178,8 @@ def judge(name):
             return name, *_follow(make, out, model, optimizer)
         except trainexport.Error as error:
             return name, "refused", str(error)
+        except Exception as error:
+            return name, "wrong", f"It crashes with {error!r}."
 
 
 def main():

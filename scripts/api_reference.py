@@ -17,7 +17,7 @@ The modules inside the package are internal, and may change in any release.
 `python scripts/api_reference.py` writes this page from the docstrings.
 """
 SECTIONS = {
-    "Exporting": ["build", "build_stage"],
+    "Exporting": ["build", "build_step", "Method", "build_stage"],
     "Training": ["load", "Trainer", "Result"],
     "Stages": ["load_stage", "Stage", "Saved"],
     "Looking inside": ["inspect", "graphs"],

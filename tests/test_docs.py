@@ -30,6 +30,10 @@ def test_the_tutorial_trains_the_digits(tmp_path):
     assert float(re.search(r"accuracy ([\d.]+)%", printed)[1]) > 90
 
 
+def test_the_page_on_loops_runs(tmp_path):
+    assert python("\n".join([*blocks("docs/loops.md", "python"), "print(trainer.updates)"]), cwd=tmp_path) == "1\n"
+
+
 def test_the_walkthrough_quotes_what_its_model_gives(tmp_path):
     page = "docs/contributing/walkthrough.md"
     python(blocks(page, "python")[0], cwd=tmp_path)

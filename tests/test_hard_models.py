@@ -6,15 +6,12 @@ from cases.survey import ROUTES, documented, outcome
 
 DOCUMENTED = documented()
 REFUSED = {
-    "python_counter": "'calls'",
     "python_random": "hard_models.py",
     "custom_op": "custom operator",
-    "cond": "torch.where",
     "ctc": "build_stage",
     "embedding_sparse": "sparse=False",
     "input_int_varies": "as a tensor",
     "dyn_gru_time": "pins its batch size",
-    "dyn_branch": "another path at size 1",
 }
 # Their own forward passes need a value on the host.
 SYNCHRONISING = {"mask_rows", "item_scale"}
@@ -53,7 +50,7 @@ def test_how_many_match_by_each_route():
     """The tests of each route hold every model that the manual lists as matching to that."""
     assert DOCUMENTED.keys() == CASES.keys()
     counts = {route: sum(row[route] == "matches" for row in DOCUMENTED.values()) for route in ROUTES}
-    assert counts == {"module": 67, "program": 51, "reference": 51, "onnx": 65}
+    assert counts == {"module": 70, "program": 51, "reference": 51, "onnx": 68}
     assert {name for name, row in DOCUMENTED.items() if row["module"] != "matches"} == REFUSED.keys()
 
 

@@ -26,13 +26,15 @@ SHARED = "copy_to load_checkpoint load_state_dict lr save_checkpoint state_dict 
 RECIPE = "optimizer scheduler total_steps clip_grad_norm clip_grad_value"
 PUBLIC = {
     "build": f"source out args kwargs loss target {RECIPE} accumulate autocast skip_nonfinite outputs "
-    "memory_budget_mb dynamic_shapes reference eval_source onnx native",
+    "memory_budget_mb dynamic_shapes reference eval_source methods onnx native",
+    "build_step": "step out args kwargs state methods dynamic_shapes onnx native",
+    "Method": "args dynamic_shapes kwargs",
     "build_stage": f"source out args kwargs {RECIPE} autocast skip_nonfinite recompute dynamic_shapes reference",
     "load": "path device backend seed process_group",
     "load_stage": "path device seed",
     "graphs": "path device",
     "inspect": "path checkpoint batch_size",
-    "Trainer": f"{SHARED} evaluate flush gradients join predict step",
+    "Trainer": f"{SHARED} call evaluate flush gradients join predict step",
     "Stage": f"{SHARED} backward forward update",
     "Result": "grad_norm loss outputs skipped updated",
 }
@@ -40,7 +42,7 @@ FLAGS = {
     "build": "out recipe loss optimizer lr weight-decay momentum nesterov optimizer-option scheduler scheduler-option "
     "total-steps clip-grad-norm clip-grad-value accumulate autocast skip-nonfinite outputs memory-budget-mb "
     "eval-source onnx native",
-    "train": "data epochs batch-size validation checkpoint checkpoint-every resume log-file lr seed shuffle "
+    "train": "data epochs batch-size validation checkpoint checkpoint-every resume log-file lr seed shuffle each-epoch "
     "backend device map decimal validation-map header quotes keep-totals",
     "inspect": "checkpoint batch-size dim json graph html log all",
     "verify": "data device native map decimal header quotes keep-totals",
@@ -62,7 +64,7 @@ def test_public_names():
     assert {name: " ".join(p.opts[0][2:] for p in command.params[1:]) for name, command in commands.items()} == FLAGS
 
 
-def replay_goldens(folder, backends):
+def replay_training(folder, backends):
     for name, backend in backends:
         expected = load_file(folder / name / "expected.safetensors")
         for resumed in (False, True):
@@ -74,6 +76,10 @@ def replay_goldens(folder, backends):
                 )
             for key, tensor in trainer.state_dict().items():
                 assert_close(key, tensor, expected[f"weights/{key}"], 1e-6, 1e-4)
+
+
+def replay_goldens(folder, backends):
+    replay_training(folder, backends)
     stage, expected = (
         trainexport.load_stage(folder / "stage/artifact"),
         load_file(folder / "stage/expected.safetensors"),
@@ -92,6 +98,18 @@ def test_golden_artifacts_and_checkpoints_replay():
     replay_goldens(GOLDEN, RUNS)
     used = {node.op for name, _ in RUNS for node in Artifact(GOLDEN / name / "artifact").graph("step").nodes}
     assert DEFINITIONS.keys() <= used
+
+
+@pytest.mark.parametrize("backend", ["fx", "onnx"])
+def test_golden_artifacts_with_paths_objects_and_methods_replay(backend):
+    folder = GOLDEN.with_name("format-2")
+    replay_training(folder, [("loop", backend), ("foreign", backend)])
+    trainer, expected = (
+        trainexport.load(folder / "loop/artifact", backend=backend),
+        load_file(folder / "loop/expected.safetensors"),
+    )
+    trainer.load_checkpoint(folder / "loop/checkpoint.safetensors")
+    assert_close("the method", trainer.call("averaged", expected["x"][0]), expected["averaged"], 1e-6, 1e-4)
 
 
 @pytest.mark.slow

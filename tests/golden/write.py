@@ -1,4 +1,4 @@
-"""Writes the golden artifacts of a format version, with results from eager PyTorch: write.py FOLDER.
+"""Writes the golden artifacts of a format version, with results from eager PyTorch: write.py FOLDER [VERSION].
 
 Run it once for a new version. A released version's files never change.
 """
@@ -68,7 +68,7 @@ def write(folder, model, optimizers, schedulers, x, y, **options):
     save_file({"x": x, "y": y, "losses": torch.stack(losses).detach(), **weights}, folder / "expected.safetensors")
 
 
-def main(folder):
+def first_version(folder):
     torch.manual_seed(0)
     model, batches = Images(), (torch.randn(STEPS, 4, 1, 6, 6), torch.randint(3, (STEPS, 4)))
     optimizer = torch.optim.AdamW(model.parameters(), 0.05)
@@ -101,5 +101,43 @@ def main(folder):
     )
 
 
+def write_loop(folder, x, y):
+    """It has a lazy optimizer, a counter, a branch on it, a guard and a method."""
+    model = nn.Linear(3, 3)
+    state = {"model": model, "average": torch.optim.swa_utils.AveragedModel(model), "count": 0}
+    state["optimizer"] = torch.optim.Adam(model.parameters(), 0.05)
+
+    def step(x, y):
+        loss = -torch.distributions.Normal(model(x), 1.0, validate_args=True).log_prob(y).mean()
+        state["optimizer"].zero_grad()
+        loss.backward()
+        state["optimizer"].step()
+        state["count"] += 1
+        if state["count"] % 2:
+            state["average"].update_parameters(model)
+        return loss
+
+    methods = {"averaged": trainexport.Method(state["average"], (x[0],))}
+    trainexport.build_step(step, folder / "artifact", (x[0], y[0]), state=state, methods=methods, onnx=True)
+    trainer, expected, losses = trainexport.load(folder / "artifact"), {"x": x, "y": y}, []
+    for number in range(STEPS):
+        if number == SAVED_AT:
+            trainer.save_checkpoint(folder / "checkpoint.safetensors", {"step": number})
+            expected["averaged"] = state["average"](x[0]).detach()
+        trainer.step(x[number], y[number])
+        losses.append(step(x[number], y[number]).detach())
+    weights = nn.ModuleDict({name: state[name] for name in ("model", "average")}).state_dict(prefix="weights/")
+    save_file({**expected, "losses": torch.stack(losses), **weights}, folder / "expected.safetensors")
+
+
+def second_version(folder):
+    torch.manual_seed(0)
+    write_loop(folder / "loop", *torch.randn(2, STEPS, 4, 3))
+    model, batches = Images(), (torch.randn(STEPS, 4, 1, 6, 6), torch.randint(3, (STEPS, 4)))
+    optimizer = torch.optim.ASGD(model.parameters(), 0.05)
+    schedule = torch.optim.lr_scheduler.StepLR(optimizer, 2)
+    write(folder / "foreign", model, [optimizer], [schedule], *batches, accumulate=2, onnx=True)
+
+
 if __name__ == "__main__":
-    main(Path(sys.argv[1]))
+    {"1": first_version, "2": second_version}[sys.argv[2] if sys.argv[2:] else "1"](Path(sys.argv[1]))

@@ -8,7 +8,7 @@ from torch import nn, optim
 from torch.optim import lr_scheduler as schedules
 
 import trainexport
-from cases.oracle import NUDGES, assert_any, assert_close, assert_gradients, weights_of
+from cases.oracle import NUDGES, assert_any, assert_close, assert_gradients, assert_trains_as_eager, weights_of
 from trainexport import BuildError, InputError
 
 
@@ -206,19 +206,23 @@ def test_the_learning_rate_can_be_set_for_each_group(out, tmp_path):
     assert snapshot(trainer, tmp_path) == before
 
 
-def test_other_optimizers_are_refused_by_name(out):
-    class Lookahead(optim.AdamW):
+def test_a_subclass_that_overrides_step_is_not_taken_for_its_parent(out):
+    class Twice(optim.SGD):
         def step(self, closure=None):
-            return super().step(closure)
-
-    class Lion(optim.Optimizer):
-        def __init__(self, parameters):
-            super().__init__(parameters, {"lr": 1e-4})
+            super().step()
+            super().step()
 
     model = small_model()
-    for kind in (optim.LBFGS, Lion, Lookahead):
-        with pytest.raises(BuildError, match=kind.__name__):
-            build_small(out, model, optimizer=kind(model.parameters()))
+    trainer = trainexport.load(build_small(out, model, optimizer=(optimizer := Twice(model.parameters(), 0.1))))
+    assert_trains_as_eager(trainer, model, optimizer, [labelled(), labelled()], cross_entropy)
+    with pytest.raises(BuildError, match="Twice"):
+        trainexport.build_stage(model, out, labelled()[:1], optimizer=optimizer)
+
+
+def test_an_optimizer_that_needs_a_closure_is_refused(out):
+    model = small_model()
+    with pytest.raises(BuildError, match="LBFGS.step.. missing .* 'closure'"):
+        build_small(out, model, optimizer=optim.LBFGS(model.parameters()))
 
 
 @pytest.mark.parametrize(

@@ -119,8 +119,16 @@ def test_another_path_at_size_one_is_found_behind_zeros(out):
     model = small_model(Centred())
     nn.init.zeros_(model[-1].weight)
     nn.init.zeros_(model[0].weight), nn.init.zeros_(model[0].bias)
+    assert len(trainexport.inspect(build_small(out, model))["paths"]["train"]) == 2
+
+
+def test_size_one_is_refused_where_a_squeeze_changes_the_result(out):
+    class Squeezes(nn.Module):
+        def forward(self, x):
+            return x * x.squeeze().dim()
+
     with pytest.raises(trainexport.InputError, match="another path at size 1"):
-        trainexport.load(build_small(out, model)).step(*labelled(1))
+        trainexport.load(build_small(out, small_model(Squeezes()))).step(*labelled(1))
 
 
 @pytest.mark.parametrize("make", [lambda: nn.BatchNorm2d(8), lambda: nn.GroupNorm(2, 8), lambda: nn.LayerNorm(14)])

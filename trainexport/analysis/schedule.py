@@ -8,7 +8,6 @@ from collections import defaultdict
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 
-from trainexport import ops
 from trainexport.analysis.costs import Sizes
 from trainexport.ir.graph import Graph, Node, bare_dims
 
@@ -77,13 +76,14 @@ def sink(body: list[Node], always: set[str], writes: list[Block]) -> list[Block]
             for name in node.reads():
                 wanted_by[name].add(block.when)
     blocks: dict[str | None, list[Node]] = {None: [], **{block.when: [] for block in writes}}
-    sized = [value for node in body if ops.traits(node.op).sized_by_data for value in node.values()]
-    from_data = {name for value in sized for _, name in bare_dims(value)}  # any later node may name these
+    first_with: dict[str, Node] = {}  # a size that depends on the data is known only once this node has run
     for node in reversed(body):
-        sizes = [name for value in node.values() for _, name in bare_dims(value)]
-        flags = {flag for value in node.values() for flag in wanted_by[value.name]}
+        first_with |= {name: node for value in node.values() for _, name in bare_dims(value)}
+    for node in reversed(body):
+        sizes = [name for value in node.values() for _, name in bare_dims(value) if first_with[name] is node]
+        flags = {flag for name in (*sizes, *(value.name for value in node.values())) for flag in wanted_by[name]}
         home = flags.pop() if len(flags) == 1 else None
-        if home and ((home == writes[0].when and node.phase != "update") or not from_data.isdisjoint(sizes)):
+        if home and home == writes[0].when and node.phase != "update":
             home = None
         blocks[home].append(node)
         for name in node.reads():

@@ -8,6 +8,7 @@ from trainexport.ir.graph import Int64, Record
 
 # The way from the objects that a build was given to one value: attribute names, keys and positions. A dict's key that
 # is a parameter is written "@" and that parameter's key. A key of text that starts with "@" gets a second one.
+# Any other key that is neither text nor an integer is "@=" and its literal, as in "@=0.9".
 Route = Annotated[tuple[str | Int64, ...], Meta(min_length=1, max_length=64)]
 
 

@@ -1,8 +1,10 @@
 """Going through modules, optimizers, containers and plain objects, and giving each part of them a route."""
 
+import ast
 import collections
 import contextlib
 import enum
+import math
 import sys
 import types
 from collections.abc import Collection, Mapping
@@ -51,7 +53,7 @@ def slots_of(kind: type) -> dict[str, types.MemberDescriptorType]:
 
 def dotted(route: Route) -> str:
     """A route as the user would write it."""
-    return ".".join(str(step).removeprefix("@") for step in route)
+    return ".".join(str(step).removeprefix("@").removeprefix("=") for step in route)
 
 
 def _step_of(key: object, names: Names) -> Step | None:
@@ -59,11 +61,21 @@ def _step_of(key: object, names: Names) -> Step | None:
         return f"@{key}" if key.startswith("@") else key
     if id(key) in names:
         return f"@{names[id(key)]}"
-    return key if type(key) is int else None
+    if type(key) is int and abs(key) < 2**63:
+        return key
+    return f"@={key!r}" if _is_literal(key) else None
+
+
+def _is_literal(key: object) -> bool:
+    if type(key) is tuple:
+        return all(map(_is_literal, key))
+    return key is None or type(key) in (bool, int, str) or (type(key) is float and math.isfinite(key))
 
 
 def key_of(step: Step, weights: Mapping[str, Tensor]) -> object:
     """The key that a step stands for in a dict."""
+    if isinstance(step, str) and step.startswith("@="):
+        return ast.literal_eval(step[2:])
     if isinstance(step, str) and step.startswith("@"):
         return step[1:] if step.startswith("@@") else weights[step[1:]]
     return step

@@ -74,8 +74,8 @@ class _Update:
     ``state`` is read, with pending values in force; ``writes`` collects each new value and its condition.
     """
 
-    def __init__(self, plan: UpdatePlan, given: Mapping[Port, Tensor]) -> None:
-        self.plan = plan
+    def __init__(self, plan: UpdatePlan, given: Mapping[Port, Tensor], constants: Constants) -> None:
+        self.plan, self.constants = plan, constants
         self.old = {key: tensor for (role, key), tensor in given.items() if role == "state"}
         self.pending = {key: tensor for (role, key), tensor in given.items() if role == "pending"}
         self.grads = {key: tensor for (role, key), tensor in given.items() if role == "gradient"}
@@ -135,7 +135,8 @@ class _Update:
         self.write(when, {UPDATES: updates})
 
     def _apply_captured(self, update: CapturedUpdate, when: Tensor, grads: Tensors) -> None:
-        inputs = [(self.state if port.role == "state" else grads)[port.key] for port in update.graph.inputs]
+        state = self.constants.tensors | self.state
+        inputs = [(state if port.role == "state" else grads)[port.key] for port in update.graph.inputs]
         results = interpreter.retrace(update.graph, inputs)
         for port, tensor in zip(update.graph.outputs, results, strict=True):
             if port.role == "pending":
@@ -208,7 +209,7 @@ def update_graph(
     ports: list[Port] = []
 
     def run(*tensors: Tensor) -> list[Tensor]:
-        update = _Update(plan, dict(zip(like, tensors, strict=True)))
+        update = _Update(plan, dict(zip(like, tensors, strict=True)), constants)
         action(update)
         found = update.outputs()
         ports.extend(found)

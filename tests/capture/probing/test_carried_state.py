@@ -1,4 +1,4 @@
-"""Python-side state is refused if it matters, ignored if it does not, and always put back."""
+"""Python-side state becomes state or is refused if it matters, is ignored if it does not, and always put back."""
 
 import collections
 import copy
@@ -54,7 +54,11 @@ def probed(model=None, loss=F.mse_loss):
 def assert_builds_quietly_and_trains_as_eager(out, model, loss=F.mse_loss):
     with warnings.catch_warnings():
         warnings.simplefilter("error", BuildWarning)
-        trainer = trainexport.load(build(out, model, loss))
+        assert_builds_and_trains_as_eager(out, model, loss)
+
+
+def assert_builds_and_trains_as_eager(out, model, loss=F.mse_loss):
+    trainer = trainexport.load(build(out, model, loss))
     optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
     for _ in range(4):
         x, y = torch.randn(2, 6, 4)
@@ -190,12 +194,19 @@ def in_a_custom_backward():
     return lambda output, target: F.mse_loss(Counting.apply(output), target), lambda: Counting.calls
 
 
-@pytest.mark.parametrize("make", [each for name, each in list(globals().items()) if name.startswith("in_")])
+@pytest.mark.parametrize("make", [each for name, each in list(globals().items()) if name.startswith("in_")][1:])
 def test_a_loss_that_counts_is_refused_and_put_back(make, out):
     loss, count = make()
     with pytest.raises(BuildError, match=r"'[\w.]+' of the loss changes at every call"):
         build(out, loss=loss)
     assert count() == 0
+
+
+def test_a_loss_object_that_counts_goes_on_counting_in_the_artifact(out):
+    loss, count = in_an_object()
+    loss.calls = 998
+    assert_builds_quietly_and_trains_as_eager(out, Net(), loss)
+    assert count() == 1002
 
 
 def test_a_counter_in_another_file_is_refused(out, monkeypatch):
@@ -259,19 +270,25 @@ def two_calls_ago(m, h):
 
 def cached_weight(m, h):
     if m.state is None:
-        m.state = m.last.weight.detach().inverse()
+        m.state = m.last.weight.detach().flip(0)
     return h @ m.state
 
 
-@pytest.mark.parametrize("body", [running_mean, first_batch, recurrent, memory_bank, two_calls_ago, cached_weight])
-def test_a_tensor_that_is_carried_to_a_later_call_is_refused(body, out):
+@pytest.mark.parametrize("body", [running_mean, first_batch, memory_bank, two_calls_ago, cached_weight])
+def test_a_tensor_that_is_carried_to_a_later_call_becomes_state(body, out):
     model = Net(body, state=None)
-    with pytest.raises(BuildError, match=r"'state[.\d]*' of the model (changes at every call|is set by one call)"):
+    assert "'state" in str(probed(model).objection)
+    assert_builds_and_trains_as_eager(out, model)
+
+
+def test_a_tensor_that_is_carried_with_its_autograd_graph_is_refused(out):
+    model = Net(recurrent, state=None)
+    with pytest.raises(BuildError, match="second call.*backward through the graph a second time"):
         build(out, model)
     assert model.state is None
 
 
-def test_a_set_up_on_the_first_call_is_refused_until_it_has_happened(out):
+def test_a_set_up_on_the_first_call_happens_once_in_the_artifact_too(out):
     def normalise_once(m, h):
         if not m.ready:
             m.gain.data.copy_(1 / h.detach().std(0))
@@ -279,21 +296,19 @@ def test_a_set_up_on_the_first_call_is_refused_until_it_has_happened(out):
         return h * m.gain
 
     model = Net(normalise_once, ready=False, gain=nn.Parameter(torch.ones(4)))
-    with pytest.raises(BuildError, match=r"first call changes 'ready' of the model.*call the model before you build"):
-        build(out, model)
-    assert model.ready is False and model.gain.eq(1).all()
-    model(X)
     assert_builds_quietly_and_trains_as_eager(out, model)
 
 
-def test_a_number_that_the_next_call_reads_draws_a_warning():
+def test_a_number_that_the_next_call_reads_becomes_state(out):
     def damp_after_a_spike(m, h):
         scale = 0.1 if m.peak > 1000 else 1.0
         m.peak = h.max().item()
         return h * scale
 
-    (warning,) = probed(Net(damp_after_a_spike, peak=0.0)).warnings
-    assert "'peak' of the model is set at every call and read by the next" in warning
+    model = Net(damp_after_a_spike, peak=2000.0)
+    (doubt,) = probed(model).doubts
+    assert "'peak' of the model is set at every call and read by the next" in doubt
+    assert_builds_quietly_and_trains_as_eager(out, model)
 
 
 def mask_cache(m, h):
@@ -342,7 +357,7 @@ HARMLESS = [mask_cache, table_cache, tensor_log, number_log, average_log, gradie
 def test_caches_and_logs_draw_no_warning_and_only_logs_can_be_blamed(body):
     model = Net(body, state=None, rates=torch.linspace(0, 1, 4))
     found = probed(model)
-    assert found.warnings == []
+    assert found.warnings == found.doubts == []
     assert ("'state' of the model" in found.changed) == (body not in (mask_cache, table_cache))
     assert model.state is None
 
@@ -404,12 +419,8 @@ class WithLoss(nn.Module):
 
 
 @pytest.mark.parametrize("in_place", [False, True])
-def test_a_loss_whose_buffer_moves_is_refused_and_put_back(in_place, out):
-    loss = Centred(in_place)
-    centre = loss.centre
-    with pytest.raises(BuildError, match=r"'centre' of the loss changes at every call.*make the loss a layer"):
-        build(out, loss=loss)
-    assert loss.centre is centre and not centre.any()
+def test_a_loss_whose_buffer_moves_trains_as_eager(in_place, out):
+    assert_builds_quietly_and_trains_as_eager(out, Net(), Centred(in_place))
 
 
 def test_a_loss_with_a_parameter_draws_a_warning_and_keeps_its_gradient(out):
@@ -468,9 +479,9 @@ def test_a_failed_trace_leaves_no_tensor_behind(out):
     def loss(output, target):
         kept.last = doubled(output)
         kept.nested["a"]["b"]["c"]["d"][:] = [output]
-        return F.mse_loss(output, target) if output.sum() < 1000 else output.sum()
+        return F.mse_loss(output, target) * len(range(int(output.abs().sum())))
 
-    with pytest.raises(BuildError, match="needs a tensor's value"):
+    with pytest.raises(BuildError, match="length of a loop"):
         build(out, loss=loss)
     assert vars(kept) == {"last": None, "nested": {"a": {"b": {"c": {"d": []}}}}}
     assert doubled.cache_info().currsize == 0

@@ -6,7 +6,7 @@ from types import SimpleNamespace
 
 import pytest
 import torch
-from helpers import build_small
+from helpers import build_small, cross_entropy, labelled
 from torch import nn
 
 import trainexport
@@ -34,22 +34,35 @@ class WarmUp(nn.Linear):
         return super().forward(x) * (1.0 if count + calls + WarmUp.calls + len(self.history) < 500 else 0.3)
 
 
-@pytest.mark.parametrize("where", ["table.calls", "config.calls", "WarmUp.calls", "test_python_state.calls", "ticks"])
-def test_a_counter_is_refused_wherever_it_is_kept(where, out):
+@pytest.mark.parametrize("where", ["WarmUp.calls", "test_python_state.calls", "ticks"])
+def test_a_counter_is_refused_if_it_is_not_kept_in_the_models_own_objects(where, out):
     model = WarmUp(where)
     with pytest.raises(BuildError, match=f"'{where}' of .* changes at every call"):
         build_small(out, model)
     assert model.table["calls"] == model.config.calls == 0
 
 
-def test_an_attribute_that_appears_on_the_second_call_is_refused(out):
+def assert_same_losses(out, model, scales=(1, 1, 1, 1)):
+    trainer = trainexport.load(build_small(out, model, optimizer={"name": "sgd", "lr": 0.0}))
+    for scale in scales:
+        x, y = labelled()
+        assert trainer.step(x * scale, y).loss == pytest.approx(cross_entropy(model, x * scale, y).item(), rel=1e-5)
+
+
+@pytest.mark.parametrize("where", ["table.calls", "config.calls"])
+def test_a_counter_in_the_models_own_objects_becomes_state(where, out):
+    model = WarmUp(where)
+    model.table["calls"] = 497
+    assert_same_losses(out, model)
+
+
+def test_an_attribute_that_appears_on_the_second_call_is_followed(out):
     class Late(nn.Linear):
         def forward(self, x):
             setattr(self, "second" if hasattr(self, "first") else "first", 1)
-            return super().forward(x)
+            return super().forward(x) * (2 if hasattr(self, "second") else 1)
 
-    with pytest.raises(BuildError, match=r"'second' of .* changes at every call"):
-        build_small(out, Late(5, 3))
+    assert_same_losses(out, Late(5, 3))
 
 
 def test_a_growing_list_draws_a_warning(out):
@@ -60,7 +73,7 @@ def test_a_growing_list_draws_a_warning(out):
 
 
 @pytest.mark.parametrize("read", [lambda value: value, torch.Tensor.item])
-def test_a_branch_on_a_value_cannot_hide_in_a_try_block(read, out):
+def test_a_branch_on_a_value_is_followed_in_a_try_block_too(read, out):
     class Rescales(nn.Linear):
         def forward(self, x):
             with contextlib.suppress(RuntimeError):
@@ -68,29 +81,9 @@ def test_a_branch_on_a_value_cannot_hide_in_a_try_block(read, out):
                     x = x / x.abs().max()
             return super().forward(x)
 
-    with pytest.raises(BuildError, match=r"test_python_state.py.*needs a tensor's value"):
-        build_small(out, Rescales(5, 3))
+    assert_same_losses(out, Rescales(5, 3), scales=(1, 100))
 
 
 def test_logits_whose_class_axis_is_in_doubt_draw_a_warning(out):
     with pytest.warns(BuildWarning, match="classes are on axis 1"):
         trainexport.build(nn.Conv1d(4, 3, 1), out, (torch.randn(6, 4, 3),), loss="cross_entropy", optimizer="sgd")
-
-
-@pytest.mark.parametrize("validates", [None, False])
-def test_a_distributions_own_checks_are_refused_with_a_remedy_that_works(validates, out):
-    class Policy(nn.Linear):
-        def forward(self, x, action):
-            return (
-                -torch.distributions.Categorical(logits=super().forward(x), validate_args=validates)
-                .log_prob(action)
-                .mean()
-            )
-
-    model, batch = Policy(5, 3), (torch.randn(6, 5), torch.randint(3, (6,)))
-    if validates is None:
-        with pytest.raises(BuildError, match="validate_args=False"):
-            trainexport.build(model, out, batch, optimizer="sgd")
-    else:
-        trainer = trainexport.load(trainexport.build(model, out, batch, optimizer="sgd"))
-        torch.testing.assert_close(trainer.step(*batch).loss, model(*batch))

@@ -8,16 +8,13 @@ from collections.abc import Mapping
 
 from msgspec.structs import replace
 
-from trainexport import ops
 from trainexport.ir import edit
 from trainexport.ir.builder import Builder
 from trainexport.ir.graph import Graph, Node, Ref, Value
 
 
 def _masks_of(node: Node, values: Mapping[str, Value]) -> list[Value]:
-    """The booleans whose count gives a size of the node's result."""
-    if not ops.traits(node.op).sized_by_data:
-        return []
+    """The booleans by which a node selects."""
     selectors = node.args.get("indices") or node.args.get("mask") or node.args.get("self")
     atoms = selectors if isinstance(selectors, tuple) else (selectors,)
     return [values[atom.name] for atom in atoms if isinstance(atom, Ref) and values[atom.name].dtype == "bool"]
@@ -27,9 +24,10 @@ def selecting_all_elsewhere(graph: Graph, branches: Mapping[str, bool]) -> Graph
     """``branches`` has the test of each branch whose other side is a path too, with this path's outcome."""
     build, widened = Builder(graph), dict[str, str]()
     elsewhere: Value | None = None
-    for node in graph.nodes:
+    for node, defined in zip(graph.nodes, edit.definitions(graph), strict=True):
+        is_sized_by_data = len(defined) > len(node.values())
         build.at = node
-        for mask in _masks_of(node, build.values) if elsewhere else ():
+        for mask in _masks_of(node, build.values) if elsewhere and is_sized_by_data else ():
             if mask.name not in widened:
                 operands = {"self": mask, "other": elsewhere}
                 widened[mask.name] = build.value("aten.logical_or.default", operands, mask).name
