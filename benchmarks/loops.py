@@ -1,6 +1,6 @@
 """Steps that `build_step` takes, beside the same steps in eager PyTorch: python -m benchmarks.loops
 
-It needs lion-pytorch. Run it on an idle machine. The contenders take turns, and each figure is a median over the rounds.
+It needs lion-pytorch. Run it on an idle machine. The contenders take turns, and each figure is the median round.
 """
 
 import argparse

@@ -107,7 +107,7 @@ def _errors(found, expected):
 
 
 def _own_spread(make, trainer, start, expected):
-    """How far eager lands from itself once its weights move in float32's last bits, as where it computes in bfloat16."""
+    """How far eager lands from itself once its weights move in float32's last bits. In bfloat16 that is far."""
     spreads = []
     for attempt in range(_NUDGES):
         model, optimizer = _objects(make)

@@ -1,6 +1,6 @@
 """A model's graph as the capture gives it, without the rest of a build."""
 
-from trainexport.capture.paths.decisions import Lessons
+from trainexport.capture.decisions.decider import Lessons
 from trainexport.capture.paths.explore import Explorer
 from trainexport.capture.routines import ModelRoutine
 

@@ -181,7 +181,7 @@ def test_a_method_checks_its_arguments_and_draws_afresh(two_updates, backend):
     assert (first != second).all() and (first == other.call("noise", x=X[:3])).all()
     with pytest.raises(InputError, match=r"Expected 'x' to have shape \[batch, 5\]"):
         trainer.call("noise", X[:, :2])
-    with pytest.raises(InputError, match="no method 'nose'. Did you mean 'noise'"):
+    with pytest.raises(InputError, match=r"no method 'nose'. Did you mean 'noise'"):
         trainer.call("nose")
     with pytest.raises(ArtifactError, match="Give build_step a method"):
         trainer.predict(X)

@@ -221,7 +221,7 @@ def test_a_subclass_that_overrides_step_is_not_taken_for_its_parent(out):
 
 def test_an_optimizer_that_needs_a_closure_is_refused(out):
     model = small_model()
-    with pytest.raises(BuildError, match="LBFGS.step.. missing .* 'closure'"):
+    with pytest.raises(BuildError, match=r"LBFGS.step.. missing .* 'closure'"):
         build_small(out, model, optimizer=optim.LBFGS(model.parameters()))
 
 

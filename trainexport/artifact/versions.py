@@ -3,8 +3,8 @@
 The classes in memory are those of the newest version. An older artifact is upgraded as it is read, and its files stay
 as they are, so it keeps its id and with that its checkpoints. Checkpoints have a version of their own.
 
-A new artifact gets the lowest version that has all its operators and fields, so that older releases go on reading it. A version
-that only adds either needs no upgrade step. One that changes an operator also raises its SINCE in the table.
+A new artifact gets the lowest version that has all its operators and fields, so that older releases go on reading it.
+A version that only adds either needs no upgrade step. One that changes an operator also raises its SINCE in the table.
 """
 
 from collections.abc import Callable, Iterable, Sequence

@@ -5,7 +5,7 @@ from typing import TypeVar
 
 from trainexport.artifact.signature import Signature
 from trainexport.capture import failures
-from trainexport.capture.paths.decisions import Lessons
+from trainexport.capture.decisions.decider import Lessons
 from trainexport.errors import BuildError
 from trainexport.verify.small_sizes import OTHER_PATH
 

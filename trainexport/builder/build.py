@@ -72,7 +72,7 @@ def build(
         reference: For a program, the module that it was exported from. The build checks against it, which finds what
             the export left out, and takes eval mode from it.
         eval_source: For a program, the same model exported in eval mode. ``evaluate`` and ``predict`` come from it.
-        methods: A ``Method`` for each further function that the artifact should have, by name. ``Trainer.call`` runs it.
+        methods: A ``Method`` for each further function that ``Trainer.call`` should be able to run, by name.
         onnx: If true, also write the graphs in ONNX, for ``load(..., backend="onnx")``.
         native: If true, also compile the step for this kind of machine, for ``load(..., backend="native")``. This
             needs a C++ compiler.

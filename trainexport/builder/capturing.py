@@ -10,13 +10,13 @@ from trainexport.builder import methods
 from trainexport.builder.draft import ArtifactDraft
 from trainexport.builder.request import BuildRequest
 from trainexport.capture.batch import Batch
-from trainexport.capture.paths.decisions import Lessons
+from trainexport.capture.decisions.decider import Lessons
 from trainexport.capture.paths.explore import Explorer
 from trainexport.capture.probing.probe import Probe
 from trainexport.capture.python_state.reachable import Walk
 from trainexport.capture.routines import FunctionRoutine, ModelRoutine
+from trainexport.capture.running.eager import rehearse
 from trainexport.capture.traced import Traced
-from trainexport.capture.variables.eager import rehearse
 from trainexport.capture.variables.group import ObjectGroup
 from trainexport.errors import BuildError, some
 from trainexport.ir import edit
@@ -72,7 +72,7 @@ def _update_routine(
 ) -> UpdateRoutine:
     model = request.model_call.model
     objects = {"optimizers": plan.optimizers, "schedulers": [*plan.schedulers, *others], "updates": 0}
-    names = model.names() | plan.names
+    names = {**model.names(), **plan.names}
     closed = {identity for group in groups for identity in group.base.first} | set(map(id, model.module.modules()))
     return UpdateRoutine(
         model=model,
@@ -125,6 +125,6 @@ def capture(
         explorer,
         plan,
         (routine, graphs[routine]),
-        update and (update, graphs[update]),
+        (update, graphs[update]) if update else None,
         {entry: (function, graphs[function]) for entry, function in functions.items()},
     )

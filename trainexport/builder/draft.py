@@ -3,6 +3,7 @@
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import Any
 
 import msgspec
 import torch
@@ -34,7 +35,7 @@ from trainexport.capture.traced import Traced
 from trainexport.capture.variables.group import ObjectGroup
 from trainexport.errors import ArtifactError, BuildError
 from trainexport.execution.operators import dtype_name
-from trainexport.ir.graph import Graph
+from trainexport.ir.graph import Graph, Input, Output
 from trainexport.version import __version__
 
 
@@ -73,12 +74,15 @@ class ArtifactDraft:
 
     def copy(self) -> "ArtifactDraft":
         """One to make an attempt on. It shares the model, the constants and all tensors."""
-        own = {name: value.copy() for name, value in vars(self).items() if isinstance(value, dict | list)}
+        own: dict[str, Any] = {
+            name: value.copy() for name, value in vars(self).items() if isinstance(value, dict | list)
+        }
         return replace(self, **own)
 
     def add_objects(self, groups: Collection[ObjectGroup], graphs: Collection[Graph]) -> None:
         """Add to the state what these graphs use of the groups, and the groups' learning rates."""
-        ports = [port for graph in graphs for port in (*graph.inputs, *graph.outputs)]
+        ports: list[Input | Output] = [port for graph in graphs for port in graph.inputs]
+        ports += [port for graph in graphs for port in graph.outputs]
         used = {port.key for port in ports if port.role in ("state", "pending")}
         for group in groups:
             group.read.update(port.key for port in ports if port.role == "state")

@@ -32,7 +32,8 @@ from trainexport.verify.tensors import as_arrays
 class EagerCheck:
     """A comparison of ``graphs`` with a call of the user's own form of the draft's model.
 
-    The trace in ``captured`` gives the example and the least sizes that were asked for, and ``seen`` is what an eager call showed.
+    The trace in ``captured`` gives the example and the least sizes that were asked for.
+    ``seen`` is what an eager call showed.
     Only training has a ``plan``, and parameters whose gradients are ``wanted``, whether or not the trace gave them one.
     """
 

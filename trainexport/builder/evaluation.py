@@ -13,10 +13,10 @@ from trainexport.builder.eager_check import EagerCheck
 from trainexport.builder.request import BuildRequest
 from trainexport.builder.routine_check import RoutineCheck
 from trainexport.builder.training import Training
+from trainexport.capture.decisions.decider import Lessons
 from trainexport.capture.failures import without_paths
 from trainexport.capture.model import Model
 from trainexport.capture.other_form import matching_keys, rekeyed
-from trainexport.capture.paths.decisions import Lessons
 from trainexport.capture.paths.explore import Explorer
 from trainexport.capture.prediction import prediction
 from trainexport.capture.probing.probe import Probe, probe
@@ -50,7 +50,7 @@ def _add(request: BuildRequest, training: Training, *, derived: bool) -> None:
         )
         explorer.lessons = lessons
         routine = request.routine(None, groups)
-        _add_traced(request, draft, (routine, *explorer.capture(routine)), seen, training.state, derived=derived)
+        _add_traced(request, draft, (routine, explorer.capture(routine)[0]), seen, training.state, derived=derived)
         return draft
 
     vars(training.draft).update(vars(best_attempt(attempt, lambda draft: [draft.signatures["evaluate"]])))

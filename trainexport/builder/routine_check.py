@@ -46,7 +46,7 @@ def _variants(rows: Rows) -> Iterator[Rows]:
 
 
 class RoutineCheck:
-    """``trained`` are the keys of the parameters that training changes, and ``groups`` counts the optimizers' groups."""
+    """``trained`` are the parameters that training changes, and ``groups`` counts the optimizers' groups."""
 
     def __init__(
         self, draft: ArtifactDraft, entry: str, routine: Routine, traced: Traced, trained: list[str], groups: int
@@ -70,7 +70,7 @@ class RoutineCheck:
         return whole.WholeComparison(subject, GraphSide(subject, self._frozen), eager)
 
     def all(self, state: StateArrays | None = None) -> tuple[Signature, StateArrays]:
-        """Check it from the build's state or a later one. Returns the settled signature, and a state after some calls."""
+        """Check it from the build's state or a later one. Returns the settled signature, and a later state."""
         start, comparison = self._subject.state | (state or {}), self.comparison
         with self._refusing():
             try:
@@ -78,7 +78,7 @@ class RoutineCheck:
                     comparison, self._entry, start, self._rows, example_dims(self._subject.signature)
                 )
             except Refused:  # a method may need a state that only another leaves
-                if state is None or len(self._traced.paths) < 1 or not self._check_paths(start):
+                if state is None or not self._check_paths(start):
                     raise
                 return self._subject.signature, start
             self.paths(later)
@@ -99,8 +99,8 @@ class RoutineCheck:
         if unchecked:
             self._draft.warnings.append(
                 f"The check found no state and batch on which {self._routine.title} runs through {len(unchecked)} of "
-                f"its {len(self._traced.paths)} paths, such as the one with {', '.join(unchecked[0].record.conditions)}. "
-                "They were traced like the others."
+                f"its {len(self._traced.paths)} paths, such as the one with "
+                f"{', '.join(unchecked[0].record.conditions)}. They were traced like the others."
             )
         self._routine.model.load(self._draft.initial)
         return len(unchecked) < len(self._traced.paths)
@@ -153,6 +153,7 @@ class RoutineCheck:
             raise BuildError(
                 f"The graph does not do what {title} does: {locate.explain(self.comparison, mismatch)} If the code "
                 "there acts otherwise while it is traced (under torch.compiler.is_compiling(), or by the identity or "
-                "the exact type of an object), make it act the same. If not, please report this as a fault in trainexport."
+                "the exact type of an object), make it act the same. If not, please report this as a fault in "
+                "trainexport."
             ) from mismatch
         self._routine.model.load(self._draft.initial)

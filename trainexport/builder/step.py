@@ -1,6 +1,6 @@
 """``build_step``: the user's own loop body, captured, checked and written."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Unpack
 
@@ -14,10 +14,10 @@ from trainexport.builder.draft import ArtifactDraft
 from trainexport.builder.finishing import backends_asked_for, finish, staging
 from trainexport.builder.routine_check import RoutineCheck
 from trainexport.capture import shared_memory
+from trainexport.capture.decisions.decider import Lessons
 from trainexport.capture.model import Model
-from trainexport.capture.paths.decisions import Lessons
 from trainexport.capture.paths.explore import Explorer
-from trainexport.capture.variables.eager import rehearse
+from trainexport.capture.running.eager import rehearse
 from trainexport.capture.variables.group import ObjectGroup
 from trainexport.capture.variables.keys import parameter_groups
 from trainexport.errors import BuildError
@@ -111,7 +111,7 @@ def _capture(
     return draft, recipe, Verification("model", done.steps, tuple(done.sizes), "unavailable", done.needed_float64)
 
 
-def _recipe(draft: ArtifactDraft, group: ObjectGroup, written: Sequence[str]) -> Recipe:
+def _recipe(draft: ArtifactDraft, group: ObjectGroup, written: Collection[str]) -> Recipe:
     """It also notes in the draft which parameters are trained. Without an optimizer, all are that the step changes."""
     parameters = {key: held.tensor for key, held in draft.model.held.items() if held.kind == "parameter"}
     groups = []
@@ -122,8 +122,8 @@ def _recipe(draft: ArtifactDraft, group: ObjectGroup, written: Sequence[str]) ->
     draft.trained = [key for key in parameters if key in written and (key in optimized or not groups)]
     draft.add_rates(len(groups))
     for key in parameters.keys() - set(draft.trained):
-        is_frozen = not parameters[key].requires_grad
-        draft.untrained[key] = (
-            "changed by the step, in no optimizer" if key in written else "frozen" if is_frozen else "never updated"
-        )
+        if key in written:
+            draft.untrained[key] = "changed by the step, in no optimizer"
+        else:
+            draft.untrained[key] = "never updated" if parameters[key].requires_grad else "frozen"
     return Recipe("the step's own", tuple(groups))

@@ -16,7 +16,7 @@ from trainexport.builder.methods import add_methods
 from trainexport.builder.request import BuildRequest
 from trainexport.builder.routine_check import RoutineCheck
 from trainexport.capture import failures, shared_memory
-from trainexport.capture.paths.decisions import Lessons
+from trainexport.capture.decisions.decider import Lessons
 from trainexport.capture.probing.probe import Probe, probe
 from trainexport.errors import BuildError, some
 from trainexport.ir import edit
@@ -101,7 +101,7 @@ def _attempt(
     draft.signatures["train"], verification, state = check.training()
     for entry, each in (("gradients", captured.model), ("optimize", captured.update)):
         if each and len(each[1].paths) > 1 and not plan.is_stage:
-            RoutineCheck(draft, entry, *each, plan.trained, len(plan.groups)).paths(state)
+            RoutineCheck(draft, entry, each[0], each[1], plan.trained, len(plan.groups)).paths(state)
     add_methods(draft, captured.methods, state, plan.trained, len(plan.groups))
     return Training(draft, captured, verification, state)
 

@@ -1,4 +1,4 @@
-"""An optimizer's ``step`` while it is traced. A stock optimizer's is one node for each parameter. Any other is its own."""
+"""An optimizer's ``step`` while it is traced. A stock one's is a node for each parameter. Any other is its own."""
 
 import contextlib
 import functools

@@ -15,12 +15,12 @@ from trainexport._torch import autograd, fakes
 from trainexport.artifact.manifest import input_gradient
 from trainexport.artifact.signature import Tree, fields_of
 from trainexport.capture.batch import Batch, Tensors, describe
+from trainexport.capture.decisions.terms import is_single
 from trainexport.capture.encode import Port
 from trainexport.capture.layers import LayerTracker
 from trainexport.capture.model import Model
 from trainexport.capture.model_call import ModelCall
 from trainexport.capture.numbers.number import scalar
-from trainexport.capture.paths.terms import is_single
 from trainexport.capture.python_state.reachable import Root
 from trainexport.capture.python_state.snapshot import Snapshot, restoring
 from trainexport.capture.shapes import Axes
@@ -101,6 +101,7 @@ class ModelRoutine(Routine):
         differentiable: The inputs whose gradients it gives.
         tangents: The outputs whose gradients arrive from outside.
         objection: What the probe said of the state that the model carries, if it carries any.
+        harmless: The names of what it may change outside its groups, once it has been rehearsed.
     """
 
     title: str = "the model"
@@ -109,6 +110,7 @@ class ModelRoutine(Routine):
     differentiable: Collection[str] = ()
     tangents: Collection[str] = ()
     objection: BuildError | None = None
+    harmless: set[str] | None = None
 
     def roots(self) -> list[Root]:
         return self.call.roots()
@@ -117,9 +119,17 @@ class ModelRoutine(Routine):
         return self.call.scratch
 
     def judge_changes(self, changed: Mapping[str, bool]) -> None:
-        """The probe has shown all other changes to be harmless."""
-        if self.objection and not all(changed.values()):
+        """Without an objection, the probe has shown the example's own changes to be harmless. They come first."""
+        altered = {name for name, has_only_grown in changed.items() if not has_only_grown}
+        if self.objection and altered:
             raise self.objection
+        if self.harmless is None or not self.keeps_changes:
+            self.harmless = altered
+        if unknown := sorted(altered - self.harmless):
+            raise BuildError(
+                f"On one side of a branch the model changes {some(unknown, 3)}, which is not one of its own "
+                "attributes, so an artifact would keep its first value for ever. Keep that in the model."
+            )
 
     def run(self, given: Mapping[Port, Tensor], layers: LayerTracker) -> tuple[Results, Tree | None]:
         weights = {key: held.current() for key, held in self.model.held.items()}
@@ -142,7 +152,7 @@ class ModelRoutine(Routine):
 def _as_tensors(value: Any, where: str) -> object:
     """What a function returned, with each number as a tensor, since it may differ from call to call."""
     if isinstance(value, bool | np.bool_ | torch.SymBool):
-        return torch.full((), bool(value) if isinstance(value, np.bool_) else value, dtype=torch.bool)  # type: ignore[call-overload]
+        return torch.full((), bool(value) if isinstance(value, np.bool_) else value, dtype=torch.bool)  # type: ignore[arg-type]
     if isinstance(value, numbers.Real | int | float | fakes.Symbolic):
         return scalar(value)
     if isinstance(value, list | tuple):

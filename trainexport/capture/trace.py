@@ -21,6 +21,9 @@ from trainexport.artifact.manifest import COUNTER, SEED
 from trainexport.artifact.signature import Signature, TensorType, Tree
 from trainexport.capture import failures, shapes
 from trainexport.capture.canonical import canonicalise
+from trainexport.capture.decisions.decider import Decider, Decision, Lessons, Site
+from trainexport.capture.decisions.samples import Condition, Range
+from trainexport.capture.decisions.terms import Term, Terms
 from trainexport.capture.dimensions import Dimensions, fake_inputs
 from trainexport.capture.encode import Constants, Encoder, Port, returned_nodes
 from trainexport.capture.expressions import print_conditions
@@ -34,12 +37,9 @@ from trainexport.capture.numbers.calls import NumberCalls
 from trainexport.capture.numbers.files import Files
 from trainexport.capture.numbers.python_functions import stand_ins_for
 from trainexport.capture.optimizer_steps import standing_in_for_steps
-from trainexport.capture.paths.decisions import Decider, Decision, Lessons, Site
-from trainexport.capture.paths.samples import Condition, Range
-from trainexport.capture.paths.terms import Term, Terms
 from trainexport.capture.routines import ModelRoutine, Routine
+from trainexport.capture.running.traced import TracedObjects
 from trainexport.capture.variables.outside import changes_outside
-from trainexport.capture.variables.traced import TracedObjects
 from trainexport.errors import BuildError
 from trainexport.execution.custom_ops import ops
 from trainexport.ir import edit, sizes

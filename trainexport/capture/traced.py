@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from trainexport.artifact.manifest import Path
 from trainexport.artifact.signature import Signature
 from trainexport.capture.batch import Tensors
-from trainexport.capture.paths.decisions import Site
+from trainexport.capture.decisions.decider import Site
 from trainexport.ir.graph import Graph
 
 

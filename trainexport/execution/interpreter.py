@@ -55,7 +55,7 @@ class _Interpreter(Walker[Any]):
 
 
 class _Retracer(_Interpreter):
-    """It calls our own operators as torch operators, so that a trace records each optimizer and draw as one node again."""
+    """It calls our own operators as torch operators, so that each optimizer and draw is one node again."""
 
     def call(self, node: Node, arguments: dict[str, object]) -> Sequence[object]:
         if not ops.traits(node.op).optimizer and node.op not in _DRAWS:

@@ -21,10 +21,8 @@ def kind_of(value: object) -> Container:
     return Container(f"{kind.__module__}.{kind.__qualname__}", limit)
 
 
-BUILT_IN: dict[str, type] = {
-    kind_of(each).kind: type(each)
-    for each in ({}, [], (), collections.OrderedDict(), collections.deque(), torch.Size())
-}
+_CONTAINERS: list[type] = [dict, list, tuple, collections.OrderedDict, collections.deque, torch.Size]
+BUILT_IN = {kind_of(kind()).kind: kind for kind in _CONTAINERS}
 
 
 def plain_value(content: Plain) -> object:

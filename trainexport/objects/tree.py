@@ -141,7 +141,7 @@ class Tree:
 
     @classmethod
     def of(cls, roots: Mapping[str, object], names: Names, closed: Collection[int] = ()) -> "Tree":
-        """The objects whose ids are ``closed`` are not entered. Tensors come last, and those of optimizers after all."""
+        """The objects whose ids are ``closed`` are not entered. Tensors come last; an optimizer's last of all."""
         tree = cls()
         waiting: collections.deque[tuple[Route, Any]] = collections.deque(((n,), each) for n, each in roots.items())
         tensors: list[tuple[Route, Any]] = []

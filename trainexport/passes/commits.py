@@ -44,10 +44,16 @@ class _Committer(Builder):
     def write(self, key: str, name: str) -> None:
         """A value that only some paths change is written only on those, so the others can skip its work."""
         new, node = self.values[name], self.producers.get(name)
-        if node and node.op == "aten.where.self" and node.args["other"] == Ref(self.old(key, new).name):
-            if self.values[node.ref("condition")].type == _FLAG.type and self.values[node.ref("self")].type == new.type:
-                return self.commit(key, self.values[node.ref("self")], node.ref("condition"))
-        return self.commit(key, new, None)
+        is_choice = node and node.op == "aten.where.self" and self.values[node.ref("condition")].type == _FLAG.type
+        if (
+            node
+            and is_choice
+            and node.ref("other") == self.old(key, new).name
+            and self.values[node.ref("self")].type == new.type
+        ):
+            self.commit(key, self.values[node.ref("self")], node.ref("condition"))
+        else:
+            self.commit(key, new, None)
 
 
 def with_commits(graph: Graph, *, is_step: bool) -> Graph:

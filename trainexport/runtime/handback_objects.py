@@ -1,4 +1,4 @@
-"""Training state, back in whatever objects the build was given: the numbers and tensors that they keep, and their form."""
+"""Training state, back in objects like those of the build: the numbers and tensors that they keep, and their form."""
 
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -21,7 +21,7 @@ def tensors_of(module: nn.Module) -> dict[str, Tensor]:
 
 
 class ObjectWriter:
-    """Making one checks that the ``roots`` fit the forms, and changes nothing. Roots that are not given are left out."""
+    """Making one checks that the ``roots`` fit the forms, and changes nothing. Roots may be left out."""
 
     def __init__(
         self,

@@ -108,7 +108,7 @@ class ParallelTrainer(Trainer):
         if artifact.manifest.kind == "loop":
             raise InputError(
                 "An artifact from build_step cannot train in a process group: its step may use gradients anywhere, and "
-                "ranks could take different paths. Use build, which takes any optimizer, or average state_dict() yourself."
+                "ranks could take different paths. Use build, which takes any optimizer."
             )
         super().__init__(artifact, device, backend, seed)
         self._group, self._update, device = group, self._entry("update"), find_device(device)

@@ -253,13 +253,13 @@ class Session:
         Make the objects as you made them for the build. This call needs torch, whatever the backend.
 
         Args:
-            model: The ``nn.Module`` that gets the parameters and buffers. If ``build_step`` made the artifact, pass a dict
-                like its ``state`` here, and nothing else.
+            model: The ``nn.Module`` that gets the parameters and buffers. If ``build_step`` made the artifact,
+                pass a dict like its ``state`` here, and nothing else.
             optimizer: An optimizer over that model's parameters, or a list of them, with the build's kinds and groups.
                 It gets its learning rates and its tensors, such as Adam's averages. Gradients that have been
                 accumulated but not yet applied go into each parameter's ``grad``.
-            scheduler: A scheduler of that optimizer, or a list of them. It is brought to the present update. Those that
-                only a method steps come last.
+            scheduler: A scheduler of that optimizer, or a list of them. It is brought to the present update.
+                Those that only a method steps come last.
 
         Raises:
             InputError: The model, an optimizer or a scheduler is not as it was for the build. Nothing has changed.

@@ -14,7 +14,7 @@ from trainexport.capture.mends.randomness import ExplicitRandomness
 from trainexport.capture.model_call import ModelCall
 from trainexport.capture.probing.carried_state import CarriedState
 from trainexport.capture.routines import ModelRoutine
-from trainexport.capture.variables.eager import holding
+from trainexport.capture.running.eager import holding
 from trainexport.errors import first_line
 from trainexport.execution.custom_ops import ops
 from trainexport.recipe.plan import UpdatePlan

@@ -10,7 +10,7 @@ from typing import Any
 from torch import Tensor
 
 from trainexport._torch import reading
-from trainexport.capture.paths.decisions import Site, caller
+from trainexport.capture.decisions.decider import Site, caller
 from trainexport.verify.sides import Refused
 
 _ARITHMETIC = ("add", "sub", "mul", "truediv", "pow", "radd", "rsub", "rmul", "rtruediv", "rpow", "neg", "abs")

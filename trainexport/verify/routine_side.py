@@ -4,6 +4,7 @@ import contextlib
 import warnings
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -12,7 +13,7 @@ from trainexport.artifact.manifest import COUNTER, SEED, reached_key
 from trainexport.capture.layers import LayerTracker
 from trainexport.capture.mends.randomness import ExplicitRandomness
 from trainexport.capture.routines import Routine
-from trainexport.capture.variables.eager import holding
+from trainexport.capture.running.eager import holding
 from trainexport.errors import BuildError, first_line
 from trainexport.execution.custom_ops import ops
 from trainexport.ir.graph import Graph
@@ -48,7 +49,8 @@ def run_routine(
     with holding(routine, state) as after, torch.enable_grad(), contextlib.ExitStack() as modes:
         if draws:
             modes.enter_context(ExplicitRandomness(ops.random_key(state[SEED], state[COUNTER])))
-        found, _ = routine.run({port: tensor.clone() for port, tensor in given.items()}, LayerTracker())
+        inputs: dict[Any, Tensor] = {port: tensor.clone() for port, tensor in given.items()}
+        found, _ = routine.run(inputs, LayerTracker())
         found |= {("state", key): held.current() for key, held in routine.model.held.items() if key in state}
     found |= {("state", key): tensor for key, tensor in after.items() if key in state}
     return {port: tensor.detach().clone() for port, tensor in found.items() if isinstance(tensor, Tensor)}

@@ -283,7 +283,7 @@ def test_a_tensor_that_is_carried_to_a_later_call_becomes_state(body, out):
 
 def test_a_tensor_that_is_carried_with_its_autograd_graph_is_refused(out):
     model = Net(recurrent, state=None)
-    with pytest.raises(BuildError, match="second call.*backward through the graph a second time"):
+    with pytest.raises(BuildError, match=r"second call.*backward through the graph a second time"):
         build(out, model)
     assert model.state is None
 

@@ -1,4 +1,4 @@
-"""Giving a file of the traced code its own ``float``, ``int``, ``min``, ``max`` and ``math``, for as long as it is traced.
+"""Giving a file of the traced code its own ``float``, ``int``, ``min``, ``max`` and ``math``, during a trace.
 
 Python's own insist on a real number. They are replaced only in the globals of the files that prove to need that, so
 that torch and everything else in the process keep the real ones.
@@ -12,7 +12,7 @@ from types import FrameType
 from typing import Any
 
 from trainexport._torch import reading
-from trainexport.capture.paths.decisions import Retrace
+from trainexport.capture.decisions.decider import Retrace
 
 _ABSENT = object()
 Globals = dict[str, Any]

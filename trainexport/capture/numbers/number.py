@@ -12,8 +12,8 @@ import torch
 from torch import Tensor
 
 from trainexport._torch import fakes
+from trainexport.capture.decisions.decider import caller, decider
 from trainexport.capture.numbers import files
-from trainexport.capture.paths.decisions import caller, decider
 from trainexport.errors import BuildError
 
 UNKNOWN_TEXT = "<number>"
@@ -27,9 +27,9 @@ def scalar(value: Any) -> Tensor | None:
     if isinstance(value, np.generic) and value.dtype.kind in "bif":
         value = value.item()
     if isinstance(value, int | torch.SymInt | torch.SymBool):
-        return torch.full((), value, dtype=torch.int64)  # type: ignore[call-overload]
+        return torch.full((), value, dtype=torch.int64)  # type: ignore[arg-type]
     if isinstance(value, float | torch.SymFloat):
-        return torch.full((), value, dtype=torch.float64)  # type: ignore[call-overload]
+        return torch.full((), value, dtype=torch.float64)  # type: ignore[arg-type]
     return None
 
 
@@ -85,7 +85,7 @@ def _alike(left: Tensor, right: Tensor) -> tuple[Tensor, Tensor]:
 
 
 class Number:
-    """``tensor`` is an int64 or float64 scalar that needs no gradient."""
+    """``tensor`` is an int64 or float64 scalar that needs no gradient. ``calls`` adds its ``__torch_function__``."""
 
     __slots__ = ("_symbol", "tensor")
     __array_priority__ = 1000
@@ -104,12 +104,6 @@ class Number:
         if self._symbol is None:
             self._symbol = torch.ops.aten._local_scalar_dense.default(self.tensor)
         return self._symbol
-
-    @classmethod
-    def __torch_function__(cls, func: Callable, types: object, args: tuple = (), kwargs: dict | None = None) -> object:
-        from trainexport.capture.numbers.calls import call_with_numbers
-
-        return call_with_numbers(func, args, kwargs or {})
 
     def __array_ufunc__(self, function: np.ufunc, method: str, *operands: object, **options: object) -> object:
         tensors = [scalar(each) for each in operands]
@@ -158,7 +152,7 @@ class Number:
         return Number(rounded.to(self.tensor.dtype))
 
     def __divmod__(self, other: Any) -> tuple[Any, Any]:
-        return self // other, self % other  # type: ignore[operator]
+        return self // other, self % other
 
     def __bool__(self) -> bool:
         return decider().truth(self.tensor != 0)

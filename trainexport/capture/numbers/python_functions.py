@@ -13,10 +13,10 @@ import torch
 from torch import Tensor
 
 from trainexport._torch import fakes, reading
+from trainexport.capture.decisions.decider import decider
+from trainexport.capture.decisions.terms import is_single
 from trainexport.capture.numbers.files import Globals
 from trainexport.capture.numbers.number import Number, expect, scalar
-from trainexport.capture.paths.decisions import decider
-from trainexport.capture.paths.terms import is_single
 
 
 def _is_unknown(value: object) -> bool:

@@ -9,11 +9,11 @@ import torch
 from torch import Tensor
 
 from trainexport._torch import fakes, reading
+from trainexport.capture.decisions.decider import caller, decider
+from trainexport.capture.decisions.terms import is_single
 from trainexport.capture.failures import is_users
 from trainexport.capture.numbers import files
 from trainexport.capture.numbers.number import UNKNOWN_TEXT, Number
-from trainexport.capture.paths.decisions import caller, decider
-from trainexport.capture.paths.terms import is_single
 from trainexport.errors import BuildError
 
 Method = Callable[..., Any]
@@ -29,7 +29,7 @@ def _item(usual: Method, tensor: Tensor) -> Any:
     """A whole number that depends on the data stays torch's own symbol, since it often becomes a size."""
     term = decider().terms.of(tensor)
     if term.variables is not None and not term.variables:
-        return decider().values_of(tensor)[0].item()  # type: ignore[union-attr]
+        return decider().values_of(tensor)[0].item()  # type: ignore[index]
     if tensor.dtype == torch.bool:
         return _truth(usual, tensor)
     if term.variables is None and not tensor.is_floating_point():
@@ -108,7 +108,7 @@ def _real_integer(value: Any) -> int:
 
 @contextlib.contextmanager
 def answering(swap: Callable[[Any], Any]) -> Iterator[None]:
-    """A context in which the running ``Decider`` answers. ``swap`` gives the traced tensor that stands for a real one."""
+    """A context in which the running ``Decider`` answers. ``swap`` gives the traced tensor for a real one."""
     answers = {"item": _item, "__bool__": _truth, "__float__": _converted(float), "__int__": _converted(_real_integer)}
     of_tensors = {name: _for_single_tensors(answer, swap) for name, answer in answers.items()}
     of_numbers: dict[str, Method] = {"__bool__": _truth_of_number, "__format__": _text_of_symbol}

@@ -6,18 +6,18 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 
 from trainexport.capture import failures, shapes
+from trainexport.capture.decisions.decider import MAX_PATHS, Lessons, Retrace, Site
 from trainexport.capture.encode import Constants
 from trainexport.capture.model import Model
-from trainexport.capture.paths.decisions import MAX_PATHS, Lessons, Retrace, Site
 from trainexport.capture.paths.join import join
 from trainexport.capture.paths.liveness import without_idle_state
 from trainexport.capture.paths.ranges import Ranges
 from trainexport.capture.routines import Routine
+from trainexport.capture.running.traced import FormsChanged
 from trainexport.capture.trace import PathTrace, Start, Tracer, trace_path
 from trainexport.capture.traced import Traced
 from trainexport.capture.variables.filling import UnkeptIsRead
 from trainexport.capture.variables.group import ObjectGroup
-from trainexport.capture.variables.traced import FormsChanged
 from trainexport.errors import BuildError, first_line
 
 _PINNED = (
@@ -131,7 +131,7 @@ class Explorer:
         return without_idle_state(routines, found)
 
     def _follow(self, routine: Routine, paths: Sequence[PathTrace]) -> None:
-        """Widen the ranges until they hold all that any path leaves. Traces that relied on narrower ones are dropped."""
+        """Widen the ranges until they hold all that any path leaves. Traces that relied on less are dropped."""
         waiting = [(routine, path) for path in paths]
         while waiting:
             for owner, path in waiting:

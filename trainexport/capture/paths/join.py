@@ -11,8 +11,8 @@ from msgspec.structs import replace
 from trainexport.artifact.manifest import Path, reached_key
 from trainexport.artifact.signature import Fields, Fixed, Items, Signature, Tree, leaves
 from trainexport.capture import shapes
+from trainexport.capture.decisions import samples
 from trainexport.capture.encode import Port, number
-from trainexport.capture.paths import samples
 from trainexport.capture.paths.masks import selecting_all_elsewhere
 from trainexport.capture.paths.pool import Pool
 from trainexport.capture.routines import Routine
@@ -137,9 +137,8 @@ class _Joiner:
             right = second.results.get(port) or self._missing(port, left)
             wider = torch.promote_types(*(getattr(torch, pool.values[name].dtype) for name in (left, right)))
             try:
-                found.results[port] = pool.choose(
-                    test, *(pool.cast(n, dtype_name(wider)) for n in (left, right)), zeros
-                )
+                left, right = (pool.cast(name, dtype_name(wider)) for name in (left, right))
+                found.results[port] = pool.choose(test, left, right, zeros)
             except BuildError as error:
                 raise BuildError(
                     f"The {port[0]} {port[1]!r} must have one shape on both sides of {where}. {error}"
@@ -153,7 +152,8 @@ class _Joiner:
 
     def _guarded(self, outcome: _Outcome, passed: str, problem: str) -> _Outcome:
         count = sum(role == "fault" and key.endswith(f" {problem}.") for role, key in outcome.results)
-        outcome.results = {("fault", flag_key(f"{problem}.", count + 1)): passed} | outcome.results
+        first: dict[Port, str] = {("fault", flag_key(f"{problem}.", count + 1)): passed}
+        outcome.results = first | outcome.results
         return outcome
 
     def _by_decisions(self, paths: Sequence[PathTrace], depth: int) -> _Outcome | str:

@@ -7,10 +7,10 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
+from trainexport.capture.decisions import samples
+from trainexport.capture.decisions.samples import Range
+from trainexport.capture.decisions.terms import Term, is_single
 from trainexport.capture.model import Model
-from trainexport.capture.paths import samples
-from trainexport.capture.paths.samples import Range
-from trainexport.capture.paths.terms import Term, is_single
 from trainexport.capture.trace import PathTrace, Start
 from trainexport.capture.variables.group import ObjectGroup
 

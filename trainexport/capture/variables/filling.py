@@ -28,8 +28,8 @@ class _Unkept:
 
     def _use(self, *args: object, **kwargs: object) -> NoReturn:
         raise UnkeptIsRead(
-            f"{dotted(self.unkept_route)!r} is left by one call and read by a later one, and an artifact cannot hold it. It "
-            "keeps tensors of a fixed shape, numbers and plain values, and dicts, lists and objects of those."
+            f"{dotted(self.unkept_route)!r} is left by one call and read by a later one, and an artifact cannot "
+            "hold it. It keeps tensors of a fixed shape, numbers and plain values, and containers of those."
         )
 
     def __getattr__(self, name: str) -> NoReturn:
@@ -42,7 +42,7 @@ class _Unkept:
             waiting += found if isinstance(found, list | tuple) else ()
         found._use()
 
-    __bool__ = __eq__ = __len__ = __iter__ = __getitem__ = __call__ = __float__ = __array__ = _use  # type: ignore[assignment]
+    __bool__ = __eq__ = __len__ = __iter__ = __getitem__ = __call__ = __float__ = __array__ = _use
     __add__ = __radd__ = __sub__ = __rsub__ = __mul__ = __rmul__ = __truediv__ = __rtruediv__ = _use
 
 

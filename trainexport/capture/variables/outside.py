@@ -32,7 +32,7 @@ def changes_outside(snapshot: Snapshot, owned: Collection[int], *, with_values: 
     """
     found = {place.name or place.owner: grows for place, grows in _changed_names(snapshot, owned)}
     if with_values:
-        for identity, data in (*snapshot.tensors.items(), *snapshot.arrays.items()):
+        for identity, data in (snapshot.tensors | snapshot.arrays).items():
             if identity not in owned and data.has_changed():
                 found[snapshot.walk.places[identity].name] = False
     return found

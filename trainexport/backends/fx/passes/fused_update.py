@@ -70,7 +70,8 @@ def fuse_on_copies(work: Sequence[Node]) -> list[Node]:
 
     def join(batch: list[Node]) -> Node:
         results = tuple(node.results[position] for position in range(len(batch[0].results)) for node in batch)
-        args = _joined_arguments(batch) | {"kernel": _KERNELS[batch[0].op], "updated": tuple(updated(batch[0]))}
+        args = _joined_arguments(batch)
+        args |= {"kernel": _KERNELS[batch[0].op], "updated": tuple(updated(batch[0]))}
         return Node(ON_COPIES, args, results, "update")
 
     return _in_runs(work, join, may_pass=True)

@@ -1,7 +1,7 @@
 """Scheduling: the last steps towards a piece of state, made in that state's own memory.
 
-An update such as ``weight * decay + change`` then needs no new tensor and no copy. These steps cannot fail, so they wait
-with the other writes until all else has been computed. A moving average of the new weights can wait behind them.
+An update such as ``weight * decay + change`` then needs no new tensor and no copy. These steps cannot fail, so they
+wait with the other writes until all else has been computed. A moving average of the weights can wait behind them.
 """
 
 from collections.abc import Collection, Mapping, Sequence

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from trainexport._torch import reading
-from trainexport.capture.paths.terms import Term
+from trainexport.capture.decisions.terms import Term
 
 Condition = tuple[Term, bool]  # a term, and whether it must be true or false
 Samples = dict[str, Tensor]  # vectors of one length, by key

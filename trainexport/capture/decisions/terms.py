@@ -94,22 +94,22 @@ class Terms:
     def at_build(self, tensor: Tensor) -> bool | None:
         """A boolean's value with the state as it is at the build. None if it needs more than that state."""
         last = reading.node_of(tensor)
-        needed, waiting = {last}, [last]
-        while waiting and last is not None:
-            inputs = [each for each in waiting.pop().all_input_nodes if each not in needed]  # type: ignore[union-attr]
-            needed.update(inputs)
-            waiting += inputs
         if last is None:
             return None
+        needed, waiting = {last}, [last]
+        while waiting:
+            inputs = [each for each in waiting.pop().all_input_nodes if each not in needed]
+            needed.update(inputs)
+            waiting += inputs
         placeholders = (node for node in last.graph.nodes if node.op == "placeholder")
         values: dict[fx.Node, Any] = dict(zip(placeholders, self._initial, strict=False))
-        if any(values.get(node) is None for node in needed if node and node.op == "placeholder"):
+        if any(values.get(node) is None for node in needed if node.op == "placeholder"):
             return None
-        values |= {node: reading.constant_of(node) for node in needed if node and node.op == "get_attr"}
+        values |= {node: reading.constant_of(node) for node in needed if node.op == "get_attr"}
         with reading.untraced():
             for node in (each for each in last.graph.nodes if each in needed and each not in values):
                 args, kwargs = fx.node.map_arg((node.args, node.kwargs), values.__getitem__)
-                values[node] = node.target(*args, **kwargs)  # type: ignore[operator]
+                values[node] = node.target(*args, **kwargs)
             return bool(values[last].numpy())
 
     def constant(self, value: float, dtype: torch.dtype) -> Term:
@@ -124,7 +124,7 @@ class Terms:
             held: Any = reading.constant_of(node)
             with reading.untraced():
                 return self.constant(held.item(), held.dtype) if is_single(held) else Term()
-        args, kwargs = fx.node.map_arg((node.args, node.kwargs), self._of_node.__getitem__)
+        args, kwargs = fx.node.map_arg((node.args, node.kwargs), self._of_node.__getitem__)  # type: ignore[arg-type]
         leaves = dispatch.leaves((args, kwargs))
         identity = (node.target, tuple(kwargs), *(each if isinstance(each, Term) else repr(each) for each in leaves))
         if identity not in self._made:

@@ -8,10 +8,10 @@ from torch import Tensor
 
 from trainexport._torch import reading
 from trainexport.artifact.objects import KeptNumber, KeptTensor, Route
+from trainexport.capture.decisions.decider import Retrace
+from trainexport.capture.decisions.terms import Terms
 from trainexport.capture.encode import Port
 from trainexport.capture.numbers.number import Number, scalar
-from trainexport.capture.paths.decisions import Retrace
-from trainexport.capture.paths.terms import Terms
 from trainexport.capture.routines import Routine
 from trainexport.capture.variables import filling
 from trainexport.capture.variables.group import ObjectGroup
@@ -54,7 +54,7 @@ class TracedObjects:
 
     def fill(self, weights: Mapping[str, Tensor], given: Mapping[Port, Tensor]) -> dict[int, Tensor]:
         """Put traced values into the objects. Returns the one that stands for each real tensor, by that one's id."""
-        traced = {}
+        traced: dict[int, Tensor] = {}
         for group, number in zip(self._routine.groups, self._forms, strict=True):
 
             def make(route: Route, content: KeptTensor | KeptNumber, now: object, group: ObjectGroup = group) -> object:
@@ -74,7 +74,7 @@ class TracedObjects:
         """What the objects hold after the call, by key. What they no longer hold is zeros."""
         if not self._routine.keeps_changes:
             return {}
-        state, ends = {}, []
+        state, ends = dict[str, Tensor](), []
         for group, number, placed in zip(self._routine.groups, self._forms, self._placed, strict=True):
             names = names_now(self._routine, group)
             tree = group.tree_now(names)

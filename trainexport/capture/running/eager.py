@@ -20,10 +20,10 @@ from trainexport.capture.probing import safeguards
 from trainexport.capture.python_state.data import GeneratorState
 from trainexport.capture.python_state.snapshot import Snapshot
 from trainexport.capture.routines import Routine
+from trainexport.capture.running.traced import names_now
 from trainexport.capture.variables import filling
 from trainexport.capture.variables.group import MAX_FORMS, Form, ObjectGroup, real_value
 from trainexport.capture.variables.outside import changes_outside
-from trainexport.capture.variables.traced import names_now
 from trainexport.errors import BuildError, first_line, some
 from trainexport.objects.tree import Tree, dotted
 

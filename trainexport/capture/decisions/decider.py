@@ -18,9 +18,9 @@ from torch import Tensor
 from trainexport import errors
 from trainexport._torch import fakes
 from trainexport.artifact.signature import OTHER_WEIGHTS
-from trainexport.capture.paths import samples
-from trainexport.capture.paths.samples import Condition, Range
-from trainexport.capture.paths.terms import Term, Terms
+from trainexport.capture.decisions import samples
+from trainexport.capture.decisions.samples import Condition, Range
+from trainexport.capture.decisions.terms import Term, Terms
 from trainexport.errors import BuildError
 
 MAX_PATHS = 64

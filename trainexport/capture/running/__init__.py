@@ -1,0 +1,1 @@
+"""Running a routine on its objects, traced or eagerly."""
