@@ -12,6 +12,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from helpers import build_small, cross_entropy, labelled, small_model
+from lion_pytorch import Lion
 from torch import nn
 
 import trainexport
@@ -87,3 +88,31 @@ def test_a_killed_rank_ends_the_job_which_then_resumes_exactly(small, tmp_path):
     assert start("broken", "--resume").wait(300) == 0
     assert (tmp_path / "broken").read_bytes() == (tmp_path / "whole").read_bytes()
     assert json.loads((tmp_path / "broken.log").read_text().splitlines()[-1])["step"] == 750
+
+
+class SometimesDeeper(nn.Sequential):
+    def forward(self, x):
+        return self[1](self[0](x) if x.shape[0] > 4 else x)
+
+
+def with_own_paths(rank, folder, model):
+    """Only the second rank uses the first layer, and only at odd steps. At the others it must not decay."""
+    torch.set_num_threads(1)
+    dist.init_process_group("gloo", f"file://{folder}/meeting", rank=rank, world_size=2)
+    trainer, model = trainexport.load(folder / "artifact", process_group=dist.group.WORLD), copy.deepcopy(model)
+    optimizer = Lion(model.parameters(), 0.01, weight_decay=0.5)
+    for step in range(6):
+        batches = [labelled(4 + each * (step % 2), seed=2 * step + each) for each in range(2)]
+        optimizer.zero_grad()
+        sum(cross_entropy(model, *batch) / 2 for batch in batches).backward()
+        optimizer.step()
+        trainer.step(*batches[rank])
+    torch.testing.assert_close(trainer.state_dict(), dict(model.state_dict()))
+    dist.destroy_process_group()
+
+
+@pytest.mark.slow
+def test_two_ranks_take_their_own_paths_and_one_update_of_any_optimizer(out):
+    model = SometimesDeeper(nn.Linear(5, 5), nn.Linear(5, 3))
+    build_small(out, model, optimizer=Lion(model.parameters(), 0.01, weight_decay=0.5))
+    torch.multiprocessing.spawn(with_own_paths, (out.parent, model), nprocs=2)

@@ -1,17 +1,18 @@
 """The user's own functions as routines, and adding methods to a draft."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 from msgspec.structs import replace
 
 from trainexport.artifact.manifest import METHOD, METHOD_NAME
 from trainexport.builder.draft import ArtifactDraft
 from trainexport.builder.routine_check import RoutineCheck
-from trainexport.capture import shapes
+from trainexport.capture import failures, shapes
 from trainexport.capture.batch import Batch, as_arguments
 from trainexport.capture.model import Model
 from trainexport.capture.routines import FunctionRoutine
+from trainexport.capture.running.eager import rehearse
 from trainexport.capture.traced import Traced
 from trainexport.capture.variables.group import ObjectGroup
 from trainexport.errors import BuildError
@@ -51,6 +52,14 @@ def as_routine(entry: str, method: Method, model: Model, groups: Sequence[Object
     return FunctionRoutine(
         title=title, function=method.function, model=model, batch=batch, axes=axes, flexible=flexible, groups=groups
     )
+
+
+def rehearse_methods(routines: Iterable[FunctionRoutine], draft: ArtifactDraft) -> None:
+    """It only saves traces. A method may need a later state, and its trace explains any other failure."""
+    for routine in routines:
+        with failures.tolerated(BuildError, f"Rehearsing {routine.title}"):
+            rehearse(routine, draft.initial)
+    draft.model.load(draft.initial)
 
 
 def add_methods(

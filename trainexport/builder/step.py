@@ -86,6 +86,7 @@ def _capture(
     draft: ArtifactDraft, group: ObjectGroup, functions: Mapping[str, Method], lessons: Lessons
 ) -> tuple[ArtifactDraft, Recipe, Verification]:
     routines = {entry: methods.as_routine(entry, each, draft.model, [group]) for entry, each in functions.items()}
+    methods.rehearse_methods((each for entry, each in routines.items() if entry != "step"), draft)
     rehearse(routines["step"], draft.initial)
     captured = dict(
         zip(routines, Explorer(draft.model, draft.constants, lessons).capture(*routines.values()), strict=True)

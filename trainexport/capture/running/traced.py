@@ -58,9 +58,9 @@ class TracedObjects:
         for group, number in zip(self._routine.groups, self._forms, strict=True):
 
             def make(route: Route, content: KeptTensor | KeptNumber, now: object, group: ObjectGroup = group) -> object:
-                tensor = given["state", content.key].clone()
                 if isinstance(content, KeptNumber):
-                    return Number(tensor)
+                    return Number(given["state", content.key])
+                tensor = given["state", content.key].clone()  # several routes may share the key
                 return _attached(route, tensor) if content.attached else filling.as_held(group, route, tensor)
 
             self._placed.append(placed := filling.fill(group, number, weights, make))
@@ -85,7 +85,8 @@ class TracedObjects:
                 raise FormsChanged(group)
             ends.append(group.number_of(form))
             kinds, kept = group.keys.kinds, filling.kept_values(form, tree)
-            state |= {key: torch.zeros(kinds[key][1], dtype=kinds[key][0]) for key in group.keys_in(number)}
+            gone = [key for key in group.keys_in(number) if key not in kept]
+            state |= {key: torch.zeros(kinds[key][1], dtype=kinds[key][0]) for key in gone}
             state |= {key: _in_trace(_as_tensor(value)).to(kinds[key][0]) for key, value in kept.items()}
         self.ends = tuple(ends)
         return state
@@ -94,7 +95,7 @@ class TracedObjects:
 def _in_trace(tensor: Tensor) -> Tensor:
     """A call may put a constant into the state, such as zeros from a closure."""
     if reading.is_being_traced(tensor):
-        return tensor.detach()
+        return tensor
     return torch.empty(tensor.shape, dtype=tensor.dtype).copy_(tensor.detach())
 
 
