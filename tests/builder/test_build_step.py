@@ -297,3 +297,14 @@ def test_the_command_line_builds_trains_and_verifies_a_step(cli, tmp_path):
     steps = [record for line in (tmp_path / "log").read_text().splitlines() if "lr" in (record := json.loads(line))]
     assert [record["lr"] for record in steps] == [0.5, 0.25, 0.125]
     assert steps[0]["outputs"]["error"] == pytest.approx(steps[0]["loss"]) and steps[2]["loss"] < steps[0]["loss"]
+
+
+def test_a_changing_factor_is_not_rounded_to_the_16_bits_of_what_it_scales(out):
+    state = {"total": torch.zeros(6, 5), "factor": 0.123}
+
+    def step(x):
+        state["factor"] *= 1.1
+        return state["total"].add_(x.bfloat16(), alpha=state["factor"])
+
+    trainer = trainexport.load(trainexport.build_step(step, out, (X,), state=state))
+    torch.testing.assert_close(trainer.step(X).outputs, step(X), rtol=1e-6, atol=0)

@@ -12,7 +12,7 @@ Dropout = nn.modules.dropout._DropoutNd
 # The attributes in which a module keeps what looks like attributes of its own.
 PARAMETERS, BUFFERS, CHILDREN = "_parameters", "_buffers", "_modules"
 # The attributes that say nothing of a module's state: torch's tables, and what a recurrent layer derives from them.
-BOOKKEEPING = (vars(nn.Module()).keys() - {"training"}) | {"forward", "_flat_weights", "_flat_weight_refs"}
+BOOKKEEPING = (vars(nn.Module()).keys() - {"training"}) | {"_flat_weights", "_flat_weight_refs"}
 
 
 def backward_hook_tables(layer: nn.Module) -> list[HookTable]:

@@ -3,11 +3,14 @@
 import inspect
 from collections.abc import Iterator, Sequence
 
+import torch
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import ChainedScheduler, LRScheduler, OneCycleLR, SequentialLR
 
 # What torch notes in an optimizer or a scheduler only in order to warn, or to profile.
 BOOKKEEPING = frozenset({"_opt_called", "_zero_grad_profile_name", "_warned_capturable_if_run_uncaptured"})
+unscale_gradients = torch._amp_foreach_non_finite_check_and_unscale_
+update_loss_scale = torch._amp_update_scale_
 
 
 def _method(owner: object, name: str) -> object:

@@ -117,6 +117,17 @@ def without_shortcuts() -> Iterator[None]:
         yield
 
 
+@contextlib.contextmanager
+def caching_casts() -> Iterator[None]:
+    """Tracing turns autocast's cache of weights off. In eager a region goes on using its casts after an update."""
+    before = torch.is_autocast_cache_enabled()
+    torch.set_autocast_cache_enabled(True)
+    try:
+        yield
+    finally:
+        torch.set_autocast_cache_enabled(before)
+
+
 def _calling_branch(pred: Any, true_fn: Callable[..., Any], false_fn: Callable[..., Any], operands: Any = ()) -> Any:
     """It runs with the globals of ``torch.cond``, whose code it becomes."""
     return vars(torch.cond)["branch"](pred, true_fn, false_fn, operands)

@@ -13,6 +13,7 @@ import torch._functorch.config
 import torch.fx.config
 from torch import Tensor, nn
 from torch._functorch.aot_autograd import aot_export_module
+from torch._higher_order_ops import effects
 from torch._subclasses import fake_impls
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch._subclasses.functional_tensor import FunctionalTensor
@@ -137,7 +138,12 @@ def export_functional(
 ) -> torch.fx.GraphModule:
     """The function, which must not write to its inputs, as a functional ATen graph, by ``aot_export_module``."""
     no_stacks = mock.patch.object(torch.fx.config, "do_not_emit_stack_traces", True, create=True)
-    with mode, _portable_kernels(), _compiling(), no_stacks:
+    # The check of a factorisation's result would get a token as an input and an output. We make it a guard instead.
+    has_effects, linalg_check = effects.has_effects, torch.ops.aten._linalg_check_errors.default
+    no_tokens = mock.patch.object(
+        effects, "has_effects", lambda op, *rest: op is not linalg_check and has_effects(op, *rest)
+    )
+    with mode, _portable_kernels(), _compiling(), no_stacks, no_tokens:
         module = aot_export_module(
             _SingleOutput(function), tuple(inputs), trace_joint=False, decompositions=decompositions
         )[0]

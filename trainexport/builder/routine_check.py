@@ -87,9 +87,14 @@ class RoutineCheck:
 
     def paths(self, state: StateArrays) -> None:
         """Check each path, from this state with the numbers that lead there."""
-        if len(self._traced.paths) > 1:
-            with self._refusing():
-                self._check_paths(self._subject.state | state)
+        state = self._subject.state | state
+        with self._refusing():
+            if len(self._traced.paths) > 1:
+                self._check_paths(state)
+            for path in self._traced.raising:  # eager must raise there too
+                with contextlib.suppress(Refused):
+                    start = whole.on_path(state, path.record, self._objects)
+                    self.comparison.compare_batch(self._entry, start, self._batch(path, self._rows))
 
     def _check_paths(self, state: StateArrays) -> bool:
         """Whether any could be checked."""

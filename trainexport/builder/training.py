@@ -100,7 +100,7 @@ def _attempt(
     check = EagerCheck(draft, graphs, signature, request, (routine, traced), seen, plan, whole_plan.trained)
     draft.signatures["train"], verification, state = check.training()
     for entry, each in (("gradients", captured.model), ("optimize", captured.update)):
-        if each and len(each[1].paths) > 1 and not plan.is_stage:
+        if each and (len(each[1].paths) > 1 or each[1].raising) and not plan.is_stage:
             RoutineCheck(draft, entry, each[0], each[1], plan.trained, len(plan.groups)).paths(state)
     add_methods(draft, captured.methods, state, plan.trained, len(plan.groups))
     return Training(draft, captured, verification, state)

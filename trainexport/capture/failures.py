@@ -92,8 +92,9 @@ def explain_trace(error: Exception, layer: str, title: str = "the model") -> Bui
         return type(error)(f"{where}. {error}")
     if isinstance(error, fakes.DataDependent) or "DataDependent" in type(error).__name__:
         return BuildError(
-            f"{where}: Python needs a tensor's value there, as a size or as the length of a loop, and a graph has a "
-            f"fixed number of paths. Write it with tensor operations, such as torch.where or a mask.{about_experts}"
+            f"{where}: Python needs a tensor's value there, or a number that changes, where only a fixed one can "
+            "stand: as a size, as the length of a loop, or as an option such as label_smoothing or a layer's momentum. "
+            f"Write it with tensor operations, such as torch.where or a mask.{about_experts}"
         )
     if tracing.is_from_control_flow(error):
         return BuildError(f"{where}: a graph is straight-line code. Write a Python loop of a fixed length instead.")

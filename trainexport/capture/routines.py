@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from trainexport._torch import autograd, fakes
+from trainexport._torch import autograd, fakes, reading
 from trainexport.artifact.manifest import input_gradient
 from trainexport.artifact.signature import Tree, fields_of
 from trainexport.capture.batch import Batch, Tensors, describe
@@ -72,6 +72,11 @@ class Routine(ABC):
 
     def judge_changes(self, changed: Mapping[str, bool]) -> None:
         """Refuse these changes outside the state. Each says whether it is only a container that has grown."""
+        if hooks := [name for name in changed if name.endswith("hooks") or "hooks." in name]:
+            raise BuildError(
+                f"{self.title.capitalize()} adds or removes a hook ({some(hooks, 3)}) and leaves it so, which an "
+                "artifact cannot do. Register it before the build, and let it look at a flag or a mask in the state."
+            )
         if changed:
             raise BuildError(
                 f"{self.title.capitalize()} changes {some(changed, 3)}, which is not under `state`, so an artifact "
@@ -178,7 +183,7 @@ class FunctionRoutine(Routine):
     def run(self, given: Mapping[Port, Tensor], layers: LayerTracker) -> tuple[Results, Tree | None]:
         torch.clear_autocast_cache()
         args, kwargs, _ = self.batch.call({key: given["batch", key].clone() for key in self.batch.tensors})
-        with layers.following_backward():
+        with layers.following_backward(), reading.caching_casts():
             returned = _as_tensors(self.function(*args, **kwargs), f"What {self.title} returns")
         outputs: Tensors = {}
         tree = describe(returned, "output", outputs, strict=False)

@@ -29,7 +29,7 @@ from trainexport.capture.encode import Constants, Encoder, Port, returned_nodes
 from trainexport.capture.expressions import print_conditions
 from trainexport.capture.layers import LayerTracker
 from trainexport.capture.mends import cond, decompositions, size_arithmetic, upsampling
-from trainexport.capture.mends.functions import StandIns, mend_layers
+from trainexport.capture.mends.functions import StandIns, mending_layers
 from trainexport.capture.mends.randomness import ExplicitRandomness
 from trainexport.capture.mends.squeezes import Squeezes
 from trainexport.capture.numbers import questions
@@ -124,9 +124,9 @@ class _TracedFunction:
             for key, held in model.held.items():
                 held.put(weights[key])
             stand_ins = StandIns(traced | self.objects.fill(weights, given))
-            mend_layers(model.module)
             optimizers = [optimizer for group in routine.groups for optimizer in group.optimizers]
             with contextlib.ExitStack() as stack:
+                stack.enter_context(mending_layers(model.module))
                 stack.enter_context(self.layers.watching(model.module))
                 stack.enter_context(standing_in_for_steps(optimizers, self.layers))
                 stack.enter_context(questions.answering(stand_ins.swap))
@@ -225,7 +225,8 @@ class _Attempt:
         try:
             module = self._module(script)
         except Exception as error:
-            path = self._path()
+            path, refusal = self._path(), self.call.decider.refusal
+            error = refusal.with_traceback(error.__traceback__) if refusal else error
             path.error = failures.explain_trace(error, self.call.layers.forward_layer, self.routine.title)
             path.error.__cause__ = error
             path.failure, path.raises = failures.as_guard(error), failures.eager_would_raise(error)

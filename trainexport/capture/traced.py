@@ -36,6 +36,7 @@ class Traced:
         has_flags: Whether its checks are in it, as "fault" outputs. A graph without any branch is not yet guarded.
         paths: Its paths, if it has any branch.
         chooser: A graph whose one output, the "metric" "path", is the position of the path that is taken.
+        raising: The paths that became guards, of those that the state alone leads to.
     """
 
     graph: Graph
@@ -46,3 +47,4 @@ class Traced:
     has_flags: bool = False
     paths: Sequence[TracedPath] = ()
     chooser: Graph | None = None
+    raising: Sequence[TracedPath] = ()

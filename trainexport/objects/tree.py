@@ -22,7 +22,10 @@ Names = Mapping[int, str]  # the key of each of the modules' tensors, by its id
 MAX_ITEMS = 10_000  # a longer container is not entered
 _LIBRARIES = (sys.stdlib_module_names - {"__main__"}) | {"torch", "numpy", "trainexport"}
 # The parts of those libraries whose objects hold what their user put there. Loggers, files and locks are left alone.
-_OPEN_PARTS = ("argparse", "collections", "types", "_thread", "torch.nn", "torch.optim", "torch.distributions")
+_OPEN_IN_TORCH = [
+    f"torch.{part}" for part in ("nn", "optim", "distributions", "amp", "cuda.amp", "cpu.amp", "ao", "quasirandom")
+]
+_OPEN_PARTS = ("argparse", "collections", "types", "_thread", *_OPEN_IN_TORCH)
 _TABLES = (modules.PARAMETERS, modules.BUFFERS, modules.CHILDREN)
 _SEQUENCES = (list, tuple, collections.deque)
 

@@ -52,8 +52,8 @@ def run_routine(
         inputs: dict[Any, Tensor] = {port: tensor.clone() for port, tensor in given.items()}
         found, _ = routine.run(inputs, LayerTracker())
         found |= {("state", key): held.current() for key, held in routine.model.held.items() if key in state}
-    found |= {("state", key): tensor for key, tensor in after.items() if key in state}
-    return {port: tensor.detach().clone() for port, tensor in found.items() if isinstance(tensor, Tensor)}
+        results: dict[Port, Tensor] = {port: t.detach().clone() for port, t in found.items() if isinstance(t, Tensor)}
+    return results | {("state", key): tensor for key, tensor in after.items() if key in state}
 
 
 @dataclass(frozen=True)

@@ -16,7 +16,7 @@ import torch
 from torch import Tensor
 
 from trainexport import errors
-from trainexport._torch import fakes
+from trainexport._torch import fakes, reading
 from trainexport.artifact.signature import OTHER_WEIGHTS
 from trainexport.capture.decisions import samples
 from trainexport.capture.decisions.samples import Condition, Range
@@ -56,6 +56,15 @@ def caller() -> FrameType:
     while frame.f_back is not None and frame.f_code.co_filename.startswith(_OURS):
         frame = frame.f_back
     return frame
+
+
+def callers() -> Iterator[FrameType]:
+    """The frames of the traced code that are running, from the innermost outwards, and none of the build's caller."""
+    frame: FrameType | None = caller()
+    while frame is not None and not frame.f_code.co_filename.startswith(str(Path(_OURS, "builder"))):
+        if not frame.f_code.co_filename.startswith(_OURS) and not reading.is_machinery(frame.f_code.co_filename):
+            yield frame
+        frame = frame.f_back
 
 
 @dataclass(frozen=True)
@@ -114,6 +123,7 @@ class Decider:
         self.conditions: list[Condition] = []  # those on the state's scalars
         self.consulted: set[str] = set()
         self.answers: list[tuple[Site, bool]] = []  # each time that a value of the data was asked about
+        self.refusal: BuildError | None = None  # kept here too, as NumPy raises an error of its own in its place
         self._on_sizes: list[sympy.Basic] = []
         self._known: dict[object, bool] = {}
 

@@ -1,7 +1,8 @@
 """Stand-ins, while tracing, for the torch functions that a trace would get wrong or stop at."""
 
+import contextlib
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NoReturn
 
 import torch
@@ -9,7 +10,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from trainexport._torch import autograd, dispatch, modules, reading, tracing
+from trainexport._torch import autograd, dispatch, modules, optim, reading, tracing
+from trainexport.capture.mends import loss_scaling
 from trainexport.capture.mends.distributions import require
 from trainexport.errors import BuildError
 
@@ -110,6 +112,8 @@ def ctc_loss(*args: object, **kwargs: object) -> NoReturn:
 
 def cumulative_batch_norm(layer: Any, tensor: Tensor) -> Tensor:
     """BatchNorm with ``momentum=None``, whose own forward reads the batch count as a Python number."""
+    if not layer.training:
+        return type(layer).forward(layer, tensor)
     mean, variance = torch.zeros_like(layer.running_mean), torch.zeros_like(layer.running_var)
     found = F.batch_norm(tensor, mean, variance, layer.weight, layer.bias, True, 1.0, layer.eps)
     share = layer.num_batches_tracked.add_(1).reciprocal().to(mean.dtype)
@@ -118,12 +122,24 @@ def cumulative_batch_norm(layer: Any, tensor: Tensor) -> Tensor:
     return found
 
 
-def mend_layers(module: nn.Module) -> None:
-    """Give stand-ins to the layers that need one. The caller restores the layers' attributes afterwards."""
-    for layer in module.modules():
-        stock = type(layer).forward is modules.BatchNorm.forward
-        if stock and layer.training and layer.track_running_stats and layer.momentum is None:
-            layer.forward = functools.partial(cumulative_batch_norm, layer)
+@contextlib.contextmanager
+def mending_layers(module: nn.Module) -> Iterator[None]:
+    """A context in which the layers that need a stand-in have one."""
+    with contextlib.ExitStack() as stack:
+        for layer in module.modules():
+            stock = type(layer).forward is modules.BatchNorm.forward and "forward" not in vars(layer)
+            if stock and layer.track_running_stats and layer.momentum is None:
+                layer.forward = functools.partial(cumulative_batch_norm, layer)
+                stack.callback(delattr, layer, "forward")
+        yield
+
+
+def deep_copy(tensor: Tensor, memo: dict[int, object]) -> Tensor:
+    """``copy.deepcopy``, which would go for the tensor's memory."""
+    copy = tensor.detach().clone().requires_grad_(tensor.requires_grad)
+    if isinstance(tensor, nn.Parameter):
+        tracing.mark_as_parameter(copy)
+    return copy
 
 
 def _program_embedding(
@@ -144,6 +160,9 @@ _RNNS: list[Callable] = [torch.lstm, torch.gru, torch.rnn_tanh, torch.rnn_relu]
 _RNNS += [aten.lstm.input, aten.gru.input, aten.rnn_tanh.input, aten.rnn_relu.input]
 _STAND_INS: dict[Callable, Callable] = {
     Tensor.data.__set__: assign_data,  # type: ignore[attr-defined]
+    Tensor.__deepcopy__: deep_copy,
+    optim.unscale_gradients: loss_scaling.unscale,
+    optim.update_loss_scale: loss_scaling.update_scale,
     F.one_hot: one_hot,
     aten.one_hot.default: one_hot,
     F.embedding: embedding,

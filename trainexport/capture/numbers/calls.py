@@ -4,6 +4,7 @@ Where torch takes a tensor in the number's place, it gets one, and the graph nee
 Anywhere else it gets a symbolic number.
 """
 
+import functools
 import inspect
 from collections.abc import Callable
 from typing import Any
@@ -61,16 +62,20 @@ def _as_symbols(value: Any) -> Any:
 
 
 def _scaled(name: str, in_place: bool, args: list[Any], kwargs: dict[str, Any]) -> Tensor:
-    """``add`` with its ``alpha``, or ``addcmul`` with its ``value``."""
-    factor = kwargs.pop(_SCALED[name])
+    """``add`` with its ``alpha``, or ``addcmul`` with its ``value``. As in torch, no step is rounded to 16 bits."""
+    factor, out = kwargs.pop(_SCALED[name]), kwargs.pop("out", None)
     first, second, *rest = [*args, *(kwargs.pop(key) for key in ("other", "tensor1", "tensor2") if key in kwargs)]
-    if name in ("add", "sub") and isinstance(second, Tensor) and second.dtype == first.dtype == torch.float32:
-        name, rest = "addcmul", [_factor(factor if name == "add" else -factor, second)]
+    if not isinstance(second, Tensor):
+        return getattr(first, f"{name}_" if in_place else name)(second * factor)
+    dtype = functools.reduce(torch.promote_types, (torch.result_type(first, each) for each in (second, *rest)))
+    wide = torch.promote_types(dtype, torch.float32) if dtype.is_floating_point else dtype
+    total, second, *rest = (each.to(wide) for each in (first, second, *rest))
+    if rest:
+        found = getattr(torch, name)(total, second * _factor(factor, second), *rest)
     else:
-        second = second * (_factor(factor, second) if isinstance(second, Tensor) else factor)
-    return (
-        getattr(first, f"{name}_")(second, *rest) if in_place else getattr(torch, name)(first, second, *rest, **kwargs)
-    )
+        found = torch.addcmul(total, second, _factor(factor if name == "add" else -factor, second))
+    target = first if in_place else out
+    return found.to(dtype) if target is None else target.copy_(found)
 
 
 def _for_each(name: str, args: list[Any], kwargs: dict[str, Any]) -> object:

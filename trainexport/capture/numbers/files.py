@@ -1,4 +1,4 @@
-"""Giving a file of the traced code its own ``float``, ``int``, ``min``, ``max`` and ``math``, during a trace.
+"""Giving a file of the traced code its own ``float``, ``int``, ``min``, ``max``, ``len`` and ``math``.
 
 Python's own insist on a real number. They are replaced only in the globals of the files that prove to need that, so
 that torch and everything else in the process keep the real ones.
@@ -9,27 +9,28 @@ import contextvars
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from types import FrameType
-from typing import Any
+from typing import Any, Literal
 
 from trainexport._torch import reading
 from trainexport.capture.decisions.decider import Retrace
 
 _ABSENT = object()
 Globals = dict[str, Any]
+Need = Literal["numbers", "len"]
 
 
 @dataclass
 class Files:
-    """``tables`` are the globals that get stand-ins, by id."""
+    """``tables`` are the globals that get stand-ins, by their id and by which ones they get."""
 
-    tables: dict[int, Globals] = field(default_factory=dict)
+    tables: dict[tuple[int, Need], Globals] = field(default_factory=dict)
 
     @contextlib.contextmanager
-    def with_stand_ins(self, stand_ins_for: Callable[[Globals], Globals]) -> Iterator[None]:
+    def with_stand_ins(self, stand_ins_for: Callable[[Globals, Need], Globals]) -> Iterator[None]:
         token, replaced = _ACTIVE.set(self), []
         try:
-            for table in self.tables.values():
-                for name, stand_in in stand_ins_for(table).items():
+            for (_, need), table in self.tables.items():
+                for name, stand_in in stand_ins_for(table, need).items():
                     replaced.append((table, name, table.get(name, _ABSENT)))
                     table[name] = stand_in
             yield
@@ -42,11 +43,11 @@ class Files:
 _ACTIVE: contextvars.ContextVar[Files | None] = contextvars.ContextVar("files", default=None)
 
 
-def provide_stand_ins(frame: FrameType) -> None:
+def provide_stand_ins(frame: FrameType, need: Need = "numbers") -> None:
     """Trace again with stand-ins in this frame's file, unless it has them."""
     files = _ACTIVE.get()
-    if files and id(frame.f_globals) not in files.tables and not reading.is_machinery(frame.f_code.co_filename):
-        files.tables[id(frame.f_globals)] = frame.f_globals
+    if files and (id(frame.f_globals), need) not in files.tables and not reading.is_machinery(frame.f_code.co_filename):
+        files.tables[id(frame.f_globals), need] = frame.f_globals
         raise Retrace
 
 

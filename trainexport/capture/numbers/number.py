@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from trainexport._torch import fakes
-from trainexport.capture.decisions.decider import caller, decider
+from trainexport.capture.decisions.decider import caller, callers, decider
 from trainexport.capture.numbers import files
 from trainexport.errors import BuildError
 
@@ -33,18 +33,34 @@ def scalar(value: Any) -> Tensor | None:
     return None
 
 
-def expect(passed: Tensor, problem: str) -> None:
+def expect(passed: Tensor, problem: str, error: type[Exception] = ValueError) -> None:
     """Raise where Python would: the batch is refused. There is no guard if the state's scalars always pass."""
-    values = decider().values_of(passed)
-    if values is None or not values.all():
+    if _may_be_caught(error):
+        if not decider().truth(passed):
+            raise error(problem)
+    elif (values := decider().values_of(passed)) is None or not values.all():
         torch.ops.aten._assert_async.msg(passed, problem)
 
 
+def _may_be_caught(error: type[Exception]) -> bool:
+    """Whether the traced code names this error, or a base of it, so that raising it may be a path like any other."""
+    names = {kind.__name__ for kind in error.__mro__}
+    return any(frame.f_code.co_exceptiontable and names & set(frame.f_code.co_names) for frame in callers())
+
+
 def _expect_nonzero(divisor: Tensor) -> None:
-    if "ZeroDivisionError" not in caller().f_code.co_names:
-        expect(divisor != 0, "division by zero")
-    elif decider().truth(divisor == 0):  # the code is ready for it, so that is a path
-        raise ZeroDivisionError("division by zero")
+    expect(divisor != 0, "division by zero", ZeroDivisionError)
+
+
+def _unless_too_large(whole: Tensor, rough: Tensor) -> Tensor:
+    """Python's integers have no limit, and int64 would wrap around in silence."""
+    if not whole.is_floating_point():
+        torch.ops.aten._assert_async.msg(rough.abs() < 2.0**63, "a Python integer outgrows 64 bits. Make it a float")
+    return whole
+
+
+def _multiply(left: Tensor, right: Tensor) -> Tensor:
+    return left * right if left.is_floating_point() else _unless_too_large(left * right, left.double() * right.double())
 
 
 def _divide(left: Tensor, right: Tensor) -> Tensor:
@@ -62,14 +78,14 @@ def _power(base: Tensor, exponent: Tensor) -> Tensor:
     """Of whole numbers it is a whole number only for a fixed exponent. Any other may be negative, or overflow."""
     fixed = decider().terms.of(exponent).value
     if fixed is not None and not base.is_floating_point() and isinstance(fixed, int) and fixed >= 0:
-        return base**fixed
+        return _unless_too_large(base**fixed, base.double() ** fixed)
     return base.double() ** exponent.double()
 
 
 _ARITHMETIC: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
     "add": operator.add,
     "sub": operator.sub,
-    "mul": operator.mul,
+    "mul": _multiply,
     "truediv": _divide,
     "floordiv": lambda left, right: torch.div(left, _nonzero(right), rounding_mode="floor"),
     "mod": lambda left, right: torch.remainder(left, _nonzero(right)),
@@ -158,10 +174,12 @@ class Number:
         return decider().truth(self.tensor != 0)
 
     def _refuse(self, use: str) -> NoReturn:
-        raise BuildError(
+        decider().refusal = BuildError(
             f"It needs the value of a number that changes from step to step, for {use}. Such a number may go into "
-            "arithmetic, comparisons, the functions of math and tensor operations."
+            "arithmetic, comparisons, the functions of math and tensor operations. To look a value up by it, make the "
+            "table a tensor."
         )
+        raise decider().refusal  # type: ignore[misc]
 
     def __float__(self) -> float:
         files.provide_stand_ins(caller())

@@ -15,7 +15,7 @@ from torch import Tensor
 from trainexport._torch import fakes, reading
 from trainexport.capture.decisions.decider import decider
 from trainexport.capture.decisions.terms import is_single
-from trainexport.capture.numbers.files import Globals
+from trainexport.capture.numbers.files import Globals, Need
 from trainexport.capture.numbers.number import Number, expect, scalar
 
 
@@ -108,6 +108,9 @@ _DOMAINS: dict[str, Callable[[Tensor], Tensor]] = {  # true where Python raises
 }
 
 
+_OVERFLOWING = ("exp", "expm1", "sinh", "cosh")
+
+
 def _math_function(name: str) -> Callable[..., object]:
     def function(*args: Any, **kwargs: Any) -> object:
         if not any(map(_is_unknown, args)):
@@ -118,6 +121,8 @@ def _math_function(name: str) -> Callable[..., object]:
         if name in _DOMAINS:
             expect(~_DOMAINS[name](operands[0]), f"math.{name} is given a number outside its domain")
         found = _MATH[name](*operands, **kwargs)
+        if name in _OVERFLOWING:
+            expect(~found.isinf() | operands[0].isinf(), "math range error", OverflowError)
         return decider().truth(found) if found.dtype == torch.bool else Number(found)
 
     return function
@@ -135,7 +140,14 @@ _BUILT_IN = {
 _BY_IDENTITY = {id(math): _MATH_MODULE} | {id(getattr(math, name)): each for name, each in _FUNCTIONS.items()}
 
 
-def stand_ins_for(table: Globals) -> Globals:
+def _length(value: Any) -> Any:
+    """Python's own makes a plain number of a dynamic size, which pins it."""
+    return value.shape[0] if isinstance(value, Tensor) and value.dim() else len(value)
+
+
+def stand_ins_for(table: Globals, need: Need) -> Globals:
     """What to put into a file's globals. It may have imported ``math`` or its functions under any name."""
+    if need == "len":
+        return {} if "len" in table else {"len": _length}
     found: Globals = {name: stand_in for name, stand_in in _BUILT_IN.items() if name not in table}
     return found | {name: _BY_IDENTITY[id(value)] for name, value in table.items() if id(value) in _BY_IDENTITY}

@@ -99,6 +99,14 @@ def _text(usual: Method, tensor: Tensor, specification: str) -> object:
     return "<tensor>" if reading.is_being_traced(tensor) else usual(tensor, specification)
 
 
+def _length(usual: Method, tensor: Tensor) -> object:
+    frame = sys._getframe(2)
+    is_dynamic = reading.is_being_traced(tensor) and tensor.dim() and isinstance(tensor.shape[0], torch.SymInt)
+    if is_dynamic and is_users(frame.f_code.co_filename) and "len" in frame.f_code.co_names:
+        files.provide_stand_ins(frame, "len")
+    return usual(tensor)
+
+
 def _real_integer(value: Any) -> int:
     if isinstance(value, torch.SymInt):
         files.provide_stand_ins(caller())
@@ -114,7 +122,9 @@ def answering(swap: Callable[[Any], Any]) -> Iterator[None]:
     of_numbers: dict[str, Method] = {"__bool__": _truth_of_number, "__format__": _text_of_symbol}
     of_numbers["__int__"] = _conversion_of_symbol
     with (
-        reading.replacing_methods(Tensor, of_tensors | {"tolist": _listing(swap), "__format__": _text}),
+        reading.replacing_methods(
+            Tensor, of_tensors | {"tolist": _listing(swap), "__format__": _text, "__len__": _length}
+        ),
         reading.replacing_methods(torch.SymBool, {"__bool__": _truth_of_symbol}),
         reading.replacing_methods(torch.SymInt, of_numbers | {"__index__": _conversion_of_symbol}),
         reading.replacing_methods(torch.SymFloat, of_numbers | {"__float__": _conversion_of_symbol}),

@@ -20,10 +20,7 @@ from trainexport.capture.variables.filling import UnkeptIsRead
 from trainexport.capture.variables.group import ObjectGroup
 from trainexport.errors import BuildError, first_line
 
-_PINNED = (
-    "The model pins its batch size to the example's, as a Python loop over the rows, a fixed reshape or len(x) "
-    "does. x.shape[0] does not."
-)
+_PINNED = "The model pins its batch size to the example's, as a Python loop over the rows or a fixed reshape does."
 
 
 class TooManyPaths(BuildError):

@@ -211,7 +211,7 @@ class _Joiner:
         for position, decision in enumerate(path.decisions):
             if self._has_other_side(path, position):
                 conditions.append(f"{decision.outcome} at {decision.site}")
-            if decision.about == "data":
+            if decision.about == "data" and not path.failure:
                 tests[self.taken[id(path)]["metric", str(position)]] = decision.outcome
         for key in sorted(path.consulted & path.start.ranges.keys()):
             found = samples.solve([key], path.conditions, path.start.ranges) or {}
@@ -251,7 +251,8 @@ class _Joiner:
         example = shapes.widened(self.routine.batch.tensors, self.routine.axes)
         written = [key for role, key in ports if role == "pending"]
         paths, chooser = [self._described(path) for path in self.whole], self.pool.graph({PATH: ports[PATH]})
-        return Traced(graph, self.signature, example, self.whole[0].floors, written, True, paths, chooser)
+        raising = [self._described(path) for path in self.paths if path.failure and not path.answers]
+        return Traced(graph, self.signature, example, self.whole[0].floors, written, True, paths, chooser, raising)
 
 
 def join(routine: Routine, paths: Sequence[PathTrace]) -> Traced:

@@ -93,6 +93,9 @@ def fill_with_copies(
         if isinstance(now, Tensor) and content.in_place and now.is_leaf:
             now.data = copy
             return now
+        if content.attached:
+            with torch.enable_grad():
+                return copy.requires_grad_().clone()
         return copy
 
     return fill(group, int(state[group.form_key]), weights, make)

@@ -36,7 +36,7 @@ from trainexport.capture.variables.keys import Keys, optimizers_in
 from trainexport.errors import BuildError, some
 from trainexport.execution.operators import dtype_name
 from trainexport.objects import placing
-from trainexport.objects.tree import Names, Tree, dotted
+from trainexport.objects.tree import Names, Tree, dotted, is_optimizer
 
 Form = dict[Route, Content]
 MAX_FORMS = 16
@@ -157,10 +157,10 @@ class ObjectGroup:
             return KeptNumber(self.keys.key(route, (self.numbers[route], ()), is_number=True))
         if tree.first.get(id(value), route) != route:
             return Alias(tree.first[id(value)])
-        if route in tree.entered and not issubclass(kind, Tensor):
+        if route in tree.entered and not issubclass(kind, Tensor) and not self._is_new_component(value):
             self.classes[placing.kind_of(value).kind] = kind
             return placing.kind_of(value)
-        if route in self.unkept:
+        if route in self.unkept and (id(value) not in self._at_build or issubclass(kind, Tensor | str)):
             return Other()
         if kind is str:
             return _literal(value)
@@ -173,6 +173,10 @@ class ObjectGroup:
             self.objects.append(value)
         return Other(self._other_numbers[id(value)])
 
+    def _is_new_component(self, value: object) -> bool:
+        """A module or an optimizer that a call makes is more than the parts that a form has."""
+        return id(value) not in self._at_build and (issubclass(type(value), torch.nn.Module) or is_optimizer(value))
+
     def _is_lost(self, tree: Tree, route: Route, value: Any) -> bool:
         """Whether a call has left something here that is not the same after every call, and cannot be state."""
         kind = type(value)
@@ -180,11 +184,13 @@ class ObjectGroup:
             return UNKNOWN_TEXT in value
         if issubclass(kind, Tensor):
             return id(value) not in self._at_build and not _can_keep(value)
+        if self._is_new_component(value):
+            return True
         is_held = value is None or kind in (bool, np.bool_) or _is_number(value) or id(value) in tree.first
         return not (is_held or route in tree.entered or id(value) in self._at_build or issubclass(kind, _LASTING))
 
     def learn(self, before: Form, tree: Tree, placed: Mapping[Route, Tensor]) -> bool:
-        """Note what a call has changed, given the tensors that were ``placed`` before it. True if any of it is new."""
+        """Note what a call has changed, given the tensors ``placed`` before it. True if the forms are outdated."""
         numbers, unkept, rebound = dict(self.numbers), set(self.unkept), set(self.rebound)
         for route, value in tree.values.items():
             if _is_number(value):
@@ -194,7 +200,9 @@ class ObjectGroup:
         self.rebound.update(
             route for route, tensor in placed.items() if route in self._data and tree.values.get(route) is not tensor
         )
-        return (numbers, unkept, rebound) != (self.numbers, self.unkept, self.rebound)
+        news = {route for route, _ in self.numbers.items() - numbers.items()}
+        news |= (self.unkept - unkept) | (self.rebound - rebound)
+        return any(route in form for route in news for form in self.forms)
 
     def _learn_number(self, route: Route, before: Content | None, value: object) -> None:
         earlier = placing.plain_value(before) if isinstance(before, Plain) else None

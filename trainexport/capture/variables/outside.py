@@ -10,14 +10,15 @@ from trainexport.capture.python_state.snapshot import Snapshot
 def _changed_names(snapshot: Snapshot, owned: Collection[int]) -> Iterator[tuple[Place, bool]]:
     walk = snapshot.walk
     for identity, found in walk.holders.items():
-        for holder, title in () if identity in owned else found:
-            if not holder.has_changed():
+        for holder, title in found:
+            is_tensors = isinstance(holder, holders.TensorTraits)  # no form has a tensor's hooks
+            if (identity in owned and not is_tensors) or not holder.has_changed():
                 continue
             place, now = walk.places[identity], holder.read()
             if holder.is_container and len(now) > len(holder.saved):
                 yield place, True
                 continue
-            for key in holder.saved.keys() | now.keys():
+            for key in (holder.saved.keys() | now.keys()) - ({"requires_grad"} if identity in owned else set()):
                 if holder.saved.get(key, holder) is not now.get(key, holder):
                     is_new_global = isinstance(holder, holders.Global) and key not in holder.saved
                     yield Place(now.get(key), place, holder, key, title), is_new_global
