@@ -25,6 +25,7 @@ _TAKE_TENSORS = frozenset(
 )
 _SCALED = {"add": "alpha", "sub": "alpha", "addcmul": "value", "addcdiv": "value"}  # the argument that scales
 _FILLS = {"full": 1, "full_like": 1, "new_full": 2}  # the position of the value
+_HALVES = (torch.float16, torch.bfloat16)
 _FROM_DATA = {"tensor": 0, "as_tensor": 0, "scalar_tensor": 0, "new_tensor": 1}
 
 
@@ -48,7 +49,7 @@ def _beside(value: Any, tensor: Tensor) -> Any:
 def _factor(value: Any, tensor: Tensor) -> Tensor:
     """torch multiplies 16-bit tensors by a number that it holds in 32 bits."""
     factor = value.tensor if _is_number(value) else value.detach().reshape(())
-    if tensor.dtype in (torch.float16, torch.bfloat16) and tensor.dim():
+    if tensor.dtype in _HALVES and tensor.dim():
         return factor.float()
     return _beside(Number(factor), tensor)
 
@@ -92,6 +93,8 @@ def _for_each(name: str, args: list[Any], kwargs: dict[str, Any]) -> object:
         options = {key: each[position] if isinstance(each, list | tuple) else each for key, each in kwargs.items()}
         if base == "norm":
             return torch.linalg.vector_norm(first, *rest, **options)
+        if name == "mul_" and first.dtype in _HALVES and isinstance(rest[0], float):
+            return first.mul_(_stacked(rest[0]).to(first.dtype))  # only this function rounds its number first
         return call_with_numbers(
             getattr(Tensor if isinstance(first, Tensor) else torch, function), (first, *rest), options
         )
