@@ -1,6 +1,6 @@
 """Calls of operators as torch's dispatcher sees them: intercepting them, and what their schemas declare."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeGuard
 
 import torch
@@ -67,3 +67,12 @@ def written_by(operator: Overload, args: Args, kwargs: Kwargs) -> list[Tensor]:
         if declared.alias_info is not None and declared.alias_info.is_write:
             found += tensors_in(args[position] if position < len(args) else kwargs.get(declared.name))
     return found
+
+
+def route_calls(kind: type, handler: Callable[[Callable, Args, Kwargs], object]) -> None:
+    """Send each call of torch's functions that has an object of this class among its arguments to the handler."""
+
+    def hook(cls: type, func: Callable, types: object, args: Args = (), kwargs: Kwargs | None = None) -> object:
+        return handler(func, args, kwargs or {})
+
+    kind.__torch_function__ = classmethod(hook)  # type: ignore[attr-defined]

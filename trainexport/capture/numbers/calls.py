@@ -191,14 +191,8 @@ def _with_tensors(func: Callable[..., Any], name: str, args: list[Any], kwargs: 
     return func(*map(converted, args), **{key: converted(value) for key, value in kwargs.items()})
 
 
-def _in_python_function(
-    kind: type, func: Callable, types: object, args: tuple = (), kwargs: dict | None = None
-) -> object:
-    """Function modes are off inside torch's functions that are written in Python. A number's own hook is not."""
-    return call_with_numbers(func, args, kwargs or {})
-
-
-Number.__torch_function__ = classmethod(_in_python_function)  # type: ignore[attr-defined]
+# Function modes are off inside torch's functions that are written in Python. A number's own hook is not.
+dispatch.route_calls(Number, call_with_numbers)
 
 
 def _truth_of_all(compare: Callable[..., Tensor]) -> Callable[..., bool]:
