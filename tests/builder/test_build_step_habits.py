@@ -120,3 +120,35 @@ def test_scaling_a_list_of_16_bit_tensors_rounds_as_in_eager(out):
     zeros = torch.zeros(100)
     trainer = trainexport.load(trainexport.build_step(step, out, (zeros,), state=state))
     assert torch.equal(trainer.step(zeros).outputs, step(zeros))
+
+
+def _bare(total):
+    return 1 / total
+
+
+def _caught(total):
+    try:
+        return 1 / total
+    except ZeroDivisionError:
+        return -1.0
+
+
+def _passed_on(total):
+    try:
+        return 1 / total
+    except ZeroDivisionError:
+        raise
+
+
+@pytest.mark.parametrize("invert", [_bare, _caught, _passed_on])
+def test_a_division_by_zero_is_a_guard_unless_it_is_caught(invert, out):
+    def step(x):
+        return invert(x.sum().item())
+
+    trainer = trainexport.load(trainexport.build_step(step, out, (X,), state={"model": nn.Linear(1, 1)}))
+    assert float(trainer.step(X).loss) == pytest.approx(step(X))
+    if invert is _caught:
+        assert float(trainer.step(X * 0).loss) == -1.0
+    else:
+        with pytest.raises(InputError, match="division by zero"):
+            trainer.step(X * 0)

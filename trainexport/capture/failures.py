@@ -7,6 +7,7 @@ import re
 import traceback
 from collections.abc import Iterator
 from pathlib import Path
+from typing import NoReturn
 
 import torch
 
@@ -62,6 +63,11 @@ def no_hidden_branch() -> Iterator[None]:
             raise error
 
 
+def raise_as_python_would(error: Exception) -> NoReturn:
+    """Raise an error in place of Python's arithmetic, so that it counts as the traced code's own."""
+    raise error
+
+
 def eager_would_raise(error: Exception) -> bool:
     """Whether an error is the traced code's own, as from ``raise`` or ``assert``, and not one of tracing."""
     last = error.__traceback__
@@ -70,6 +76,8 @@ def eager_would_raise(error: Exception) -> bool:
     if last is None or isinstance(error, BuildError):
         return False
     code = last.tb_frame.f_code
+    if code is raise_as_python_would.__code__:
+        return True
     is_check = code.co_name.startswith(("_check", "_assert")) and code.co_filename == torch.__file__
     if code.co_filename.startswith(_TORCH_AND_OURS[1]) or (reading.is_machinery(code.co_filename) and not is_check):
         return False

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from trainexport._torch import fakes
+from trainexport.capture import failures
 from trainexport.capture.decisions.decider import caller, callers, decider
 from trainexport.capture.numbers import files
 from trainexport.errors import BuildError
@@ -37,15 +38,19 @@ def expect(passed: Tensor, problem: str, error: type[Exception] = ValueError) ->
     """Raise where Python would: the batch is refused. There is no guard if the state's scalars always pass."""
     if _may_be_caught(error):
         if not decider().truth(passed):
-            raise error(problem)
+            failures.raise_as_python_would(error(problem))
     elif (values := decider().values_of(passed)) is None or not values.all():
         torch.ops.aten._assert_async.msg(passed, problem)
 
 
 def _may_be_caught(error: type[Exception]) -> bool:
-    """Whether the traced code names this error, or a base of it, so that raising it may be a path like any other."""
+    """Whether the traced code names this error, or a base of it, so that raising it may be a path like any other.
+
+    Every module's call in torch has such a handler, which only passes the error on.
+    """
     names = {kind.__name__ for kind in error.__mro__}
-    return any(frame.f_code.co_exceptiontable and names & set(frame.f_code.co_names) for frame in callers())
+    codes = [frame.f_code for frame in callers() if frame.f_globals is not vars(torch.nn.modules.module)]
+    return any(code.co_exceptiontable and names & set(code.co_names) for code in codes)
 
 
 def _expect_nonzero(divisor: Tensor) -> None:
