@@ -16,7 +16,7 @@ from trainexport.capture import failures
 from trainexport.capture.paths.join import PATH
 from trainexport.capture.routines import Routine
 from trainexport.capture.traced import Traced, TracedPath
-from trainexport.errors import BuildError, first_line
+from trainexport.errors import BuildError
 from trainexport.ir.graph import Graph
 from trainexport.verify import batches, forcing, locate, states, whole
 from trainexport.verify.batches import Rows, TrialBatch
@@ -150,10 +150,7 @@ class RoutineCheck:
         except Refused as refusal:
             if (cause := refusal.__cause__) is None:
                 raise BuildError(f"On the example {refusal}, so nothing could be checked. Use another batch.") from None
-            raise BuildError(
-                f"{title.capitalize()} fails on the example in eager PyTorch{failures.source_line(cause)}: "
-                f"{type(cause).__name__}: {first_line(cause)}"
-            ) from cause
+            raise failures.fails_in_eager(title, cause) from cause
         except Mismatch as mismatch:
             raise BuildError(
                 f"The graph does not do what {title} does: {locate.explain(self.comparison, mismatch)} If the code "

@@ -37,6 +37,14 @@ def source_line(error: BaseException) -> str:
     return f" at {frames[-1].filename}:{frames[-1].lineno} (`{frames[-1].line}`)" if frames else ""
 
 
+def fails_in_eager(title: str, error: BaseException, when: str = "") -> BuildError:
+    """The refusal of a routine whose own code raises on the example, with no trace involved."""
+    return BuildError(
+        f"{title.capitalize()} fails on the example in eager PyTorch{when}{source_line(error)}: "
+        f"{type(error).__name__}: {first_line(error)}"
+    )
+
+
 def without_paths(message: str) -> str:
     """A message that is fit to be stored: an artifact holds no local path and no source text."""
     return re.sub(

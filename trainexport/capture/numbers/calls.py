@@ -15,7 +15,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from trainexport._torch import dispatch, reading
-from trainexport.capture.numbers.number import Number, expect, scalar
+from trainexport.capture.numbers.number import Number, as_tensor, expect
 from trainexport.capture.numbers.python_functions import real_type
 
 _TAKE_TENSORS = frozenset(
@@ -29,26 +29,26 @@ _HALVES = (torch.float16, torch.bfloat16)
 _FROM_DATA = {"tensor": 0, "as_tensor": 0, "scalar_tensor": 0, "new_tensor": 1}
 
 
-def _is_number(value: object) -> bool:
+def _is_changing(value: object) -> bool:
     return type(value) is Number
 
 
-def _has_number(value: object) -> bool:
+def _has_changing(value: object) -> bool:
     if type(value) is slice:
-        return _has_number((value.start, value.stop, value.step))
-    return any(map(_has_number, value)) if type(value) in (list, tuple) else _is_number(value)  # type: ignore[call-overload]
+        return _has_changing((value.start, value.stop, value.step))
+    return any(map(_has_changing, value)) if type(value) in (list, tuple) else _is_changing(value)  # type: ignore[call-overload]
 
 
 def _beside(value: Any, tensor: Tensor) -> Any:
     """A number as a tensor that takes part in promotion as the Python number would, beside this tensor."""
-    if not _is_number(value):
+    if not _is_changing(value):
         return value
     return value.tensor.to(torch.result_type(tensor, 1.0 if value.tensor.is_floating_point() else 1))
 
 
 def _factor(value: Any, tensor: Tensor) -> Tensor:
     """torch multiplies 16-bit tensors by a number that it holds in 32 bits."""
-    factor = value.tensor if _is_number(value) else value.detach().reshape(())
+    factor = value.tensor if _is_changing(value) else value.detach().reshape(())
     if tensor.dtype in _HALVES and tensor.dim():
         return factor.float()
     return _beside(Number(factor), tensor)
@@ -59,7 +59,7 @@ def _as_symbols(value: Any) -> Any:
         return slice(*map(_as_symbols, (value.start, value.stop, value.step)))
     if type(value) in (list, tuple):
         return type(value)(map(_as_symbols, value))
-    return value.symbol() if _is_number(value) else value
+    return value.symbol() if _is_changing(value) else value
 
 
 def _scaled(name: str, in_place: bool, args: list[Any], kwargs: dict[str, Any]) -> Tensor:
@@ -105,7 +105,7 @@ def _for_each(name: str, args: list[Any], kwargs: dict[str, Any]) -> object:
 
 def _stacked(data: Any) -> Tensor:
     if not isinstance(data, list | tuple):
-        return data if isinstance(data, Tensor) else scalar(data)  # type: ignore[return-value]
+        return as_tensor(data)
     return torch.stack([_stacked(item) for item in data])
 
 
@@ -146,26 +146,26 @@ def call_with_numbers(func: Callable[..., Any], given: dispatch.Args, options: d
         if len(args) == (3 if name in ("add", "sub") else 4):  # the old order, with the factor second
             kwargs[_SCALED[name]] = args.pop(1)
         factor = kwargs.get(_SCALED[name])
-        if _is_number(factor) or reading.is_being_traced(factor):
+        if _is_changing(factor) or reading.is_being_traced(factor):
             return _scaled(name, in_place, args, kwargs)
     if name in _FROM_DATA and len(args) > _FROM_DATA[name]:
         data = args[_FROM_DATA[name]]
-        if _has_number(data) or (isinstance(data, list | tuple) and any(map(reading.is_being_traced, data))):
+        if _has_changing(data) or (isinstance(data, list | tuple) and any(map(reading.is_being_traced, data))):
             return _from_data(name, args, kwargs)
-    if not _has_number((args, list(kwargs.values()))):
+    if not _has_changing((args, list(kwargs.values()))):
         return func(*map(real_type, args), **kwargs)
     if func is F.dropout:
         return _dropout(args[0], kwargs["p"], kwargs["training"], kwargs["inplace"])
-    if name in _FILLS and _is_number(kwargs.get("fill_value", args[-1])):
+    if name in _FILLS and _is_changing(kwargs.get("fill_value", args[-1])):
         return _filled(func, _FILLS[name], args, kwargs)
     if name in ("getitem", "setitem"):
-        index = args[1].tensor.reshape(1) if _is_number(args[1]) else _as_symbols(args[1])
+        index = args[1].tensor.reshape(1) if _is_changing(args[1]) else _as_symbols(args[1])
         found = func(
             args[0],
             index,
-            *(_beside(value, args[0]).to(args[0].dtype) if _is_number(value) else value for value in args[2:]),
+            *(_beside(value, args[0]).to(args[0].dtype) if _is_changing(value) else value for value in args[2:]),
         )
-        return found[0] if name == "getitem" and _is_number(args[1]) else found
+        return found[0] if name == "getitem" and _is_changing(args[1]) else found
     if name in _TAKE_TENSORS:
         return _with_tensors(func, name, args, kwargs)
     if inspect.isfunction(func) and not isinstance(getattr(func, "__wrapped__", None), type(torch.add)):
@@ -182,7 +182,7 @@ def _with_tensors(func: Callable[..., Any], name: str, args: list[Any], kwargs: 
     )
 
     def converted(value: Any) -> Any:
-        if _is_number(value) and name.lstrip("ri") in ("mul", "div", "truediv"):
+        if _is_changing(value) and name.lstrip("ri") in ("mul", "div", "truediv"):
             return _factor(value, like)
         if name in ("clamp", "clip") and type(value) in (int, float):  # both bounds are tensors, or neither is
             return torch.full((), value, dtype=torch.result_type(like, value))

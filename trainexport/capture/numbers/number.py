@@ -34,6 +34,13 @@ def scalar(value: Any) -> Tensor | None:
     return None
 
 
+def as_tensor(value: Any) -> Tensor:
+    """A tensor as it is, and a number as its ``scalar``."""
+    found = value if isinstance(value, Tensor) else scalar(value)
+    assert found is not None, type(value)
+    return found
+
+
 def expect(passed: Tensor, problem: str, error: type[Exception] = ValueError) -> None:
     """Raise where Python would: the batch is refused. There is no guard if the state's scalars always pass."""
     if _may_be_caught(error):

@@ -26,7 +26,7 @@ def _is_unknown(value: object) -> bool:
     return type(value) is Number or (reading.is_being_traced(value) and is_single(value))
 
 
-def _as_tensor(value: Any) -> Tensor:
+def _operand(value: Any) -> Tensor:
     found = scalar(value.item() if isinstance(value, Tensor) else value)
     if found is None:
         raise TypeError(f"must be real number, not {type(value).__name__}")
@@ -61,7 +61,7 @@ class _LikeBuiltin(type):
             return cls.real(value)
         if cls.real is int and isinstance(value, torch.SymInt):
             return value
-        return Number(_as_tensor(value).double()) if cls.real is float else math.trunc(Number(_as_tensor(value)))
+        return Number(_operand(value).double()) if cls.real is float else math.trunc(Number(_operand(value)))
 
 
 def real_type(value: object) -> object:
@@ -72,7 +72,7 @@ def real_type(value: object) -> object:
 def _extreme(real: Callable[..., Any], is_better: Callable[[Any, Any], Any]) -> Callable[..., Any]:
     def better(best: Any, other: Any) -> Any:
         if not isinstance(best, Tensor) and not isinstance(other, Tensor):
-            first, second = _as_tensor(best), _as_tensor(other)
+            first, second = _operand(best), _operand(other)
             return Number(torch.where(is_better(second, first), second, first))
         return torch.where(is_better(other, best), other, best)
 
@@ -116,8 +116,8 @@ def _math_function(name: str) -> Callable[..., object]:
         if not any(map(_is_unknown, args)):
             return getattr(math, name)(*args, **kwargs)
         if name not in _MATH:  # it rounds to a whole number
-            return getattr(math, name)(Number(_as_tensor(args[0])))
-        operands = [_as_tensor(each).double() for each in args]
+            return getattr(math, name)(Number(_operand(args[0])))
+        operands = [_operand(each).double() for each in args]
         if name in _DOMAINS:
             expect(~_DOMAINS[name](operands[0]), f"math.{name} is given a number outside its domain")
         found = _MATH[name](*operands, **kwargs)

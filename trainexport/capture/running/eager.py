@@ -24,7 +24,7 @@ from trainexport.capture.running.traced import names_now
 from trainexport.capture.variables import filling
 from trainexport.capture.variables.group import MAX_FORMS, Form, ObjectGroup, real_value
 from trainexport.capture.variables.outside import changes_outside
-from trainexport.errors import BuildError, first_line, some
+from trainexport.errors import BuildError, some
 from trainexport.objects.tree import Tree, dotted
 
 _REHEARSALS = 3
@@ -103,11 +103,7 @@ def _call(routine: Routine, given: Mapping[Port, Tensor], number: int) -> bool:
     except Exception as error:
         if number >= 2:
             return False
-        raise BuildError(
-            f"{routine.title.capitalize()} fails on the example in eager PyTorch"
-            f"{' at its second call' if number else ''}{failures.source_line(error)}: "
-            f"{type(error).__name__}: {first_line(error)}"
-        ) from error
+        raise failures.fails_in_eager(routine.title, error, " at its second call" if number else "") from error
     return True
 
 

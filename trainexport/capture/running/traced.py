@@ -1,7 +1,7 @@
 """A routine's objects during one trace."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any, NoReturn
+from typing import NoReturn
 
 import torch
 from torch import Tensor
@@ -11,7 +11,7 @@ from trainexport.artifact.objects import KeptNumber, KeptTensor, Route
 from trainexport.capture.decisions.decider import Retrace
 from trainexport.capture.decisions.terms import Terms
 from trainexport.capture.encode import Port
-from trainexport.capture.numbers.number import Number, scalar
+from trainexport.capture.numbers.number import Number, as_tensor
 from trainexport.capture.routines import Routine
 from trainexport.capture.variables import filling
 from trainexport.capture.variables.group import ObjectGroup
@@ -36,12 +36,6 @@ def _attached(route: Route, tensor: Tensor) -> Tensor:
 
     tensor.requires_grad_().register_hook(refuse)
     return tensor.clone()
-
-
-def _as_tensor(value: Any) -> Tensor:
-    found = value if isinstance(value, Tensor) else scalar(value)
-    assert found is not None
-    return found
 
 
 class TracedObjects:
@@ -81,13 +75,13 @@ class TracedObjects:
             if group.learn(group.forms[number], tree, placed):
                 raise FormsChanged(group)
             form = group.form_of(tree, names)
-            if group.part_unequal(form, tree, lambda value: terms.of(_as_tensor(value))):
+            if group.part_unequal(form, tree, lambda value: terms.of(as_tensor(value))):
                 raise FormsChanged(group)
             ends.append(group.number_of(form))
             kinds, kept = group.keys.kinds, filling.kept_values(form, tree)
             gone = [key for key in group.keys_in(number) if key not in kept]
             state |= {key: torch.zeros(kinds[key][1], dtype=kinds[key][0]) for key in gone}
-            state |= {key: _in_trace(_as_tensor(value)).to(kinds[key][0]) for key, value in kept.items()}
+            state |= {key: _in_trace(as_tensor(value)).to(kinds[key][0]) for key, value in kept.items()}
         self.ends = tuple(ends)
         return state
 
