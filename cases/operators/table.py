@@ -310,6 +310,10 @@ def _linear_algebra() -> None:
         linalg_matrix_exp linalg_pinv.atol_rtol_tensor linalg_qr""",
         square,
     )
+    floats("linalg_eig", square)
+    shape = changed(right, lambda x: x.abs() + 0.5)
+    floats("_standard_gamma_grad", shape, shape)
+    floats("_dirichlet_grad", changed(right, torch.sigmoid), shape, changed(shape, lambda x: x + 9))
     floats("_linalg_solve_ex", square, right)
     floats("cholesky_inverse", lower)
     floats("cholesky_solve", right, lower)

@@ -4,6 +4,7 @@ To list what breaks the rule, with file and line: python tests/_torch/test_bound
 
 A name is private if it has one leading underscore and no class of ours defines it. An ATen operator such as
 ``aten._softmax`` is not private if it has a row in the operator table, as its name is then part of the stored format.
+Nor are the CTC kernels, which the code in an artifact calls.
 """
 
 import ast
@@ -20,7 +21,7 @@ from trainexport.ops import rows
 PACKAGE = Path(__file__).parents[2] / "trainexport"
 HOME = PACKAGE / "_torch"
 
-STORED_OPERATORS = {row.name for row in rows("aten")} | {"_assert_async"}
+STORED_OPERATORS = {row.name for row in rows("aten")} | {"_assert_async", "_ctc_loss", "_ctc_loss_backward"}
 DOCUMENTED_BY_PYTHON = {"_asdict", "_field_defaults", "_fields", "_getframe", "_make", "_replace", "_thread"}
 UNSTABLE_MODULES = ("torch.fx.experimental", "torchgen", "functorch")
 PROCESS_WIDE = """

@@ -1,6 +1,7 @@
 """The private parts of autograd: hooks on tensors and nodes, custom Functions, and the backward pass that runs."""
 
 import contextlib
+import traceback
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 from unittest import mock
@@ -27,6 +28,10 @@ def running_sequence_number() -> int | None:
     """The sequence number of the autograd node whose backward is running."""
     node = _C._current_autograd_node()
     return None if node is None else int(node._sequence_nr())
+
+
+def is_from_backward(error: BaseException) -> bool:
+    return any(frame.name == "_engine_run_backward" for frame in traceback.extract_tb(error.__traceback__))
 
 
 def run_backward(outputs: Sequence[Tensor], tangents: Sequence[Tensor]) -> None:

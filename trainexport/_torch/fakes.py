@@ -2,7 +2,7 @@
 
 import contextlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import cast
+from typing import Any, cast
 from unittest import mock
 
 import sympy
@@ -69,6 +69,19 @@ def upper_limit(bound: sympy.Expr | int | None) -> int | None:
 def size_range(mode: FakeTensorMode, symbol: sympy.Symbol) -> tuple[int, int | None]:
     found = _environment(mode).var_to_range[symbol]
     return int(found.lower), upper_limit(found.upper)
+
+
+def watch_pins(mode: FakeTensorMode, note: Callable[[sympy.Symbol], None]) -> None:
+    """Have ``note`` called whenever the trace learns that a symbol is one fixed number."""
+    env: Any = _environment(mode)
+    usual = env._set_replacement
+
+    def set_replacement(symbol: sympy.Symbol, target: sympy.Expr, *args: object, **kwargs: object) -> None:
+        usual(symbol, target, *args, **kwargs)
+        if target.is_Integer:
+            note(symbol)
+
+    env._set_replacement = set_replacement
 
 
 def size_assumptions(mode: FakeTensorMode) -> list[sympy.Basic]:

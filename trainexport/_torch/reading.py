@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 from unittest import mock
@@ -25,6 +25,11 @@ ASKS_ALL, ASKS_ANY = "_is_all_true", "_is_any_true"  # as torch.distributions ch
 def is_machinery(filename: str) -> bool:
     """Whether a file is part of how torch traces and dispatches, and not of its layers, losses or optimizers."""
     return filename.startswith(_MACHINERY)
+
+
+def is_layer_code(filename: str) -> bool:
+    """Whether a file is one of ``torch.nn``'s."""
+    return filename.startswith(str(_TORCH / "nn"))
 
 
 def is_being_traced(value: object) -> bool:
@@ -84,6 +89,22 @@ def _given_first(method: Callable[..., object], usual: Callable[..., object]) ->
     return functools.wraps(usual)(lambda *args: method(usual, *args))
 
 
+def is_inside_transform() -> bool:
+    """Whether ``vmap``, ``grad`` or another transform of ``torch.func`` is at work."""
+    return torch._C._are_functorch_transforms_active()
+
+
+@contextlib.contextmanager
+def under_function_modes(modes: Sequence[torch.overrides.TorchFunctionMode]) -> Iterator[None]:
+    """A context in which those of these modes that torch has left for the time being are on again."""
+    on = torch.overrides._get_current_function_mode_stack()
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(torch._C._EnableTorchFunction())
+        for mode in (mode for mode in modes if mode not in on):
+            stack.enter_context(mode)
+        yield
+
+
 @contextlib.contextmanager
 def around_backward(context: Callable[[], contextlib.AbstractContextManager[object]]) -> Iterator[None]:
     """Each backward pass runs inside ``context()``, and under the function modes that are on now.
@@ -93,10 +114,7 @@ def around_backward(context: Callable[[], contextlib.AbstractContextManager[obje
     run, modes = torch.autograd._engine_run_backward, torch.overrides._get_current_function_mode_stack()
 
     def in_context(*args: Any, **kwargs: Any) -> object:
-        with contextlib.ExitStack() as stack:
-            for mode in modes[len(torch.overrides._get_current_function_mode_stack()) :]:
-                stack.enter_context(mode)
-            stack.enter_context(context())
+        with under_function_modes(modes), context():
             return run(*args, **kwargs)
 
     with mock.patch.object(torch.autograd, "_engine_run_backward", in_context):
@@ -105,9 +123,17 @@ def around_backward(context: Callable[[], contextlib.AbstractContextManager[obje
 
 @contextlib.contextmanager
 def without_shortcuts() -> Iterator[None]:
-    """No ranges for the profiler, and ``nn.Transformer`` applies a mask without asking whether it is the causal one."""
-    record = torch.autograd.profiler.record_function
+    """No ranges for the profiler, and ``nn.Transformer`` applies a mask without asking whether it is the causal one.
+
+    Nor does a recurrent layer read a packed sequence's first batch size, only to check the shape of its state.
+    """
+    record, check = torch.autograd.profiler.record_function, torch.nn.RNNBase.check_forward_args
+
+    def check_unless_packed(layer: torch.nn.RNNBase, input: Tensor, hidden: Tensor, batch_sizes: Tensor | None) -> None:
+        return check(layer, input, hidden, None) if batch_sizes is None else layer.check_input(input, batch_sizes)
+
     with (
+        mock.patch.object(torch.nn.RNNBase, "check_forward_args", check_unless_packed),
         mock.patch.object(record, "__enter__", lambda self: self),
         mock.patch.object(record, "__exit__", lambda *_: None),
         mock.patch.object(

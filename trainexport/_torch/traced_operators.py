@@ -18,3 +18,8 @@ STORED_AS = {
 
 unsafe_view = torch.ops.aten._unsafe_view.default
 check_linalg_errors = torch.ops.aten._linalg_check_errors.default
+GROUPED_PRODUCT = "aten._grouped_mm.default"
+PACKING = (torch._pack_padded_sequence, torch.ops.aten._pack_padded_sequence.default)
+PADDING = (torch._pad_packed_sequence, torch.ops.aten._pad_packed_sequence.default)
+older_unique = torch.ops.aten._unique.default
+GAMMA_DRAW, DIRICHLET_DRAW = "_standard_gamma", "_sample_dirichlet"

@@ -31,7 +31,7 @@ class Sizes:
         return [self.values[atom.name] for atom in node.atoms() if isinstance(atom, Ref)]
 
     def flops(self, node: Node) -> int:
-        """Exact for products, convolutions and attention. Any other operator counts one for each element."""
+        """Exact for the products inside an operator. One that has none counts one for each element."""
         row = ops.traits(node.op)
         match row.cost:
             case "free":
@@ -43,6 +43,11 @@ class Sizes:
                 return _convolution(self, node)
             case "attention":
                 return _attention(self, node)
+            case "recurrent":
+                return _recurrent(self, node)
+            case "grouped":
+                _, left, right = map(self.shape, self.operands(node))
+                return 2 * math.prod(left) * right[-1]
             case "lookup":
                 return node.result.size(self.dims)
             case "elements" | "heavy":
@@ -67,3 +72,12 @@ def _convolution(at: Sizes, node: Node) -> int:
 def _attention(at: Sizes, node: Node) -> int:
     products = 5 if "grad" in node.args else 2
     return 2 * products * math.prod(at.of(node, "query")) * at.of(node, "key")[2]
+
+
+def _recurrent(at: Sizes, node: Node) -> int:
+    """Each matrix is applied once for each time and row. Its gradient and its operand's each cost as much."""
+    weights = node.args["weights"]
+    assert isinstance(weights, tuple)
+    shapes = [at.shape(at.values[each.name]) for each in weights if isinstance(each, Ref)]
+    passes = 2 if "grads" in node.args else 1
+    return 2 * passes * math.prod(at.of(node, "input")[:2]) * sum(math.prod(each) for each in shapes if len(each) == 2)

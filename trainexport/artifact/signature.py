@@ -4,6 +4,7 @@ import dataclasses
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
+from trainexport.ir import conditions
 from trainexport.ir.graph import Count, DType, Int64, Name, Record, Shape
 
 # How the problem of a guard starts that holds a first step to the weights of the build.
@@ -162,6 +163,12 @@ def fill(tree: Tree, tensor: Callable[[str], object]) -> Any:
 def example_dims(signature: Signature) -> dict[str, int]:
     """The size of each dynamic dimension in the build's example."""
     return {name: dim.example for name, dim in signature.dims.items()}
+
+
+def constraint_in_words(dims: Mapping[str, Dim], constraint: str, at: Mapping[str, int] | None = None) -> str:
+    """What a constraint asks for. ``at`` are the sizes of a batch that breaks it."""
+    least, example = {name: dim.min for name, dim in dims.items()}, {name: dim.example for name, dim in dims.items()}
+    return conditions.in_words(constraint, least, at or example)
 
 
 def fields_of(value: object) -> Mapping[Any, Any] | None:

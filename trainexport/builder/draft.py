@@ -30,6 +30,7 @@ from trainexport.artifact.versions import lowest_for
 from trainexport.backends.fx.exporter import fx_code
 from trainexport.backends.graphs import runnable_graph
 from trainexport.capture.encode import Constants
+from trainexport.capture.failures import without_paths
 from trainexport.capture.model import Model
 from trainexport.capture.traced import Traced
 from trainexport.capture.variables.group import ObjectGroup
@@ -153,7 +154,7 @@ class ArtifactDraft:
             recipe=recipe,
             verification=verification,
             unavailable=self.unavailable,
-            warnings=tuple(self.warnings),
+            warnings=tuple(map(without_paths, self.warnings)),
             paths={name: tuple(_within(path, state) for path in paths) for name, paths in self.paths.items()},
             objects=tuple(
                 group.record()

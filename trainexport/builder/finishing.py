@@ -15,6 +15,7 @@ from trainexport.backends import registry
 from trainexport.backends.protocol import Backend
 from trainexport.builder import backend_check
 from trainexport.builder.draft import ArtifactDraft
+from trainexport.capture import source_lines
 from trainexport.capture.probing import probe
 from trainexport.errors import BuildError, BuildWarning
 from trainexport.recipe.options import Options
@@ -37,6 +38,7 @@ def staging(out: StrPath) -> Iterator[Path]:
         explaining_missing_names(BuildError),
         default_modes(),
         probe.generators_restored(),
+        source_lines.remembering(),
         writer.staging(Path(out)) as folder,
     ):
         yield folder

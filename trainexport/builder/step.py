@@ -101,7 +101,7 @@ def _capture(
     signature, later = check.all()
     draft.signatures["train"] = replace(signature, static_note=step.static_note)
     draft.add_paths("train", traced)
-    draft.warnings += [routine.static_note for routine in (step, *routines.values()) if routine.static_note]
+    draft.warnings += [each.static_warning for each in (step, *routines.values()) if each.static_warning]
     pairs = {entry: (routines[entry], captured[entry]) for entry in routines}
     methods.add_methods(draft, pairs, later, draft.trained, len(recipe.groups))
     draft.unavailable |= dict.fromkeys(

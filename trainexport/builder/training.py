@@ -49,7 +49,9 @@ def _note_findings(
         reasons = some((f"{key}: {why}" for key, why in draft.untrained.items()), 3)
         raise BuildError(f"There is nothing to train: no parameter gets a gradient from the loss ({reasons}).")
     static = request.static_note(routine, traced.signature)
-    draft.warnings += seen.warnings + ([] if routine.groups else seen.doubts) + ([static] if static else [])
+    draft.warnings += (
+        seen.warnings + ([] if routine.groups else seen.doubts) + ([routine.static_warning or static] if static else [])
+    )
     draft.warnings += advice.about_gradients(draft.untrained)
     traced.signature = msgspec.structs.replace(traced.signature, static_note=static)
     draft.trained = captured.plan.trained

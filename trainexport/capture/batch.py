@@ -4,7 +4,7 @@ import copy
 import dataclasses
 import inspect
 import math
-from collections.abc import Callable, Mapping, MutableMapping
+from collections.abc import Callable, Mapping, MutableMapping, Sequence
 from typing import Any, TypeGuard
 
 import numpy as np
@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from trainexport._torch.dispatch import Args, Kwargs
-from trainexport.artifact.signature import Fields, Fixed, Items, Leaf, Parameter, Tree, fields_of
+from trainexport.artifact.signature import Fields, Fixed, Items, Leaf, Parameter, Tree, fields_of, leaves
 from trainexport.errors import BuildError
 from trainexport.execution.operators import dtype_name
 from trainexport.ir.graph import ITEM_SIZE
@@ -66,7 +66,7 @@ def tensors_of(output: object, key: str = "output") -> Tensors:
 def _refill(value: Any, tree: Tree, tensors: Mapping[str, Tensor]) -> object:
     """A copy of the value, in its own container types, around other tensors."""
     if isinstance(tree, Leaf):
-        return tensors[tree.key]
+        return tensors[tree.key].item() if type(value) is int else tensors[tree.key]
     if isinstance(tree, Items):
         items = [_refill(item, child, tensors) for item, child in zip(value, tree.items, strict=True)]
         return type(value)(*items) if hasattr(value, "_fields") else type(value)(items)
@@ -140,6 +140,7 @@ class Batch:
             named = [(Parameter(p.name, p.tree, p.name not in kwargs), value) for p, value in named]
         self.positional = [parameter.name for parameter, _ in named[: len(args)]]
         self.keywords = list(kwargs)
+        self.example_call = forward, tuple(args), dict(kwargs)
         self.target: str | None = None
         if target is not None:
             self.target = "loss_target" if any(parameter.name == "target" for parameter, _ in named) else "target"
@@ -160,6 +161,42 @@ class Batch:
         floating = [key for key, tensor in found.items() if tensor.is_floating_point() or tensor.is_complex()]
         self.differentiable = [key for key in floating if found[key].requires_grad] or floating
         self.tensors = {key: cpu_copy(tensor.detach()) for key, tensor in found.items()}
+
+    def given(self, *, grouped: bool) -> dict[str, Tree]:
+        """The arguments that the example gives, in the function's order. ``*args`` and ``**kwargs`` may each be one."""
+        trees = {p.name: p.tree for p in self.parameters if p.name in (*self.positional, *self.keywords, self.target)}
+        if not grouped:
+            return trees
+        signature, found = inspect.signature(self.example_call[0]), dict[str, Tree]()
+        for name, value in signature.bind(*self.example_call[1], **self.example_call[2]).arguments.items():
+            match signature.parameters[name].kind:
+                case inspect.Parameter.VAR_POSITIONAL:
+                    found[name] = Items(tuple(trees[f"{name}_{n}"] for n in range(len(value))))
+                case inspect.Parameter.VAR_KEYWORD:
+                    found[name] = Fields({key: trees[key] for key in value})
+                case _:
+                    found[name] = trees[name]
+        return found | ({self.target: trees[self.target]} if self.target else {})
+
+    def take_as_tensors(self, numbers: Sequence[Fixed]) -> None:
+        """Make these whole numbers of the parameters' trees scalar tensors. A call still gets them as numbers."""
+
+        def changed(tree: Tree, key: str) -> Tree:
+            if isinstance(tree, Items):
+                return Items(tuple(changed(item, f"{key}.{n}") for n, item in enumerate(tree.items)))
+            if isinstance(tree, Fields):
+                return Fields({name: changed(field, f"{key}.{name}") for name, field in tree.fields.items()})
+            if isinstance(tree, Fixed) and any(tree is number for number in numbers):
+                self.tensors[key] = torch.tensor(tree.value)
+                return Leaf(key)
+            return tree
+
+        trees = [changed(each.tree, each.name) for each in self.parameters]
+        self.parameters = tuple(
+            old if tree == old.tree else Parameter(old.name, tree, old.positional)
+            for old, tree in zip(self.parameters, trees, strict=True)
+        )
+        self.tensors = {key: self.tensors[key] for tree in trees for key in leaves(tree)}
 
     def call(self, tensors: Mapping[str, Tensor]) -> tuple[Args, Kwargs, object]:
         """The model's positional and keyword arguments, and the target."""

@@ -37,6 +37,8 @@ def fake_inputs(example: Tensors, axes: Axes, mode: fakes.FakeTensorMode) -> Ten
 def _usual_name(position: int, rank: int) -> str:
     if position == 0:
         return "batch"
+    if rank in (4, 5):
+        return "channels" if position == 1 else ("depth", "height", "width")[position - rank]
     return "length" if position == 1 and rank < 4 else "size"
 
 
@@ -53,16 +55,10 @@ class Dimensions:
         self.names: dict[tuple[str, int], str] = {}
         self.constraints: list[str] = []
         sizes: dict[tuple[str, int], sympy.Expr] = {}
-        for (key, position), axis in axes.items():
+        for key, position in axes:
             size = traced[key].shape[position]
             if isinstance(size, torch.SymInt) and fakes.expression_of(size).free_symbols:
                 sizes[key, position] = fakes.expression_of(size)
-            elif axis.required:
-                raise BuildError(
-                    f"Axis {position} of {key!r} cannot be dynamic: the model pins it to "
-                    f"{example[key].shape[position]}, as a Python loop over it (a recurrent layer's time axis, for "
-                    "one) or a fixed reshape does. Leave it out of dynamic_shapes, and pad each batch to that size."
-                )
         namer = edit.Namer()
         for key, position in sorted(sizes, key=lambda at: (not sizes[at].is_Symbol, not axes[at].name)):
             size = sizes[key, position]

@@ -13,12 +13,28 @@ from trainexport._torch import dispatch, fakes
 from trainexport._torch.running import schema_of
 from trainexport.artifact.manifest import constant_state
 from trainexport.capture.expressions import print_size
+from trainexport.capture.failures import DENSE_ONLY
 from trainexport.capture.layers import TAG
-from trainexport.errors import BuildError, layer_in_words
+from trainexport.capture.source_lines import place_of
+from trainexport.errors import BuildError
 from trainexport.execution.operators import PLACEMENT, dtype_name, resolve
 from trainexport.ir import edit
 from trainexport.ir.builder import FULL, full_arguments
-from trainexport.ir.graph import Argument, Atom, Graph, Input, Node, Output, Phase, Ref, Role, Size, Special, Value
+from trainexport.ir.graph import (
+    ITEM_SIZE,
+    Argument,
+    Atom,
+    Graph,
+    Input,
+    Node,
+    Output,
+    Phase,
+    Ref,
+    Role,
+    Size,
+    Special,
+    Value,
+)
 from trainexport.ops import ASSERT, is_storable
 
 Port = tuple[Role, str]  # an input or output, by its role and key
@@ -62,12 +78,13 @@ class Encoder:
         self._inputs: dict[Port, Input] = {}
         self._nodes: list[Node] = []
         self._tag: tuple[Phase, str] = (phase, "")
+        self._op = ""
 
     def encode(self, module: fx.GraphModule, inputs: Sequence[Port], outputs: Sequence[Port]) -> Graph:
         """``inputs`` and ``outputs`` are the ports of the module's placeholders and results, in order."""
         ports = iter(inputs)
         for node in module.graph.nodes:
-            self._tag = node.meta.get(TAG, self._tag)
+            self._tag, self._op = node.meta.get(TAG, self._tag), str(node.target)
             if node.op == "placeholder":
                 self._refs[node] = [self._input(next(ports), node.meta["val"])]
             elif node.op == "get_attr":
@@ -93,7 +110,12 @@ class Encoder:
 
     def _value(self, name: str, tensor: Tensor) -> Value:
         if tensor.layout is not torch.strided:
-            raise BuildError(f"A sparse tensor appears in {self._where()}, and a graph holds dense ones only.")
+            raise BuildError(f"A sparse tensor appears in {self._where()}. {DENSE_ONLY}")
+        if dtype_name(tensor.dtype) not in ITEM_SIZE:
+            raise BuildError(
+                f"A tensor of {dtype_name(tensor.dtype)} appears in {self._where()}, and a graph holds only "
+                f"{', '.join(ITEM_SIZE)}. Compute that in one of those."
+            )
         shape = tuple(n if isinstance(n, int) else self._new_symbol(n, "count") or self._size(n) for n in tensor.shape)
         return Value(self._namer(name), dtype_name(tensor.dtype), shape)
 
@@ -104,7 +126,7 @@ class Encoder:
         return Value(fresh, "float64" if isinstance(result, torch.SymFloat) else "int64") if fresh else None
 
     def _where(self) -> str:
-        return layer_in_words(self._tag[1])
+        return place_of(self._op, self._tag[1])
 
     def _input(self, port: Port, tensor: Tensor) -> Ref:
         if port not in self._inputs:

@@ -5,7 +5,7 @@ import dis
 import logging
 import re
 import traceback
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import NoReturn
 
@@ -13,6 +13,7 @@ import torch
 
 from trainexport import errors
 from trainexport._torch import fakes, reading, tracing
+from trainexport.capture.source_lines import Line, place_of
 from trainexport.errors import BuildError, first_line, layer_in_words
 from trainexport.ir.calls import check_call
 from trainexport.ir.graph import Graph
@@ -20,7 +21,16 @@ from trainexport.ops import is_storable
 
 _TORCH_AND_OURS = tuple(str(Path(module.__file__ or "").parent) for module in (torch, errors))
 _PYTHONS_OWN = (str(Path(traceback.__file__).parent), "<")
-_EXPERTS = "For a Hugging Face mixture of experts, make the model with experts_implementation='batched_mm'."
+_EXPERTS = "For a Hugging Face mixture of experts, leave experts_implementation at its default."
+_ELSEWHERE = "Write that line with other torch operations, or compute its result outside and pass it in as an input."
+DENSE_ONLY = "A graph holds dense tensors only: use .to_dense(), or keep the indices and values and use index_add."
+SPARSE_GRADIENTS = (
+    "An artifact's gradients are dense, which gives the same result under SGD and Adagrad without weight decay. "
+    "Use one of those, or make the embedding with sparse=False and use any optimizer."
+)
+_WHILE_TRACED = (
+    "A traced tensor has no values, and a dynamic size is no int, so remove that check or make the size static."
+)
 # Python raises these by itself, whether the values at hand are real or traced.
 _PLAIN_ERRORS = (NameError, LookupError, ZeroDivisionError)
 
@@ -48,7 +58,9 @@ def fails_in_eager(title: str, error: BaseException, when: str = "") -> BuildErr
 def without_paths(message: str) -> str:
     """A message that is fit to be stored: an artifact holds no local path and no source text."""
     return re.sub(
-        r"(?<![\w.])(?:[A-Za-z]:)?(?:[/\\][\w.-]+){2,}", "...", re.sub(r" at [^`]*?:\d+( \(`.*?`\))?", "", message)
+        r"(?<![\w.])(?:[A-Za-z]:)?(?:[/\\][\w.-]+){2,}",
+        "...",
+        re.sub(r" at ((?! at )[^`])*?:\d+( \(`.*?`\))?", "", message),
     )
 
 
@@ -99,29 +111,53 @@ def as_guard(error: Exception) -> str:
     return f"PyTorch would raise {type(error).__name__}: {without_paths(text).rstrip(' .:,')}"
 
 
-def explain_trace(error: Exception, layer: str, title: str = "the model") -> BuildError:
-    """What stopped a trace while it was in this layer of the routine with this title, and the remedy."""
-    place = layer_in_words(layer) if layer or title == "the model" else title
-    where = f"Cannot capture {place}{source_line(error)}"
-    text, about_experts = str(error), f" {_EXPERTS}" if "expert" in layer else ""
-    if isinstance(error, BuildError):
-        return type(error)(f"{where}. {error}")
+@contextlib.contextmanager
+def blaming(function: Callable[..., object]) -> Iterator[None]:
+    """A context that notes on an error which of torch's functions was called. The outermost one has the last word."""
+    try:
+        yield
+    except Exception as error:
+        vars(error)["blamed_function"] = getattr(function, "__name__", None)
+        raise
+
+
+def _cause(error: Exception) -> str:
+    """Why a trace stopped, and the remedy. What torch says of its own insides is left to the error's ``__cause__``."""
+    text, name = str(error), vars(error).get("blamed_function")
+    called = "an operation" if name is None else f"`{name}`"
     if isinstance(error, fakes.DataDependent) or "DataDependent" in type(error).__name__:
-        return BuildError(
-            f"{where}: Python needs a tensor's value there, or a number that changes, where only a fixed one can "
+        return (
+            "Python needs a tensor's value there, or a number that changes, where only a fixed one can "
             "stand: as a size, as the length of a loop, or as an option such as label_smoothing or a layer's momentum. "
-            f"Write it with tensor operations, such as torch.where or a mask.{about_experts}"
+            "Write it with tensor operations, such as torch.where or a mask."
         )
     if tracing.is_from_control_flow(error):
-        return BuildError(f"{where}: a graph is straight-line code. Write a Python loop of a fixed length instead.")
+        return "a graph is straight-line code. Write a Python loop of a fixed length instead."
     if "non-functional tensor with a functional" in text or "an entirely functional graph" in text:
-        return BuildError(
-            f"{where}: it writes to a tensor that is not the model's, and that an artifact would hold as a constant. "
+        return (
+            "it writes to a tensor that is not the model's, and that an artifact would hold as a constant. "
             "Compute a new tensor instead, or make that one a buffer of the model."
         )
     if ".numpy()" in text:
-        return BuildError(f"{where}: it leaves torch for NumPy. Write that part with torch operations.")
-    return BuildError(f"{where}: {type(error).__name__}: {first_line(error)}{about_experts}")
+        return "it leaves torch for NumPy. Write that part with torch operations."
+    if "does not support dense gradients" in text:
+        return f"this optimizer needs sparse gradients. {SPARSE_GRADIENTS}"
+    if "sparse" in f"{name} {text}".lower():
+        return f"it uses a sparse tensor. {DENSE_ONLY}"
+    if eager_would_raise(error) and not any(word in text for word in ("SymInt", "FakeTensor", "FunctionalTensor")):
+        return f"it raises {type(error).__name__} while it is traced ({first_line(error).rstrip('.')}). {_WHILE_TRACED}"
+    if "DynamicOutputShape" in type(error).__name__:
+        return f"the values decide the size of what {called} gives, in a way that torch cannot trace. {_ELSEWHERE}"
+    return f"torch cannot trace {called} there, as it is called. {_ELSEWHERE}"
+
+
+def explain_trace(error: Exception, layer: str, title: str = "the model", line: Line | None = None) -> BuildError:
+    """What stopped a trace in this layer of the routine with this title. A backward pass has its own ``line``."""
+    place = layer_in_words(layer) if layer or title == "the model" else title
+    where = f"Cannot capture {place}{line or source_line(error)}"
+    if isinstance(error, BuildError):
+        return type(error)(f"{where}. {error}")
+    return BuildError(f"{where}: {_cause(error)}" + (f" {_EXPERTS}" if "expert" in layer else ""))
 
 
 def require_storable(graph: Graph) -> None:
@@ -132,16 +168,14 @@ def require_storable(graph: Graph) -> None:
             check_call(node)
         except ValueError as error:
             why = str(error) if is_storable(node.op) else node.op.removesuffix(".default")
-            problems.setdefault(why, node.layer)
+            problems.setdefault(why, place_of(node.op, node.layer))
     if not problems:
         return
-    remedy = "Write those parts with other torch operations."
+    remedy = "Write those lines with other torch operations."
     if any(not op.startswith(("aten.", "prims.")) and "." in op.split()[0] for op in problems):
         remedy = (
-            "A custom operator would need its author's code at load time: write it in torch operations, "
-            "inside a torch.autograd.Function if it has a backward of its own."
+            "A custom operator that is not written in Python would need its author's code at load time: write it in "
+            "torch operations, inside a torch.autograd.Function if it has a backward of its own."
         )
-    if any("grouped_mm" in op or "expert" in layer for op, layer in problems.items()):
-        remedy = _EXPERTS
-    listed = "; ".join(f"{op} in {layer_in_words(layer)}" for op, layer in problems.items())
+    listed = "; ".join(f"{op} in {place}" for op, place in problems.items())
     raise BuildError(f"An artifact cannot hold these operators: {listed}. {remedy}")

@@ -9,6 +9,10 @@ import torch
 from torch import nn
 
 from trainexport._torch import autograd, dispatch, reading, tracing
+from trainexport.capture import source_lines
+from trainexport.capture.decisions.decider import users_line
+from trainexport.capture.source_lines import Line
+from trainexport.errors import layer_in_words
 
 TAG = "trainexport"
 _ACTIVE: contextvars.ContextVar["LayerTracker | None"] = contextvars.ContextVar("layers", default=None)
@@ -34,6 +38,8 @@ class LayerTracker(dispatch.OperatorMode):
         self._stack: tuple[str, ...] = ()
         self._starts: list[int] = [0]
         self._layers: list[str] = [""]
+        self._lines: dict[int, Line | None] = {}  # of each autograd node, by its sequence number
+        self.last_place: tuple[str, Line | None] = "", None  # of the operator that began last
 
     def move(self, *stack: str) -> None:
         """Say which layers the forward pass is inside now, outermost first."""
@@ -49,6 +55,15 @@ class LayerTracker(dispatch.OperatorMode):
     def layer(self) -> str:
         running = autograd.running_sequence_number()
         return self.forward_layer if running is None else self._layers[bisect.bisect_right(self._starts, running) - 1]
+
+    @property
+    def line(self) -> Line | None:
+        """A backward operator has the line of the forward one."""
+        running = autograd.running_sequence_number()
+        return users_line() if running is None else self._lines.get(running)
+
+    def place(self) -> str:
+        return f"{layer_in_words(self.layer)}{self.line or ''}"
 
     @contextlib.contextmanager
     def in_phase(self, phase: str) -> Iterator[None]:
@@ -77,10 +92,13 @@ class LayerTracker(dispatch.OperatorMode):
             yield
 
     def intercept(self, operator: dispatch.Overload, args: dispatch.Args, kwargs: dispatch.Kwargs) -> object:
+        self.last_place = layer, line = self.layer, self.line
+        self._lines.setdefault(autograd.next_sequence_number() - 1, line)
         found = operator(*args, **kwargs)
         if graph := tracing.graph_being_traced():
             for node in reversed(graph.nodes):
                 if TAG in node.meta:
                     break
-                node.meta[TAG] = (self.phase, self.layer)
+                node.meta[TAG] = (self.phase, layer)
+                source_lines.note(str(node.target), layer, line)
         return found

@@ -14,6 +14,7 @@ from torch import Tensor
 from trainexport._torch import autograd, fakes, reading
 from trainexport.artifact.manifest import input_gradient
 from trainexport.artifact.signature import Tree, fields_of
+from trainexport.capture import failures
 from trainexport.capture.batch import Batch, Tensors, describe
 from trainexport.capture.decisions.terms import is_single
 from trainexport.capture.encode import Port
@@ -42,7 +43,7 @@ class Routine(ABC):
         flexible: Whether we chose those axes ourselves, so that they may turn static if the code needs that.
         groups: The other objects that it may read and change.
         keeps_changes: Whether what it does to those objects counts. It does not in eval mode.
-        static_note: Why its shapes are static, if they turned so.
+        static_warning: Why some of its axes turned static, if they did.
     """
 
     title: str
@@ -52,7 +53,12 @@ class Routine(ABC):
     flexible: bool = False
     groups: Sequence[ObjectGroup] = ()
     keeps_changes: bool = True
-    static_note: str = ""
+    static_warning: str = ""
+
+    @property
+    def static_note(self) -> str:
+        """The warning, as an artifact may keep it."""
+        return failures.without_paths(self.static_warning)
 
     @abstractmethod
     def roots(self) -> list[Root]:

@@ -1,14 +1,17 @@
 """Which axes of the inputs are dynamic: by default, or as ``dynamic_shapes`` says."""
 
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 
 from trainexport._torch import fakes
-from trainexport.artifact.signature import Fields, Items, Leaf, Tree, fields_of
+from trainexport.artifact.signature import Fields, Fixed, Items, Leaf, Tree, fields_of
 from trainexport.capture.batch import Batch, Tensors
 from trainexport.errors import BuildError, suggest
+
+_HOW_PINNED = "as a Python loop over an axis, a fixed reshape or a conversion to a Python number does"
 
 
 @dataclass(frozen=True)
@@ -54,42 +57,100 @@ def _axis(key: str, axis: int, spec: Any) -> Axis | None:
     return Axis(root.__name__, root.__name__, low, high, one - offset, offset, required=True)
 
 
-def _collect(tree: Tree, spec: object, tensors: Tensors, where: str, found: Axes) -> None:
-    """Add to ``found`` the dynamic axes that ``spec`` gives the tensors of this part of the example."""
-    if spec is None:
-        return
-    if isinstance(tree, Leaf) and isinstance(spec, dict | list | tuple):
-        rank = tensors[tree.key].dim()
-        for axis, each in spec.items() if isinstance(spec, dict) else enumerate(spec):
+class _Declared:
+    """What ``dynamic_shapes`` makes dynamic: axes, and whole numbers among the arguments."""
+
+    def __init__(self, tensors: Tensors) -> None:
+        self._tensors = tensors
+        self.axes: Axes = {}
+        self.numbers: list[Fixed] = []
+
+    def collect(self, tree: Tree, spec: object, where: str) -> None:
+        """Add what ``spec`` says about this part of the example."""
+        if spec is None:
+            return
+        if isinstance(tree, Fields) and isinstance(spec, list | tuple) and len(spec) == len(tree.fields):
+            spec = dict(zip(tree.fields, spec, strict=True))  # as torch.export has it for a dataclass
+        if isinstance(tree, Leaf) and isinstance(spec, dict | list | tuple):
+            self._of_tensor(tree.key, spec.items() if isinstance(spec, dict) else enumerate(spec))
+        elif isinstance(tree, Fixed) and type(tree.value) is int and not isinstance(spec, dict | list | tuple):
+            if _axis(where, 0, spec):
+                self.numbers.append(tree)
+        elif isinstance(tree, Items) and isinstance(spec, list | tuple) and len(spec) == len(tree.items):
+            for position, (child, each) in enumerate(zip(tree.items, spec, strict=True)):
+                self.collect(child, each, f"{where}[{position}]")
+        elif isinstance(tree, Fields) and (fields := fields_of(spec)) is not None:
+            for name, each in fields.items():
+                if name not in tree.fields:
+                    raise BuildError(
+                        f"{where} names {name!r}, which the example lacks.{suggest(str(name), tree.fields)}"
+                    )
+                self.collect(tree.fields[name], each, f"{where}[{name!r}]")
+        else:
+            raise BuildError(f"{where} does not have the structure of the example, as torch.export would need it to.")
+
+    def _of_tensor(self, key: str, specs: Iterable[tuple[object, object]]) -> None:
+        rank = self._tensors[key].dim()
+        for axis, each in specs:
             if not isinstance(axis, int) or not -rank <= axis < rank:
-                raise BuildError(f"dynamic_shapes names the axis {axis!r} of {tree.key!r}, which has {rank} axes.")
-            if dynamic := _axis(tree.key, axis % rank, each):
-                found[tree.key, axis % rank] = dynamic
-    elif isinstance(tree, Items) and isinstance(spec, list | tuple) and len(spec) == len(tree.items):
-        for position, (child, each) in enumerate(zip(tree.items, spec, strict=True)):
-            _collect(child, each, tensors, f"{where}[{position}]", found)
-    elif isinstance(tree, Fields) and (fields := fields_of(spec)) is not None:
-        for name, each in fields.items():
-            if name not in tree.fields:
-                raise BuildError(f"{where} names {name!r}, which the example lacks.{suggest(str(name), tree.fields)}")
-            _collect(tree.fields[name], each, tensors, f"{where}[{name!r}]", found)
-    else:
-        raise BuildError(f"{where} does not have the structure of the example, as torch.export would need it to.")
+                raise BuildError(f"dynamic_shapes names the axis {axis!r} of {key!r}, which has {rank} axes.")
+            if dynamic := _axis(key, axis % rank, each):
+                self.axes[key, axis % rank] = dynamic
 
 
-def declared_axes(batch: Batch, dynamic_shapes: object) -> Axes:
-    """The axes that ``dynamic_shapes`` makes dynamic, written as for ``torch.export``."""
-    trees = {parameter.name: parameter.tree for parameter in batch.parameters}
+def _read(batch: Batch, trees: dict[str, Tree], dynamic_shapes: object) -> _Declared:
     if isinstance(dynamic_shapes, list | tuple):
-        names = [*batch.positional, *batch.keywords, *([batch.target] if batch.target else [])]
-        if len(dynamic_shapes) not in (len(names), len(names) - bool(batch.target)):
+        if len(dynamic_shapes) not in (len(trees), len(trees) - bool(batch.target)):
             raise BuildError(
-                f"Expected dynamic_shapes to have an item for each of {names}, and found {len(dynamic_shapes)}."
+                f"Expected dynamic_shapes to have an item for each of {list(trees)}, and found {len(dynamic_shapes)}."
             )
-        dynamic_shapes = dict(zip(names, dynamic_shapes, strict=False))
-    found: Axes = {}
-    _collect(Fields(trees), dynamic_shapes, batch.tensors, "dynamic_shapes", found)
+        dynamic_shapes = dict(zip(trees, dynamic_shapes, strict=False))
+    else:
+        trees = {parameter.name: parameter.tree for parameter in batch.parameters} | trees
+    found = _Declared(batch.tensors)
+    found.collect(Fields(trees), dynamic_shapes, "dynamic_shapes")
     return found
+
+
+def declared_axes(batch: Batch, dynamic_shapes: Any) -> Axes:
+    """The axes that ``dynamic_shapes`` makes dynamic, written as for ``torch.export``.
+
+    The whole numbers that it makes dynamic become tensors of the batch.
+    """
+    if callable(getattr(dynamic_shapes, "dynamic_shapes", None)):  # a ShapesCollection, or AdditionalInputs
+        dynamic_shapes = dynamic_shapes.dynamic_shapes(*batch.example_call)
+    try:
+        found = _read(batch, batch.given(grouped=True), dynamic_shapes)
+    except BuildError:  # it may have an item for each of the *args and **kwargs, and not one for them all
+        if batch.given(grouped=True) == batch.given(grouped=False):
+            raise
+        found = _read(batch, batch.given(grouped=False), dynamic_shapes)
+    batch.take_as_tensors(found.numbers)
+    return found.axes
+
+
+def _pins_in_words(pins: Mapping[tuple[str, int], str], tensors: Tensors) -> list[str]:
+    by_place: dict[str, list[str]] = {}
+    for (key, position), place in pins.items():
+        by_place.setdefault(place, []).append(f"axis {position} of {key!r} to {tensors[key].shape[position]}")
+    return [f"{place} pins {' and '.join(axes)}" for place, axes in by_place.items()]
+
+
+def about_pins(pins: Mapping[tuple[str, int], str], tensors: Tensors, *, is_default: bool) -> str:
+    """The warning about axes that did not stay dynamic. By default, those were the batch's rows."""
+    if is_default:
+        return f"The model pins its batch size to the example's in {next(iter(pins.values()))}, {_HOW_PINNED}."
+    listed = "; ".join(_pins_in_words(pins, tensors))
+    return f"An axis that was to be dynamic takes only the example's size: {listed}, {_HOW_PINNED}."
+
+
+def require_dynamic(axes: Axes, pins: Mapping[tuple[str, int], str], tensors: Tensors) -> None:
+    if required := {at: place for at, place in pins.items() if axes[at].required}:
+        key, position = next(iter(required))
+        raise BuildError(
+            f"Axis {position} of {key!r} cannot be dynamic: {'; '.join(_pins_in_words(required, tensors))}, "
+            f"{_HOW_PINNED}. Leave it out of dynamic_shapes, and pad each batch to that size."
+        )
 
 
 def with_target_axes(batch: Batch, axes: Axes) -> Axes:
@@ -109,9 +170,10 @@ def with_target_axes(batch: Batch, axes: Axes) -> Axes:
 
 
 def widened(tensors: Tensors, axes: Axes) -> Tensors:
-    """The example, repeated along each dynamic axis of size 1, which tracing would take for a constant."""
+    """The example, repeated along each dynamic axis whose root is 1, which tracing would take for a constant."""
     found = dict(tensors)
-    for key, axis in axes:
-        if found[key].shape[axis] == 1:
-            found[key] = torch.cat([found[key]] * 2, axis)
+    for (key, position), axis in axes.items():
+        size = found[key].shape[position]
+        if size == axis.scale + axis.offset and axis.high != 1:
+            found[key] = found[key].index_select(position, torch.arange(size + axis.scale) % size)
     return found

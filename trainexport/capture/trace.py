@@ -29,6 +29,7 @@ from trainexport.capture.encode import Constants, Encoder, Port, returned_nodes
 from trainexport.capture.expressions import print_conditions
 from trainexport.capture.layers import LayerTracker
 from trainexport.capture.mends import cond, decompositions, size_arithmetic, upsampling
+from trainexport.capture.mends.foreign_operators import ForeignOperators
 from trainexport.capture.mends.functions import StandIns, mending_layers
 from trainexport.capture.mends.randomness import ExplicitRandomness
 from trainexport.capture.mends.squeezes import Squeezes
@@ -40,7 +41,7 @@ from trainexport.capture.optimizer_steps import standing_in_for_steps
 from trainexport.capture.routines import ModelRoutine, Routine
 from trainexport.capture.running.traced import TracedObjects
 from trainexport.capture.variables.outside import changes_outside
-from trainexport.errors import BuildError
+from trainexport.errors import BuildError, layer_in_words
 from trainexport.execution.custom_ops import ops
 from trainexport.ir import edit, sizes
 from trainexport.ir.builder import FULL, Builder, full_arguments
@@ -72,6 +73,7 @@ class PathTrace:
         ends: The form of each group after the call.
         scalars: The term of each of the state's scalars after the call.
         floors: The smallest size that was asked for in each dimension, which the trace may have raised.
+        pins: For each axis that was to be dynamic and is not, the place in the code that pinned it.
     """
 
     start: Start
@@ -88,6 +90,7 @@ class PathTrace:
     ends: tuple[int, ...] = ()
     scalars: dict[str, Term] = field(default_factory=dict)
     floors: dict[str, int] = field(default_factory=dict)
+    pins: dict[tuple[str, int], str] = field(default_factory=dict)
 
 
 @dataclass
@@ -130,7 +133,9 @@ class _TracedFunction:
                 stack.enter_context(self.layers.watching(model.module))
                 stack.enter_context(standing_in_for_steps(optimizers, self.layers))
                 stack.enter_context(questions.answering(stand_ins.swap))
-                for mode in (failures.no_hidden_branch(), self.layers, draws, stand_ins, Squeezes(), NumberCalls()):
+                on_functions = [stand_ins, Squeezes(), NumberCalls()]
+                on_operators = [self.layers, draws, ForeignOperators(on_functions)]
+                for mode in (failures.no_hidden_branch(), *on_operators, *on_functions):
                     stack.enter_context(mode)
                 found, self.tree = routine.run(given, self.layers)
             if routine.groups:
@@ -182,6 +187,20 @@ class _Attempt:
             example = (self.example[key].shape[position] - axis.offset) // axis.scale
             for symbol in self._size(key, position).free_symbols:
                 self.sizes[symbol] = axis.low, axis.high, example
+        self._pinned: dict[sympy.Symbol, str] = {}  # the place at which each turned into a fixed number
+        self._symbols = {at: self._size(*at).free_symbols for at in routine.axes}
+        fakes.watch_pins(self.mode, self._note_pin)
+
+    def _note_pin(self, symbol: sympy.Symbol) -> None:
+        self._pinned.setdefault(symbol, self.call.layers.place())
+
+    def _pins(self) -> dict[tuple[str, int], str]:
+        """Where each axis that is no longer dynamic was pinned. It may have been tied to another one before that."""
+        first = next(iter(self._pinned.values()), layer_in_words(""))
+        fixed = [at for at in self.routine.axes if not self._size(*at).free_symbols]
+        return {
+            at: next((self._pinned[each] for each in self._symbols[at] if each in self._pinned), first) for at in fixed
+        }
 
     def _like(self, dtype: torch.dtype, shape: Sequence[int]) -> Tensor:
         return fakes.empty(self.mode, shape, dtype)
@@ -221,13 +240,18 @@ class _Attempt:
         decider = self.call.decider
         return PathTrace(self.start, decider.decisions, decider.conditions, decider.consulted, decider.answers)
 
+    def _explained(self, error: Exception) -> BuildError:
+        layers = self.call.layers
+        layer, line = layers.last_place if autograd.is_from_backward(error) else (layers.forward_layer, None)
+        return failures.explain_trace(error, layer, self.routine.title, line)
+
     def trace(self, script: Sequence[bool]) -> PathTrace:
         try:
             module = self._module(script)
         except Exception as error:
             path, refusal = self._path(), self.call.decider.refusal
             error = refusal.with_traceback(error.__traceback__) if refusal else error
-            path.error = failures.explain_trace(error, self.call.layers.forward_layer, self.routine.title)
+            path.error = self._explained(error)
             path.error.__cause__ = error
             path.failure, path.raises = failures.as_guard(error), failures.eager_would_raise(error)
             return path
@@ -240,6 +264,8 @@ class _Attempt:
 
     def _encode(self, module: torch.fx.GraphModule, path: PathTrace) -> None:
         routine, mode, call = self.routine, self.mode, self.call
+        path.pins = self._pins()
+        shapes.require_dynamic(routine.axes, path.pins, self.example)
         dimensions = Dimensions(self.batch, self.example, routine.axes, mode)
         encoder = Encoder(dimensions.symbols, self.tracer.constants)
         graph = dimensions.in_inputs(encoder.encode(module, call.inputs, call.outputs))

@@ -58,7 +58,8 @@ class _Retracer(_Interpreter):
     """It calls our own operators as torch operators, so that each optimizer and draw is one node again."""
 
     def call(self, node: Node, arguments: dict[str, object]) -> Sequence[object]:
-        if not ops.traits(node.op).optimizer and node.op not in _DRAWS:
+        row = ops.traits(node.op)
+        if not row.optimizer and not row.opaque and node.op not in _DRAWS:
             return super().call(node, arguments)
         found = getattr(torch.ops.trainexport, ops.describe(node.op).name)(**arguments)
         return found if isinstance(found, list | tuple) else [found]

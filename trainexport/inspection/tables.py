@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 
-from trainexport.artifact.signature import TensorType
+from trainexport.artifact.signature import TensorType, constraint_in_words
 from trainexport.inspection.summary import Cost, Summary, Weight
 from trainexport.ir.graph import shape_text
 from trainexport.ir.printing import plain
@@ -63,7 +63,7 @@ def _calls(summary: Summary) -> Iterator[tuple[str, str]]:
     for name, dim in first.dims.items():
         upper = f"to {dim.max}" if dim.max else "up"
         yield name, f"from {dim.min} {upper}; {dim.example} in the example. {dim.note}".strip()
-    yield from (("needs", constraint) for constraint in first.constraints)
+    yield from (("sizes", constraint_in_words(first.dims, constraint)) for constraint in first.constraints)
     yield from ((name, f"unavailable: {why}") for name, why in summary.unavailable.items())
 
 

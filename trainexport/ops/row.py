@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import Literal, TypeVar, cast, get_args
 
 T = TypeVar("T")
-Cost = Literal["free", "elements", "lookup", "product", "convolution", "attention", "heavy"]
+Cost = Literal["free", "elements", "lookup", "product", "convolution", "attention", "recurrent", "grouped", "heavy"]
 Default = None | bool | int | float | str | tuple[int, ...]
 
 
@@ -47,6 +47,7 @@ class Operator:
     factory: bool = False
     sized_by_data: bool = False
     optimizer: bool = False
+    opaque: bool = False
     indices: Mapping[str, str] = field(default_factory=dict)
     """Each argument that holds indices, with the name of the rule that guards it."""
     guards: tuple[str, ...] = ()

@@ -4,7 +4,17 @@ from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
 
-from trainexport.artifact.signature import Fields, Fixed, Items, Leaf, Signature, Tree, fields_of
+from trainexport.artifact.signature import (
+    Fields,
+    Fixed,
+    Items,
+    Leaf,
+    Signature,
+    TensorType,
+    Tree,
+    constraint_in_words,
+    fields_of,
+)
 from trainexport.backends.protocol import Array
 from trainexport.errors import InputError, some, suggest
 from trainexport.ir import sizes
@@ -73,8 +83,8 @@ def dimensions(signature: Signature, shapes: Sequence[Sequence[int]]) -> dict[st
         if not sizes.evaluate(constraint, dims):
             known = ", ".join(f"{name} = {dims[name]}" for name in sorted(sizes.names(constraint)))
             raise InputError(
-                f"The model was traced on a path that needs {constraint}, and this batch has {known}. "
-                "Build another artifact from an example of this size."
+                f"This batch has {known}, and in this artifact {constraint_in_words(signature.dims, constraint, dims)}. "
+                "Use other sizes, or build another artifact from an example of this size."
             )
     return dims
 
@@ -108,6 +118,8 @@ class InputChecker:
 
     def _accept_or_explain(self, key: str, value: object) -> Array:
         dtype = self.signature.tensors[key].dtype
+        if type(value) is int and abs(value) < 2**63 and self.signature.tensors[key] == TensorType("int64", ()):
+            value = np.array(value, np.int64)
         try:
             return self._accept(value, dtype)
         except TypeError as found:

@@ -76,7 +76,7 @@ def _changed(signature: Signature, change: int) -> Iterator[Dims]:
 
 def nearby_sizes(signature: Signature, direction: int) -> Iterator[Dims]:
     """Sizes a little below (-1) or above (1) the example's, none of them 1."""
-    for change in (1, 2, 4, 8, 16, 32):
+    for change in (1, 2, 3, 4, 5, 7, 8, 14, 16, 32, 64, 128):
         for dims in _changed(signature, direction * change):
             if _in_range(signature, dims, least=2):
                 yield dims

@@ -18,6 +18,7 @@ from trainexport.capture.running.eager import holding
 from trainexport.errors import first_line
 from trainexport.execution.custom_ops import ops
 from trainexport.recipe.plan import UpdatePlan
+from trainexport.recipe.sparse import NeedsSparseGradient, require_same_when_dense
 from trainexport.verify.eager_update import eager_update
 from trainexport.verify.precision import InFloat64, widen
 from trainexport.verify.sides import Call, Dims, Port, Refused, Values
@@ -66,7 +67,7 @@ class EagerSide:
                     results = eager_update(self.plan, call.entry, state, given)
                 else:
                     results = self._observe(frozen | state, given, trains=call.entry == "gradients")
-        except CarriedState:
+        except (CarriedState, NeedsSparseGradient):
             raise
         except Exception as error:  # the user's code may raise anything
             raise Refused(first_line(error)) from error
@@ -103,6 +104,9 @@ class EagerSide:
             found |= {("gradient", key): model.held[self.keys[key]].tensor.grad for key in self.wanted}
             found |= {("gradient", input_gradient(key)): leaves[key].grad for key in self.differentiable}
             found |= self._unreached(found, state)
+            for key in self.wanted if self.plan else ():
+                if getattr(found["gradient", key], "is_sparse", False):
+                    require_same_when_dense(self.plan, key)
             current |= kept
             found |= {("pending", key): tensor for key, tensor in current.items() if _has_changed(tensor, state[key])}
         return {port: tensor.detach() for port, tensor in found.items() if isinstance(tensor, Tensor)}

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 
 from msgspec.structs import replace
 
-from trainexport.artifact.signature import Signature, example_dims
+from trainexport.artifact.signature import Dim, Signature, example_dims
 from trainexport.verify import batches
 from trainexport.verify.batches import Rows
 from trainexport.verify.comparison import Comparison, Mismatch
@@ -33,8 +33,11 @@ class SmallSizes:
         return self._objections[key]
 
     def _compare(self, dims: Dims) -> str | None:
-        for shift in range(_SHIFTS):
-            batch = batches.resampled(self._comparison.subject, self._rows, dims, shift)
+        # The integers may be lengths along an axis that has just been cut.
+        least = min(dims.values())
+        capped = {key: each.clip(max=least) if each.dtype.kind == "i" else each for key, each in self._rows.items()}
+        for rows, shift in itertools.product((self._rows, capped), range(_SHIFTS)):
+            batch = batches.resampled(self._comparison.subject, rows, dims, shift)
             try:
                 self._comparison.compare_batch(self._entry, self._state, batch)
             except Refused:
@@ -42,7 +45,7 @@ class SmallSizes:
             except Mismatch:
                 return OTHER_PATH
             return None
-        return "The model itself does not run at size 1."
+        return "The model itself does not run at size 1, on the example's rows."
 
     def _groups_with(self, name: str, others: Sequence[str]) -> Iterator[list[str]]:
         """The dimensions that may have to shrink along with this one, although tracing never tied them.
@@ -66,6 +69,27 @@ class SmallSizes:
             lowest = floor if lowest == 3 else lowest - 1
         return lowest
 
+    def _with_first_multiples(self, dims: dict[str, Dim], floors: Mapping[str, int]) -> dict[str, Dim]:
+        """For an axis that was declared as ``8 * n``, it is the size 8 that tracing assumes away."""
+        firsts = {name: floors[name] for name, dim in dims.items() if 1 < floors[name] < dim.min}
+        example = example_dims(self._signature)
+        lowered = replace(
+            self._signature, dims=dims | {name: replace(dims[name], min=size) for name, size in firsts.items()}
+        )
+
+        def is_only_one_missing(name: str) -> bool:
+            missing = range(firsts[name], dims[name].min)
+            return [size for size in missing if batches.is_allowed(lowered, example | {name: size})] == [firsts[name]]
+
+        right = {
+            name: size
+            for name, size in firsts.items()
+            if is_only_one_missing(name) and not self._objection({name: size})
+        }
+        if not right or self._objection(right):
+            return dims
+        return dims | {name: lowered.dims[name] for name in right}
+
     def _groups_right_at_one(self, name: str, others: Sequence[str]) -> tuple[list[list[str]], str]:
         """The smallest groups with this dimension that may be 1 together, and why there is none if there is none."""
         groups: list[list[str]] = []
@@ -81,6 +105,7 @@ class SmallSizes:
         """``floors`` are the least sizes that were asked for. ``unverifiable`` says why a dimension stays above 1."""
         signature, constraints = self._signature, list(self._signature.constraints)
         dims = {name: replace(dim, min=self._lowest(name, floors[name])) for name, dim in signature.dims.items()}
+        dims = self._with_first_multiples(dims, floors)
         doubtful = [name for name, dim in dims.items() if dim.min < 2]
         for name in doubtful:
             note = unverifiable.get(name)

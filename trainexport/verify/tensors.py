@@ -13,7 +13,9 @@ Key = TypeVar("Key")
 
 
 def as_array(tensor: Tensor) -> np.ndarray:
-    """It shares a CPU tensor's memory."""
+    """It shares a CPU tensor's memory. An embedding's sparse gradient becomes dense, as it is in a graph."""
+    if tensor.is_sparse:
+        return as_array(tensor.to_dense())
     if tensor.dtype is torch.bfloat16:
         return tensor.detach().view(torch.int16).numpy(force=True).view(numpy_dtype("bfloat16"))
     return tensor.numpy(force=True)

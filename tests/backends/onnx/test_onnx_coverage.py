@@ -4,6 +4,7 @@ from test_onnx_edges import EXPORTED, REFUSED
 
 from trainexport import ops
 from trainexport.backends.onnx import decompositions, rules
+from trainexport.backends.onnx.decompositions.registry import OF_COMPLEX, OF_REALS, look_up
 from trainexport.backends.onnx.rules.registry import RULES
 
 # These overloads are left to torch's exporter, though their siblings have rules. Capture on the CPU does not meet them.
@@ -11,7 +12,7 @@ RARE = "max.other min.other split.sizes split.default index.Tensor_hacked_twin b
 
 
 def test_every_row_has_a_rule_a_decomposition_or_a_stated_refusal():
-    ways = (rules.find, decompositions.own, decompositions.stock)
+    ways = (rules.find, decompositions.own, decompositions.stock, lambda op: look_up(OF_COMPLEX, op))
     left = [row for row in ops.rows() if not any(find(row.op) for find in ways)]
     unexplained = {row.op.removeprefix("aten.") for row in left if row.name not in REFUSED + EXPORTED}
     assert unexplained - set(RARE) == set()
@@ -19,4 +20,4 @@ def test_every_row_has_a_rule_a_decomposition_or_a_stated_refusal():
 
 def test_every_rule_and_refusal_is_for_a_row():
     names = {name for row in ops.rows() for name in (row.name, row.op.partition(".")[2])}
-    assert {*RULES, *decompositions._OWN, *REFUSED, *EXPORTED} - names == set()
+    assert {*RULES, *OF_REALS, *OF_COMPLEX, *REFUSED, *EXPORTED} - names == {"dft"}

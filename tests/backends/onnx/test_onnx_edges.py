@@ -18,27 +18,19 @@ from trainexport.ops import table
 
 # These have no translation, for all or some of their samples. Every other operator must match on every sample.
 REFUSED = """
-    _cdist_backward _cdist_forward _conj_physical _fake_quantize_per_tensor_affine_cachemask_tensor_qparams _fft_c2c
-    _fft_c2r _fft_r2c _fused_moving_avg_obs_fq_helper_functional _linalg_det _linalg_eigh _linalg_slogdet
-    _linalg_solve_ex _linalg_svd _pdist_backward _pdist_forward _trilinear _upsample_bicubic2d_aa_backward
-    _upsample_bilinear2d_aa_backward adaptive_max_pool2d adaptive_max_pool3d bincount cholesky_inverse
-    cholesky_solve complex cummax cummin cumprod diagonal_backward diagonal_scatter digamma erfinv
-    fake_quantize_per_channel_affine_cachemask fake_quantize_per_tensor_affine_cachemask frexp grid_sampler_2d_backward
-    grid_sampler_3d grid_sampler_3d_backward hardshrink_backward hypot i0 igamma igammac index_reduce kthvalue lgamma
-    linalg_cholesky_ex linalg_householder_product linalg_inv_ex linalg_lu_factor_ex linalg_lu_solve linalg_matrix_exp
-    linalg_pinv linalg_qr linalg_solve_triangular lu_unpack masked_scatter_backward masked_select median mode
-    multi_margin_loss_backward mvlgamma nanmedian nextafter polar polygamma put replication_pad1d_backward
-    replication_pad2d_backward replication_pad3d_backward scatter scatter_reduce searchsorted softshrink_backward
-    special_erfcx special_i0e special_i1 special_i1e special_log_ndtr special_ndtri special_zeta
-    unfold_backward view view_as_complex view_as_real
+    _dirichlet_grad _standard_gamma_grad linalg_eig
+    _linalg_eigh _linalg_svd bincount frexp igamma igammac index_reduce linalg_householder_product linalg_matrix_exp linalg_pinv
+    linalg_qr lu_unpack nextafter scatter_reduce special_zeta view
 """.split()
 # These go through torch's exporter, which takes a second for each sample.
-EXPORTED = """
-    _unique2 _upsample_bicubic2d_aa _upsample_bilinear2d_aa bincount erfc histc masked_scatter prod repeat_interleave
-    roll round tril_indices triu_indices unfold
-""".split()
-# ATen's oneDNN and plain kernels differ on infinity or NaN times padding.
-NO_ONE_ANSWER = {"convolution_backward": ("extreme", "nan")}
+EXPORTED = "_unique2 bincount repeat_interleave round tril_indices triu_indices".split()
+NO_ONE_ANSWER = {
+    "convolution_backward": ("extreme", "nan"),  # ATen's oneDNN and plain kernels differ on these times padding
+    **dict.fromkeys(("_fft_c2c", "_fft_c2r", "_fft_r2c"), ("extreme",)),  # the algorithm decides between inf and NaN
+    "fake_quantize_per_channel_affine_cachemask": ("extreme",),  # ATen converts an infinity to an integer
+    "mode": ("nan",),  # ATen sorts with a comparison that NaN breaks
+    "polygamma": ("ties", "extreme", "nan"),  # at a pole, ATen's result is what rounding leaves of sin(pi * x)
+}
 # ATen's running mean turns an infinity into NaN or not, by its place in the row.
 RUNNING_MEANS = ("var_mean", "std_mean", "native_group_norm", "native_layer_norm")
 
@@ -50,14 +42,17 @@ def runner(graph):
     session = onnxruntime.InferenceSession(data, options)
 
     def run(*tensors):
-        feed = {name: tensor.numpy() for name, tensor in zip(listing.inputs, tensors, strict=True)}
-        return [torch.from_numpy(np.asarray(array)) for array in session.run(None, feed)]
+        reals = [torch.view_as_real(tensor) if tensor.is_complex() else tensor for tensor in tensors]
+        feed = {name: tensor.numpy() for name, tensor in zip(listing.inputs, reals, strict=True)}
+        found = [torch.from_numpy(np.asarray(array)) for array in session.run(None, feed)]
+        is_complex = [graph.values()[port.value].dtype.startswith("complex") for port in graph.outputs]
+        return [torch.view_as_complex(each) if pairs else each for each, pairs in zip(found, is_complex, strict=True)]
 
     return run
 
 
 def assert_same(found, expected, what, atol=1e-5):
-    tolerance = {"rtol": 1e-4, "atol": atol} if expected.is_floating_point() else {}
+    tolerance = {"rtol": 1e-4, "atol": atol} if expected.is_floating_point() or expected.is_complex() else {}
     torch.testing.assert_close(found, expected, equal_nan=True, msg=lambda text: f"{what}: {text}", **tolerance)
 
 
@@ -69,6 +64,11 @@ def assert_matches_aten(sample, run):
         if sample.operator == "topk":  # torch promises no order among equal values
             assert (found[1].sort().values.diff() > 0).all()
             found[1], expected[1] = sample.inputs(kind)[0].gather(-1, found[1]), expected[0]
+        if sample.operator in ("kthvalue", "nanmedian") and len(found) == 2:  # nor which of them it takes
+            given = sample.arguments[kind]
+            axis, keep = given.get("dim", -1), given.get("keepdim", False)
+            picked = given["self"].gather(axis, found[1] if keep else found[1].unsqueeze(axis))
+            found[1], expected[1] = picked.reshape(expected[0].shape), expected[0]
         if sample.operator in RUNNING_MEANS:
             found[1], expected[1] = (mean.masked_fill(mean.isinf(), math.nan) for mean in (found[1], expected[1]))
         for ours, theirs in zip(found, expected, strict=True):
@@ -82,7 +82,7 @@ def refused_samples(operator):
         try:
             run = runner(graph_of([sample]))
         except BuildError as error:
-            assert "no ONNX translation" in str(error) or "complex inputs" in str(error)
+            assert "no ONNX translation" in str(error)
             refused.append(sample)
         else:
             assert_matches_aten(sample, run)
@@ -109,7 +109,7 @@ def test_an_operator_matches_aten_or_is_listed(operator, monkeypatch):
 @pytest.mark.parametrize("operator", sorted({*REFUSED, *EXPORTED}))
 def test_the_exporter_matches_aten_or_the_operator_is_refused(operator):
     refused = [sample.name for sample in refused_samples(operator) if sample.dtype in (torch.float32, torch.complex64)]
-    if operator != "scatter_reduce":  # only its mean of integers is refused
+    if operator not in ("scatter_reduce", "index_reduce"):  # only their mean of integers is refused
         assert bool(refused) == (operator in REFUSED), refused
 
 

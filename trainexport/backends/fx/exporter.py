@@ -1,7 +1,8 @@
 """``graphs/NAME.py``: an entry point as code that runs with torch and safetensors alone. The loader never reads it."""
 
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from types import CodeType
 
 from trainexport.artifact.manifest import WEIGHTS, Manifest
 from trainexport.execution import operators
@@ -20,6 +21,8 @@ _HEAD = '''"""The `{entry}` graph of a trainexport artifact. It needs torch and 
 index was out of range, and that no state has changed. Nothing here checks dtypes or shapes.
 """
 
+from __future__ import annotations
+
 from math import ceil, floor, log2, pow, sqrt
 from pathlib import Path
 from types import SimpleNamespace
@@ -37,8 +40,14 @@ _INITIAL_STATE = f"""def initial_state(device="cpu"):
 """
 
 
+def _names_in(code: CodeType) -> Iterator[str]:
+    yield from code.co_names
+    for inner in (each for each in code.co_consts if isinstance(each, CodeType)):
+        yield from _names_in(inner)
+
+
 def _with_helpers(function: Callable[..., object], found: dict[str, str]) -> None:
-    for name in function.__code__.co_names:
+    for name in _names_in(function.__code__):
         if inspect.isfunction(helper := function.__globals__.get(name)) and name not in found:
             _with_helpers(helper, found)
     found[function.__name__] = inspect.getsource(function)

@@ -14,7 +14,9 @@ from trainexport.ir.graph import Graph
 def target_of(device: torch.device, state: Mapping[str, torch.Tensor]) -> Target:
     """This machine, as it is set now, with the layouts of this state."""
     strided = frozenset(key for key, tensor in state.items() if not tensor.is_contiguous())
-    return Target(device.type, torch.get_num_threads(), products.onednn_is_faster(), strided)
+    return Target(
+        device.type, torch.get_num_threads(), products.onednn_is_faster(), strided, torch.backends.mkldnn.is_available()
+    )
 
 
 def lower(graph: Graph, state: Mapping[str, torch.Tensor], device: torch.device) -> codegen.Function:

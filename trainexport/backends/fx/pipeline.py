@@ -3,6 +3,7 @@
 from trainexport.analysis import aliasing
 from trainexport.analysis.schedule import Schedule
 from trainexport.backends.fx.passes.bind_attention import bind_cpu_attention, bind_cuda_attention
+from trainexport.backends.fx.passes.bind_lstm import bind_onednn_lstm
 from trainexport.backends.fx.passes.channels_last import channels_last
 from trainexport.backends.fx.passes.chunked_loss import LINEAR_CROSS_ENTROPY, chunk_bytes, chunk_loss
 from trainexport.backends.fx.passes.hoisting import hoist, own_results
@@ -27,7 +28,7 @@ CPU_KERNELS: list[Pass] = [  # the native backend runs these too
     use_onednn,
 ]
 PIPELINES = {
-    "cpu": Pipeline("fx CPU", [*CPU_KERNELS, raise_early, own_results]),
+    "cpu": Pipeline("fx CPU", [*CPU_KERNELS, bind_onednn_lstm, raise_early, own_results]),
     "cuda": Pipeline("fx CUDA", [dense_operands, bind_cuda_attention, chunk_loss, own_results]),
 }
 _SCRATCH = {LINEAR_CROSS_ENTROPY: chunk_bytes}

@@ -13,6 +13,7 @@ class Target:
     """Whether large matrix products are faster on oneDNN than on the BLAS."""
     strided_state: frozenset[str] = frozenset()
     """The keys of the state that is not contiguous."""
+    has_onednn: bool = False
 
 
 PLAIN_CPU = Target()  # the same on every machine, so estimates use it

@@ -17,6 +17,7 @@ from trainexport.backends.fx.runner import FxRunner, on_threads
 from trainexport.backends.native import machine
 from trainexport.backends.protocol import DeviceLike, Run
 from trainexport.errors import ArtifactError, first_line
+from trainexport.execution import custom_ops  # noqa: F401 (a library calls our opaque operators through the dispatcher)
 
 
 class NativeRunner(FxRunner):

@@ -154,6 +154,27 @@ class Emitter:
             kernels.set_dtype(value, held_as(like.dtype))
         return found
 
+    def scan(
+        self, body: "Body", carried: Sequence[Tensor], sequences: Sequence[Tensor], reverse: bool
+    ) -> list[ir.Value]:
+        """A Scan over the first axis. Its outputs are what is carried at the end, and then what the body emits.
+
+        The body gets what is carried and a slice of each sequence, and gives what to carry and then what to emit.
+        """
+        inner, types = Emitter(self), [*carried, *(TensorType(each.dtype, each.shape[1:]) for each in sequences)]
+        given = [typed(ir.Value(name=f"scan_{next(self._numbers)}"), each.dtype, each.shape) for each in types]
+        made = body(inner, given)
+        own = inner.own_outputs(each.value for each in made)
+        outputs = [typed(value, like.dtype, like.shape) for value, like in zip(own, made, strict=True)]
+        options: dict[str, Any] = {
+            "num_scan_inputs": len(sequences),
+            "scan_input_directions": [int(reverse)] * len(sequences),
+        }
+        if emitted := len(made) - len(carried):
+            options["scan_output_directions"] = [int(reverse)] * emitted
+        graph = inner.graph(f"body_{next(self._numbers)}", given, outputs)
+        return self.several("Scan", len(made), *carried, *sequences, fresh=True, body=graph, **options)
+
     def all_finite(self, x: Tensor) -> ir.Value:
         """In one pass that writes nothing. It may also be false for values so large that their sum overflows."""
         total = self.ReduceSum(x, keepdims=0)
@@ -233,6 +254,7 @@ class Emitter:
 
 
 Side = Callable[[Emitter], Iterable[ir.Value]]
+Body = Callable[[Emitter, Sequence[ir.Value]], Sequence[Tensor]]
 
 
 def _negated(value: ir.Value | None) -> ir.Value | None:
@@ -253,6 +275,7 @@ def typed(made: ir.Value, dtype: str, shape: Sequence[int | str], name: str | No
     """The value, with the type that an input or output of a graph must state."""
     made.name = name or made.name
     made.type = ir.TensorType(onnx_type(held_as(dtype)))
+    shape = (*shape, 2) if dtype.startswith("complex") else shape
     made.shape = ir.Shape([size if isinstance(size, int) or size.isidentifier() else None for size in shape])
     return made
 

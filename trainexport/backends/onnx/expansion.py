@@ -140,4 +140,5 @@ def _trace(function: Decomposition, lone: LoneNode) -> Graph | None:
     outputs: list[Port] = [("output", str(number)) for number in range(len(lone.node.values()))]
     graph = Encoder(symbols, constants).encode(module, inputs, outputs)
     graph = canonicalise(replace(graph, nodes=tuple(node for node in graph.nodes if node.op != ASSERT)))
-    return graph if all(node.op.startswith("aten.") for node in graph.nodes) and not constants.tensors else None
+    is_plain = all(node.op.startswith(("aten.", "trainexport_onnx.")) for node in graph.nodes)
+    return graph if is_plain and not constants.tensors else None

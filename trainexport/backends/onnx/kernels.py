@@ -21,6 +21,7 @@ _FIXED_RESULTS = {
     **dict.fromkeys("Equal Greater GreaterOrEqual Less LessOrEqual IsInf IsNaN".split(), "bool"),
     **dict.fromkeys("ArgMax ArgMin NonZero Shape Size".split(), "int64"),
 }
+_HELD_AS = {"float16": "float32", "bfloat16": "float32", "complex64": "float32", "complex128": "float64"}
 _MAIN_OPERAND = {"Where": 1, "CastLike": 1, "OneHot": 2}
 
 
@@ -29,10 +30,11 @@ class Untranslatable(Exception):
 
 
 def held_as(dtype: str) -> str:
-    """ONNX Runtime has few 16-bit kernels for the CPU, so such values are float32 that has been rounded."""
-    if dtype.startswith("complex"):
-        raise Untranslatable
-    return "float32" if dtype in ("float16", "bfloat16") else dtype
+    """ONNX Runtime has few 16-bit kernels for the CPU, so such values are float32 that has been rounded.
+
+    It has none for complex numbers, so those are their two parts, along a further last axis.
+    """
+    return _HELD_AS.get(dtype, dtype)
 
 
 def onnx_type(dtype: str) -> ir.DataType:

@@ -17,11 +17,12 @@ from trainexport.backends.onnx.emitter import IR_VERSION, Emitter, typed
 from trainexport.backends.onnx.expansion import Expander
 from trainexport.backends.onnx.pipeline import ONNX
 from trainexport.backends.onnx.translator import Translator, as_tensor
-from trainexport.errors import BuildError, first_line, layer_in_words, some
+from trainexport.capture.source_lines import place_of
+from trainexport.errors import BuildError, first_line, some
 from trainexport.ir.graph import Graph, Input, Node, Output, Role
 from trainexport.version import __version__
 
-_UNHELD = ("float16", "bfloat16", "complex64", "complex128")
+_UNHELD = ("float16", "bfloat16")
 _NAMED_BY_KEY = ("batch", "loss", "fault", "output", "metric")
 
 
@@ -53,12 +54,14 @@ def _write_nodes(translator: Translator, graph: Graph) -> None:
     failed = translator.translate(first.nodes)
     for flag, block in zip(commits, conditional, strict=True):
         failed += _commit(translator, flag, block.nodes, commits[flag])
-    layers: dict[str, str] = {}
+    places: dict[str, str] = {}
     for node in failed:
-        layers.setdefault(node.op.removesuffix(".default"), node.layer)
-    if layers:
-        listed = "; ".join(f"{op} in {layer_in_words(layer)}" for op, layer in layers.items())
-        raise BuildError(f"These operators have no ONNX translation: {listed}. Rewrite them, or use the fx backend.")
+        places.setdefault(node.op.removesuffix(".default"), place_of(node.op, node.layer))
+    if places:
+        listed = "; ".join(f"{op} in {place}" for op, place in places.items())
+        raise BuildError(
+            f"These operators have no ONNX translation: {listed}. Leave ONNX out, as the fx and native backends have them, or write those lines with other operations."
+        )
 
 
 def _named(ports: Iterable[Input | Output], state: str, taken: Collection[str] = ()) -> dict[str, tuple[Role, str]]:
@@ -76,7 +79,7 @@ def _named(ports: Iterable[Input | Output], state: str, taken: Collection[str] =
 def translate(entry: str, graph: Graph, signature: Signature) -> tuple[bytes, OnnxModel]:
     """The ONNX file of an entry point, and its description for the manifest."""
     if unheld := [port.key for port in graph.inputs if port.value.dtype in _UNHELD]:
-        raise BuildError(f"An ONNX graph cannot take 16-bit or complex inputs or weights, as {some(unheld)} are.")
+        raise BuildError(f"An ONNX graph cannot take 16-bit inputs or weights, as {some(unheld)} are.")
     graph = ONNX.run(graph)
     taken = _named(graph.inputs, "state")
     given = _named(graph.outputs, "next", taken)

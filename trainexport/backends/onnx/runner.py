@@ -55,21 +55,30 @@ def _from_tensor(value: Any) -> np.ndarray:
         raise TypeError(f"a tensor of {value.dtype} that NumPy cannot hold") from error
 
 
+def _as_reals(array: np.ndarray) -> np.ndarray:
+    """A model takes a complex tensor as a real one with a last axis of 2. This is a view."""
+    return array[..., np.newaxis].view(array.real.dtype) if array.dtype.kind == "c" else array
+
+
+def _as_declared(array: np.ndarray, dtype: str) -> np.ndarray:
+    return array.view(dtype)[..., 0] if dtype.startswith("complex") else array
+
+
 class _Buffer:
     """One tensor where the runtime can reach it. On the CPU it is a NumPy array's own memory."""
 
     def __init__(self, shape: Sequence[int], dtype: str, device: tuple[str, int]) -> None:
         zeros = _aligned(shape, dtype)
         self._array = zeros if device[0] == "cpu" else None
-        self.value = ort.OrtValue.ortvalue_from_numpy(zeros, *device)
+        self.value = ort.OrtValue.ortvalue_from_numpy(_as_reals(zeros), *device)
         self._shape, self._dtype = shape, dtype
 
     def view(self) -> np.ndarray:
-        return self.value.numpy() if self._array is None else self._array
+        return _as_declared(self.value.numpy(), self._dtype) if self._array is None else self._array
 
     def write(self, value: np.ndarray | float) -> None:
         if self._array is None:
-            self.value.update_inplace(np.array(np.broadcast_to(value, self._shape), self._dtype, order="C"))
+            self.value.update_inplace(_as_reals(np.array(np.broadcast_to(value, self._shape), self._dtype, order="C")))
         else:
             self._array[...] = value
 
@@ -138,6 +147,10 @@ class OnnxRunner:
             if each.name in returned and each.shape == [] and each.type in _SCALAR_TYPES
         }
         sized = [port for port in returned if port not in scalars]
+        graph = self.artifact.graph(name)
+        values = graph.values()
+        declared = {(port.role, port.key): values[port.value].dtype for port in graph.outputs}
+        dtypes = {port: declared[model.outputs[port]] for port in sized}
         untouched = self._doubled - set(written.values())
         bindings = [session.io_binding(), session.io_binding()]
         for side, binding in enumerate(bindings):
@@ -154,7 +167,7 @@ class OnnxRunner:
         def run(*arrays: np.ndarray) -> Sequence[np.ndarray]:
             binding = bindings[self._now]
             for port, array in zip(arguments, arrays, strict=True):
-                binding.bind_cpu_input(port, array)
+                binding.bind_cpu_input(port, _as_reals(array))
             for port in sized:  # afresh, as shapes vary and the caller may keep the last results
                 binding.bind_output(port)
             try:
@@ -164,7 +177,9 @@ class OnnxRunner:
             found = {port: buffer.view().copy() for port, buffer in scalars.items()}
             if sized:
                 outputs = binding.get_outputs_as_ortvaluevector()
-                found |= {port: np.array(outputs[position].numpy()) for position, port in enumerate(sized)}
+                found |= {
+                    port: _as_declared(np.array(outputs[n].numpy()), dtypes[port]) for n, port in enumerate(sized)
+                }
             if written:
                 for key in untouched:
                     self._sides[1 - self._now][key].write(self._sides[self._now][key].view())

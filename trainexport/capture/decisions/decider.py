@@ -21,6 +21,8 @@ from trainexport.artifact.signature import OTHER_WEIGHTS
 from trainexport.capture.decisions import samples
 from trainexport.capture.decisions.samples import Condition, Range
 from trainexport.capture.decisions.terms import Term, Terms
+from trainexport.capture.failures import is_users
+from trainexport.capture.source_lines import Line
 from trainexport.errors import BuildError
 
 MAX_PATHS = 64
@@ -65,6 +67,12 @@ def callers() -> Iterator[FrameType]:
         if not frame.f_code.co_filename.startswith(_OURS) and not reading.is_machinery(frame.f_code.co_filename):
             yield frame
         frame = frame.f_back
+
+
+def users_line() -> Line | None:
+    """The innermost line that is running outside torch. There is none in a model that only has torch's own layers."""
+    frame = next((frame for frame in callers() if is_users(frame.f_code.co_filename)), None)
+    return None if frame is None else Line(frame.f_code.co_filename, frame.f_lineno)
 
 
 @dataclass(frozen=True)

@@ -12,7 +12,7 @@ from trainexport.execution.custom_ops import ops
 Lengths = Sequence[int]
 _BITS = 24  # of one uniform draw
 _NARROW = 2**32  # up to this many integers, 48 random bits choose evenly among them
-_SEARCH_ROUNDS = 31  # for a number of classes that varies
+_GAMMA_TRIES = 8
 
 
 def require(passed: Tensor, problem: str) -> None:
@@ -68,6 +68,17 @@ class Sampler:
         angle = math.pi * (self.fraction(size, torch.float64) - 0.5 + 2.0 ** -(2 * _BITS + 1))
         return (angle.sin() / angle.cos()).to(torch.promote_types(dtype, torch.float32))
 
+    def gamma(self, shape: Tensor) -> Tensor:
+        """In float64, by Marsaglia and Tsang's method. Each try passes 19 times in 20, and all are made at once."""
+        shape = shape.double()
+        centre, size = torch.where(shape < 1, shape + 1, shape) - 1 / 3, (_GAMMA_TRIES, *shape.shape)
+        noise = self.normal(size, torch.float64)
+        cube = (1 + noise / (9 * centre).sqrt()) ** 3
+        bound = noise * noise / 2 + centre * (1 - cube + cube.log())
+        first = ((cube > 0) & (-self.exponential(size, torch.float64) < bound)).int().argmax(0, keepdim=True)
+        drawn = centre * cube.abs().gather(0, first).squeeze(0)
+        return torch.where(shape < 1, drawn * (-self.exponential(shape.shape, torch.float64) / shape).exp(), drawn)
+
     def integers(self, size: Lengths, low: int, high: int | Tensor) -> Tensor:
         """int64 from ``[low, high)``."""
         fraction, count = self.fraction(size, torch.float64), high - low
@@ -88,16 +99,4 @@ class Sampler:
         weights = weights.double()
         totals = (weights / weights.sum(-1, keepdim=True) * 2.0**52).long().cumsum(-1)
         points = (self.fraction((*weights.shape[:-1], count), torch.float64) * totals[..., -1:]).long()
-        return _first_above(totals, points)
-
-
-def _first_above(totals: Tensor, points: Tensor) -> Tensor:
-    """For each point, the position of the first total that is greater. ONNX has no ``searchsorted``."""
-    last = totals.shape[-1] - 1
-    rounds = last.bit_length() if isinstance(last, int) else _SEARCH_ROUNDS
-    position = torch.zeros_like(points)
-    for bit in reversed(range(rounds)):
-        further = position + 2**bit
-        passed = totals.gather(-1, (further - 1).clamp(max=last)) <= points
-        position = torch.where(passed, further, position)
-    return position.clamp(max=last)
+        return torch.searchsorted(totals, points, right=True).clamp(max=totals.shape[-1] - 1)

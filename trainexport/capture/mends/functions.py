@@ -3,7 +3,7 @@
 import contextlib
 import functools
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any, NoReturn
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -11,7 +11,8 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from trainexport._torch import autograd, dispatch, modules, optim, reading, tracing
-from trainexport.capture.mends import loss_scaling
+from trainexport.capture import failures
+from trainexport.capture.mends import ctc, loss_scaling, packing, recurrent, statistics
 from trainexport.capture.mends.distributions import require
 from trainexport.errors import BuildError
 
@@ -45,11 +46,7 @@ def embedding(
     input: Tensor, weight: Tensor, padding_idx: int | None = None, max_norm: float | None = None,
     norm_type: float = 2.0, scale_grad_by_freq: bool = False, sparse: bool = False,
 ) -> Tensor:  # fmt: skip
-    """``F.embedding``, with ``max_norm`` in operators that can be traced."""
-    if sparse and weight.requires_grad:
-        raise BuildError(
-            "An embedding with sparse=True has a sparse gradient, which no graph can hold. Use sparse=False."
-        )
+    """``F.embedding``, with ``max_norm`` in operators that can be traced. Its gradient is always dense."""
     if max_norm is not None:
         renormalize_rows(weight, input, max_norm, norm_type)
     return F.embedding(input, weight, padding_idx, scale_grad_by_freq=scale_grad_by_freq)
@@ -81,33 +78,6 @@ def embedding_bag(
         return (zeros - float("inf")).scatter_reduce(0, spread, rows, "amax").masked_fill(counts == 0, 0.0)
     total = zeros.index_add(0, bag, rows.masked_fill(~counted, 0.0))
     return total if mode == "sum" else total / counts.clamp(min=1)
-
-
-def layer_by_layer(rnn: Callable[..., tuple[Tensor, ...]], *args: Any) -> tuple[Tensor, ...]:
-    """torch's decomposition of a stacked RNN leaves out the dropout between its layers."""
-    if isinstance(args[3], list | tuple):
-        raise BuildError("A packed sequence has a shape that depends on the data. Pass the padded batch and mask it.")
-    tensor, hidden, weights, has_biases, layers, dropout, train, bidirectional, batch_first = args
-    if not (dropout and train and layers > 1):
-        return rnn(*args)
-    tensor = tensor.transpose(0, 1) if batch_first else tensor
-    directions, per_layer, finals = 2 if bidirectional else 1, len(weights) // layers, []
-    for layer in range(layers):
-        rows = slice(layer * directions, (layer + 1) * directions)
-        start = hidden[rows] if isinstance(hidden, Tensor) else [each[rows] for each in hidden]
-        own = weights[layer * per_layer : (layer + 1) * per_layer]
-        tensor, *final = rnn(
-            F.dropout(tensor, dropout) if layer else tensor, start, own, has_biases, 1, 0.0, train, bidirectional, False
-        )
-        finals.append(final)
-    return tensor.transpose(0, 1) if batch_first else tensor, *map(torch.cat, zip(*finals, strict=True))
-
-
-def ctc_loss(*args: object, **kwargs: object) -> NoReturn:
-    raise BuildError(
-        "ctc_loss reads its lengths in Python, so they would become constants. "
-        "Build the network with trainexport.build_stage, and compute this loss outside it."
-    )
 
 
 def cumulative_batch_norm(layer: Any, tensor: Tensor) -> Tensor:
@@ -156,8 +126,6 @@ def _program_embedding_bag(
     return embedding_bag(ids, weight, offsets, None, 2.0, by_frequency, reduction, sparse, *rest), None, None, None
 
 
-_RNNS: list[Callable] = [torch.lstm, torch.gru, torch.rnn_tanh, torch.rnn_relu]
-_RNNS += [aten.lstm.input, aten.gru.input, aten.rnn_tanh.input, aten.rnn_relu.input]
 _STAND_INS: dict[Callable, Callable] = {
     Tensor.data.__set__: assign_data,  # type: ignore[attr-defined]
     Tensor.__deepcopy__: deep_copy,
@@ -171,9 +139,10 @@ _STAND_INS: dict[Callable, Callable] = {
     F.embedding_bag: embedding_bag,
     aten.embedding_bag.default: _program_embedding_bag,
     aten.embedding_bag.padding_idx: _program_embedding_bag,
-    F.ctc_loss: ctc_loss,
-    aten.ctc_loss.Tensor: ctc_loss,
-    **{rnn: functools.partial(layer_by_layer, rnn) for rnn in _RNNS},
+    **ctc.STAND_INS,
+    **packing.STAND_INS,
+    **recurrent.STAND_INS,
+    **statistics.STAND_INS,
 }
 
 
@@ -200,4 +169,5 @@ class StandIns(TorchFunctionMode):
 
     def __torch_function__(self, func: Callable, types: object, args: tuple = (), kwargs: dict | None = None) -> object:
         swapped = {name: self.swap(value) for name, value in (kwargs or {}).items()}
-        return _STAND_INS.get(func, func)(*map(self.swap, args), **swapped)
+        with failures.blaming(func):
+            return _STAND_INS.get(func, func)(*map(self.swap, args), **swapped)

@@ -1,13 +1,15 @@
 """Random operators as functions of a key. The trace and the eager check draw through the same mode."""
 
 import math
+import traceback
 from collections.abc import Callable
 from typing import Any, TypeGuard
 
 import torch
 from torch import Tensor
+from torch.nn.utils.rnn import pack_padded_sequence
 
-from trainexport._torch import dispatch, patches, tracing
+from trainexport._torch import dispatch, patches, traced_operators, tracing
 from trainexport.capture.mends.distributions import Lengths, Sampler, neighbours, require
 from trainexport.errors import BuildError
 
@@ -46,6 +48,8 @@ class ExplicitRandomness(dispatch.OperatorMode):
     def intercept(self, operator: dispatch.Overload, args: dispatch.Args, kwargs: dispatch.Kwargs) -> object:
         if dispatch.is_random(operator):
             return self._draw(operator, args, kwargs)
+        if operator is torch.ops.aten.sort.default and _is_packing():
+            return torch.ops.aten.sort.stable(**dispatch.by_name(operator, args, kwargs), stable=True)
         result = operator(*args, **kwargs)
         if dispatch.returns_alias(operator):
             return result
@@ -86,6 +90,11 @@ class ExplicitRandomness(dispatch.OperatorMode):
         if target.shape != drawn.shape:
             raise BuildError(f"The model calls {name} with an `out=` of another shape. Use the result instead.")
         return target.copy_(drawn)
+
+
+def _is_packing() -> bool:
+    """Sequences of equal length may be packed in any order, but the order decides which draws each of them meets."""
+    return any(frame.f_code is pack_padded_sequence.__code__ for frame, _ in traceback.walk_stack(None))
 
 
 def _result_type(family: str, named: Named) -> tuple[Lengths, torch.dtype]:
@@ -186,6 +195,17 @@ def _permutation(sampler: Sampler, named: Named) -> Tensor:
     return order.to(named["dtype"]) if isinstance(named.get("dtype"), torch.dtype) else order
 
 
+def _gamma(sampler: Sampler, named: Named) -> Tensor:
+    shape = named["self"]
+    return sampler.gamma(shape).to(shape.dtype).clamp(min=torch.finfo(shape.dtype).tiny)
+
+
+def _dirichlet(sampler: Sampler, named: Named) -> Tensor:
+    """As in torch, no share is 0 or 1."""
+    dtype, parts = named["self"].dtype, sampler.gamma(named["self"]).clamp(min=torch.finfo(torch.float64).tiny)
+    return (parts / parts.sum(-1, keepdim=True)).to(dtype).clamp(torch.finfo(dtype).tiny, neighbours(1, dtype)[0])
+
+
 # Each name in these tables stands for the operator and its in-place, _like and _functional forms.
 _WHOLE: dict[str, Callable[[Sampler, Named], Any]] = {
     "native_dropout": _dropout,
@@ -193,6 +213,8 @@ _WHOLE: dict[str, Callable[[Sampler, Named], Any]] = {
     "rrelu_with_noise_functional": _rrelu_and_noise,
     "multinomial": _multinomial,
     "randperm": _permutation,
+    traced_operators.GAMMA_DRAW: _gamma,
+    traced_operators.DIRICHLET_DRAW: _dirichlet,
 }
 _BY_ELEMENT: dict[str, Callable[[Sampler, Named, Lengths, torch.dtype], Tensor]] = {
     "bernoulli": _bernoulli,

@@ -68,10 +68,11 @@ def _listing(swap: Callable[[Any], Any]) -> Method:
 
 
 def _truth_of_symbol(usual: Method, test: torch.SymBool) -> bool:
-    if not is_users(sys._getframe(2).f_code.co_filename):
+    asker = sys._getframe(2).f_code.co_filename
+    if not is_users(asker) and not reading.is_layer_code(asker):
         return bool(usual(test))
     if not fakes.depends_on_data(test):
-        found = decider().truth_of_sizes(test)
+        found = decider().truth_of_sizes(test) if is_users(asker) else None
         return bool(usual(test)) if found is None else found
     if fakes.is_always_true(test) or fakes.is_always_true(torch.sym_not(test)):
         return bool(usual(test))

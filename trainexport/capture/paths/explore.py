@@ -5,7 +5,7 @@ import traceback
 from collections import Counter
 from collections.abc import Iterator, Sequence
 
-from trainexport.capture import failures, shapes
+from trainexport.capture import shapes
 from trainexport.capture.decisions.decider import MAX_PATHS, Lessons, Retrace, Site
 from trainexport.capture.encode import Constants
 from trainexport.capture.model import Model
@@ -18,9 +18,7 @@ from trainexport.capture.trace import PathTrace, Start, Tracer, trace_path
 from trainexport.capture.traced import Traced
 from trainexport.capture.variables.filling import UnkeptIsRead
 from trainexport.capture.variables.group import ObjectGroup
-from trainexport.errors import BuildError, first_line
-
-_PINNED = "The model pins its batch size to the example's, as a Python loop over the rows or a fixed reshape does."
+from trainexport.errors import BuildError
 
 
 class TooManyPaths(BuildError):
@@ -71,9 +69,10 @@ class Explorer:
             for routine in doubtful:  # one input may only look like a batch
                 untied.add(routine)
                 self._start_again(routine, shapes.batch_axes(routine.batch.tensors, tied=False))
-        for routine in pinned:
-            if not routine.static_note and any(tensor.dim() for tensor in routine.batch.tensors.values()):
-                routine.static_note = _PINNED
+        for routine in routines:
+            pins = {at: place for path in reversed(self._paths_of(routine)) for at, place in path.pins.items()}
+            if pins and (routine in pinned or not routine.flexible):
+                routine.static_warning = shapes.about_pins(pins, routine.batch.tensors, is_default=routine.flexible)
         return found
 
     def _turn_static(self, routines: Sequence[Routine], error: BuildError) -> None:
@@ -82,8 +81,9 @@ class Explorer:
         routine = next((each for each in suspects if each and each.flexible and each.axes), None)
         if routine is None or isinstance(error, TooManyPaths):
             raise error
-        why = failures.without_paths(first_line(error.__cause__ or error))
-        routine.static_note = f"{routine.title.capitalize()} could only be traced at the example's batch size ({why})."
+        routine.static_warning = (
+            f"{routine.title.capitalize()} could only be traced at the example's batch size. With any other: {error}"
+        )
         self._start_again(routine, {})
 
     def _start_again(self, routine: Routine, axes: shapes.Axes) -> None:

@@ -7,7 +7,7 @@ definition is copied into an artifact's FX code, so it may use only torch and it
 from collections.abc import Callable
 from typing import Any
 
-from trainexport.ops.definitions import attention, guards, losses, randomness
+from trainexport.ops.definitions import attention, ctc, grouped, guards, losses, randomness, recurrent
 from trainexport.ops.definitions.optimizers import OPTIMIZERS
 
 DEFINITIONS: dict[str, Callable[..., Any]] = {op: each.update for op, each in OPTIMIZERS.items()} | {
@@ -15,6 +15,10 @@ DEFINITIONS: dict[str, Callable[..., Any]] = {op: each.update for op, each in OP
     for function in (
         attention.attention,
         attention.attention_backward,
+        ctc.ctc_loss,
+        ctc.ctc_loss_backward,
+        grouped.grouped_product,
+        grouped.grouped_outer_product,
         guards.guard_index,
         guards.first_fault,
         guards.commit,
@@ -22,5 +26,7 @@ DEFINITIONS: dict[str, Callable[..., Any]] = {op: each.update for op, each in OP
         randomness.random_key,
         randomness.uniform,
         randomness.bernoulli,
+        recurrent.recurrent,
+        recurrent.recurrent_backward,
     )
 }

@@ -67,7 +67,7 @@ def _pivots(g: Guarder, name: str) -> Argument:
 
 
 def _already_safe(g: Guarder, name: str) -> Argument:
-    """For indices that the matching forward operator made, and for an operator that only compares its indices."""
+    """For indices that the matching forward operator made or that capture has guarded, and for mere comparisons."""
     return g.at.args[name]
 
 

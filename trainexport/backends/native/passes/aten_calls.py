@@ -11,7 +11,7 @@ from msgspec.structs import replace
 
 from trainexport import ops
 from trainexport._torch import dispatch, inductor
-from trainexport.execution import operators
+from trainexport.execution import custom_ops, operators
 from trainexport.ir import edit
 from trainexport.ir.graph import Graph, Node
 
@@ -69,8 +69,9 @@ def call_aten(operator_name: str, device_name: str, **given: object) -> object:
         arguments["stride"] = arguments["kernel_size"]
     if operator.row.factory:
         arguments["device"] = torch.device(device_name)
-    assert dispatch.is_overload(operator.function)
-    return inductor.call_as_it_is(operator.function, *operator.split(arguments))
+    function = getattr(custom_ops.ops, operator.row.name).default if operator.row.opaque else operator.function
+    assert dispatch.is_overload(function)
+    return inductor.call_as_it_is(function, *operator.split(arguments))
 
 
 @operators.implements(TRUTH_OVER_NO_AXES)
@@ -102,6 +103,8 @@ def _has_faulty_options(node: Node, name: str) -> bool:
 def is_left_to_inductor(node: Node) -> bool:
     """For an operator that is sized by data, Inductor calls ATen itself, and reads the size that it gives."""
     row = ops.describe(node.op)
+    if row.opaque:
+        return False
     if not node.op.startswith("aten.") or row.sized_by_data or row.view_of:
         return True
     return row.name in _GENERATED and not _has_faulty_options(node, row.name)

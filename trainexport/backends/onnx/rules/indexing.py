@@ -14,6 +14,11 @@ def _leading(e: Emitter, x: Tensor, like: Sequence[int | str]) -> ir.Value:
     return e.Slice(x, e.ints([0] * len(axes)), e.ints([like[n] for n in axes]), e.ints(axes)) if axes else x.value
 
 
+def _as_vector(e: Emitter, x: Tensor) -> Tensor:
+    """ONNX's gathers and scatters take no scalars."""
+    return Tensor(x.dtype, (product(x.shape),), e.reshape(x, [-1]))
+
+
 @translates("embedding")
 def embedding(e: Emitter, weight: Tensor, ids: Tensor, *for_backward: object) -> ir.Value:
     return e.Gather(weight, ids, axis=0)
@@ -41,20 +46,30 @@ def embedding_backward(
 
 @translates("gather")
 def gather(e: Emitter, x: Tensor, axis: int, index: Tensor, sparse: bool) -> ir.Value:
-    if not x.rank or index.rank != x.rank:
+    if not x.rank or not index.rank:
+        return e.reshape(gather(e, _as_vector(e, x), 0, _as_vector(e, index), sparse), index.shape)
+    if index.rank != x.rank:
         raise Untranslatable
     return e.GatherElements(x, index, axis=axis)
 
 
 @translates("scatter.src", "scatter.value")
 def scatter(e: Emitter, x: Tensor, axis: int, index: Tensor, source: Operand, reduction: str = "none") -> ir.Value:
-    if not x.rank or index.rank != x.rank:
+    if not x.rank or not index.rank:
+        source = _as_vector(e, source) if isinstance(source, Tensor) else source
+        return e.reshape(scatter(e, _as_vector(e, x), 0, _as_vector(e, index), source, reduction), x.shape)
+    if index.rank != x.rank:
         raise Untranslatable
     values = _leading(e, source, index.shape) if isinstance(source, Tensor) else e.full(index.shape, source)
     return e.ScatterElements(x, index, values, axis=axis, reduction=reduction)
 
 
 translates("scatter_add")(lambda e, x, axis, index, source: scatter(e, x, axis, index, source, "add"))
+
+
+@translates("scatter.reduce", "scatter.value_reduce")
+def scatter_by(e: Emitter, x: Tensor, axis: int, index: Tensor, source: Operand, kind: str) -> ir.Value:
+    return scatter(e, x, axis, index, source, "add" if kind == "add" else "mul")
 
 
 @translates("scatter_reduce")
@@ -95,6 +110,12 @@ def index_add(e: Emitter, x: Tensor, axis: int, index: Tensor, source: Tensor, a
 @translates("nonzero")
 def nonzero(e: Emitter, x: Tensor) -> ir.Value:
     return e.Transpose(e.NonZero(e.cast(x, "bool")), perm=[1, 0])
+
+
+@translates("masked_select")
+def masked_select(e: Emitter, x: Tensor, mask: Tensor) -> ir.Value:
+    values, chosen = (e.reshape(e.Expand(each, e.Shape(other)), [-1]) for each, other in ((x, mask), (mask, x)))
+    return e.Gather(values, e.reshape(e.NonZero(chosen), [-1]), axis=0)
 
 
 class _Rows:

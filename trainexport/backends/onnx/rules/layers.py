@@ -41,6 +41,34 @@ def with_vector(e: Emitter, first: Tensor, vector: Tensor) -> ir.Value:
     return sums.total(e, e.Mul(first, vector), first.shape, [first.rank - 1], False)
 
 
+def _groups(e: Emitter, rows: Tensor, ends: Tensor) -> list[ir.Value]:
+    """Each group's rows, and last those that are in none."""
+    if not isinstance(count := ends.shape[0], int):
+        raise Untranslatable
+    counts = e.Sub(e.Concat(ends, e.ints(rows.shape[:1]), axis=0), e.Concat(e.constant([0]), ends, axis=0))
+    return e.several("Split", count + 1, rows, counts, axis=0)
+
+
+@translates("grouped_product")
+def grouped_product(e: Emitter, ends: Tensor, rows: Tensor, matrices: Tensor) -> ir.Value:
+    *groups, rest = _groups(e, rows, ends)
+    swap = matrices.made_by("aten.transpose.int")
+    is_swapped = swap is not None and {swap.args["dim0"], swap.args["dim1"]} in ({1, 2}, {-1, -2})
+    stored = e.tensor(swap.ref("self")) if swap and is_swapped else matrices
+    found = [e.Gemm(each, e.Gather(stored, e.constant(n)), transB=is_swapped) for n, each in enumerate(groups)]
+    zeros = e.Expand(e.cast(0), e.Concat(e.Shape(rest, end=1), e.ints(matrices.shape[2:]), axis=0))
+    return e.Concat(*found, zeros, axis=0)
+
+
+@translates("grouped_outer_product")
+def grouped_outer_product(e: Emitter, ends: Tensor, left: Tensor, right: Tensor) -> ir.Value:
+    """Each group gains a row of zeros, as some runtimes leave the product of an empty one unwritten."""
+    one_more, found = e.constant([0, 0, 1, 0]), []
+    for first, second in zip(_groups(e, left, ends)[:-1], _groups(e, right, ends), strict=False):
+        found.append(e.Unsqueeze(e.Gemm(e.Pad(first, one_more), e.Pad(second, one_more), transA=1), e.constant([0])))
+    return e.Concat(*found, axis=0)
+
+
 def _softmax(op_type: str, e: Emitter, x: Tensor, axis: int, half_to_float: bool) -> ir.Value:
     if not x.rank:
         return e.reshape(e.node(op_type, e.reshape(x, [1]), axis=0), [])

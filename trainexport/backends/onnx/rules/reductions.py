@@ -34,6 +34,14 @@ translates("sum.default")(lambda e, x, dtype: total(e, x, None, False))
 translates("mean.default")(lambda e, x, dtype: mean(e, x, None, False))
 
 
+@translates("prod.dim_int")
+def multiplied(e: Emitter, x: Tensor, axes: Axes, keepdim: bool, dtype: object) -> ir.Value:
+    return e.ReduceProd(e.cast(x), e.ints(_axes(x, axes)), keepdims=keepdim) if x.rank else e.cast(x)
+
+
+translates("prod.default")(lambda e, x, dtype: multiplied(e, x, None, False, dtype))
+
+
 def _extreme(kind: str, e: Emitter, x: Tensor, axes: Axes = None, keepdim: bool = False) -> ir.Value:
     """ONNX Runtime's reductions drop NaN. The sum of magnitudes keeps it, and as a bound it changes nothing else."""
     if not x.rank:

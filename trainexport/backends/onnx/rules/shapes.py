@@ -177,3 +177,7 @@ def select_scatter(e: Emitter, x: Tensor, part: Tensor, axis: int, index: Length
         raise Untranslatable
     shape = tuple(1 if n == axis % x.rank else size for n, size in enumerate(x.shape))
     return slice_scatter(e, x, Tensor(part.dtype, shape, e.Unsqueeze(part, e.ints([axis]))), axis, index, None, 1)
+
+
+translates("view_as_real", "view_as_complex")(lambda e, x: x.value)
+translates("dft")(lambda e, pairs: e.DFT(pairs, None, e.constant(1)))

@@ -1,4 +1,4 @@
-"""Average pooling and upsampling, forward and backward, in gathers and scatters.
+"""Average and adaptive pooling and upsampling, forward and backward, in gathers and scatters.
 
 Along one axis, each output is a weighted sum of a few inputs: its taps. The forward pass gathers them and
 the backward pass scatters to them, one axis at a time.
@@ -11,7 +11,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from trainexport.backends.onnx.emitter import Untranslatable
+from trainexport.backends.onnx.decompositions.registry import decomposes
+from trainexport.backends.onnx.kernels import Untranslatable
+from trainexport.capture.mends.pooling import window_maxima
 
 
 class Taps(NamedTuple):
@@ -86,6 +88,11 @@ def _nearest(exact: bool, scales: Sequence[float | None], shortcuts: Tensor) -> 
     return taps
 
 
+def _cubic_weights(gap: Tensor, slope: float) -> Tensor:
+    near, far = ((slope + 2) * gap - (slope + 3)) * gap * gap + 1, (((gap - 5) * gap + 8) * gap - 4) * slope
+    return torch.where(gap <= 1, near, far)
+
+
 def _interpolated(cubic: bool, corners: bool, scales: Sequence[float | None]) -> TapsOf:
     def taps(axis: int, before: int, after: int) -> Taps:
         if corners:
@@ -97,8 +104,29 @@ def _interpolated(cubic: bool, corners: bool, scales: Sequence[float | None]) ->
         source = source if cubic else source.clamp(min=0)
         at = source.floor() + (torch.arange(4) - 1 if cubic else torch.arange(2))
         gap = (at - source).abs()
-        near, far = ((_CUBIC + 2) * gap - (_CUBIC + 3)) * gap * gap + 1, (((gap - 5) * gap + 8) * gap - 4) * _CUBIC
-        return Taps(at.long(), torch.where(gap <= 1, near, far) if cubic else 1 - gap)
+        return Taps(at.long(), _cubic_weights(gap, _CUBIC) if cubic else 1 - gap)
+
+    return taps
+
+
+def _antialiased(cubic: bool, corners: bool, scales: Sequence[float | None]) -> TapsOf:
+    """When it shrinks, the filter widens by the same ratio."""
+
+    def taps(axis: int, before: int, after: int) -> Taps:
+        ratio = (
+            _ratio(before - 1, torch.sym_max(after - 1, 1), None) if corners else _ratio(before, after, scales[axis])
+        )
+        ratio = torch.where(_equal(after, 1) & corners, 0.0, ratio)
+        width, reach = ratio.clamp(min=1), 2 if cubic else 1
+        centre = (_column(after, torch.float32) + 0.5) * ratio
+        first, end = (centre - reach * width + 0.5).long().clamp(min=0), (centre + reach * width + 0.5).long()
+        at = first + torch.arange(2 * reach * (before // after + 2) + 1)
+        gap, outside = ((at - centre + 0.5) / width).abs(), at >= end.clamp(max=before)
+        weights = torch.where(gap < reach, _cubic_weights(gap, -0.5) if cubic else 1 - gap, 0.0).masked_fill(
+            outside, 0.0
+        )
+        total = weights.sum(1, keepdim=True)
+        return Taps(at, weights / total.masked_fill(total == 0, 1.0), outside)
 
     return taps
 
@@ -149,7 +177,7 @@ def _upsampling(name: str, options: Sequence[float | None], shortcuts: Tensor) -
     """The options are the scales, after ``align_corners`` where the mode has that."""
     if "nearest" in name:
         return _nearest("exact" in name, options, shortcuts)
-    return _interpolated("cubic" in name, bool(options[0]), options[1:])
+    return (_antialiased if name.endswith("_aa") else _interpolated)("cubic" in name, bool(options[0]), options[1:])
 
 
 def _upsample(name: str, x: Tensor, lengths: Ints | None, *options: float | None) -> Tensor:
@@ -162,24 +190,36 @@ def _upsample(name: str, x: Tensor, lengths: Ints | None, *options: float | None
 
 def _upsample_backward(name: str, grad: Tensor, lengths: Ints, shape: Ints, *options: float | None) -> Tensor:
     taps = _upsampling(name, options, torch.full((), True))
-    if "cubic" in name and any(options[1:]):  # it copies if both axes keep their size, though the forward does not
+    if name.endswith("bicubic2d") and any(
+        options[1:]
+    ):  # it copies if both axes keep their size, though the forward does not
         kept = _equal(lengths[0], shape[2]) & _equal(lengths[1], shape[3])
         unscaled = _interpolated(True, bool(options[0]), (None, None))
         return torch.where(kept, _spread(grad, shape[2:], unscaled), _spread(grad, shape[2:], taps))
     return _spread(grad, shape[2:], taps)
 
 
-DECOMPOSITIONS: dict[str, Callable[..., Tensor]] = {}
+def _adaptive_max_pool(x: Tensor, lengths: Ints) -> tuple[Tensor, Tensor]:
+    count, windows = len(lengths), []
+    for before, after in zip(x.shape[-count:], lengths, strict=True):
+        taps = _adaptive(0, before, after)
+        assert taps.outside is not None
+        windows.append(torch.where(taps.outside, taps.at[:, :1], taps.at))
+    return window_maxima(x, windows)
+
+
 for _count in (2, 3):
-    DECOMPOSITIONS |= {
-        f"avg_pool{_count}d": functools.partial(_average_pool, _count),
-        f"avg_pool{_count}d_backward": functools.partial(_average_pool_backward, _count),
-        f"_adaptive_avg_pool{_count}d": lambda x, lengths: _resample(x, lengths, _adaptive),
-        f"_adaptive_avg_pool{_count}d_backward": lambda grad, x, n=_count: _spread(grad, x.shape[-n:], _adaptive),
-    }
+    decomposes(f"avg_pool{_count}d")(functools.partial(_average_pool, _count))
+    decomposes(f"avg_pool{_count}d_backward")(functools.partial(_average_pool_backward, _count))
+    decomposes(f"_adaptive_avg_pool{_count}d")(lambda x, lengths: _resample(x, lengths, _adaptive))
+    decomposes(f"_adaptive_avg_pool{_count}d_backward")(
+        lambda grad, x, n=_count: _spread(grad, x.shape[-n:], _adaptive)
+    )
+    decomposes(f"adaptive_max_pool{_count}d")(_adaptive_max_pool)
 for _name in (
     *(f"{kind}{count}d" for kind in ("upsample_nearest", "_upsample_nearest_exact") for count in (1, 2, 3)),
     *("upsample_linear1d", "upsample_bilinear2d", "upsample_trilinear3d", "upsample_bicubic2d"),
+    *("_upsample_bilinear2d_aa", "_upsample_bicubic2d_aa"),
 ):
-    DECOMPOSITIONS[_name] = functools.partial(_upsample, _name)
-    DECOMPOSITIONS[f"{_name}_backward"] = functools.partial(_upsample_backward, _name)
+    decomposes(_name)(functools.partial(_upsample, _name))
+    decomposes(f"{_name}_backward")(functools.partial(_upsample_backward, _name))
