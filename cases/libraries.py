@@ -65,7 +65,7 @@ for _name, _options in {
     "beit_base_patch16_224": _TINY_VIT,
     "eva02_tiny_patch14_224": _TINY_VIT | {"img_size": 56, "side": 56},
     "xcit_nano_12_p16_224": _TINY_VIT,
-    "poolformer_s12": {"depths": _ONE_EACH, "dims": (16, 16, 32, 32)},
+    "mobilevit_xxs": {},
     "resnest14d": {},
 }.items():
     _enter("timm", _name, _timm, _name, **_options)
@@ -141,16 +141,28 @@ for _name, _options in {
     "MixtralForCausalLM": _DECODER | {"num_local_experts": 4, "output_router_logits": True},
     "Qwen2MoeForCausalLM": _DECODER | _EXPERTS | {"num_experts": 6, "shared_expert_intermediate_size": 16},
     "GptOssForCausalLM": _DECODER | {"num_local_experts": 4, "num_experts_per_tok": 2, "head_dim": 8},
-    "DeepseekV3ForCausalLM": _DECODER | _EXPERTS | _LATENT
+    "DeepseekV3ForCausalLM": _DECODER
+    | _EXPERTS
+    | _LATENT
     | {"n_routed_experts": 8, "n_group": 2, "topk_group": 1, "first_k_dense_replace": 1, "num_key_value_heads": 4},
     "MambaForCausalLM": _TOKENS | {"hidden_size": 16, "state_size": 4, "num_hidden_layers": 2},
     "Mamba2ForCausalLM": _TOKENS
-    | {"hidden_size": 16, "state_size": 4, "num_hidden_layers": 2, "num_heads": 4, "head_dim": 8, "n_groups": 1, "chunk_size": 4},
+    | {
+        "hidden_size": 16,
+        "state_size": 4,
+        "num_hidden_layers": 2,
+        "num_heads": 4,
+        "head_dim": 8,
+        "n_groups": 1,
+        "chunk_size": 4,
+    },
     "ModernBertForMaskedLM": _TOKENS | _BLOCKS | {"cls_token_id": 1, "sep_token_id": 2, "local_attention": 4},
-    "DebertaV2ForMaskedLM": _TOKENS | _BLOCKS | {"relative_attention": True, "pos_att_type": ["p2c", "c2p"], "position_buckets": 8},
+    "DebertaV2ForMaskedLM": _TOKENS
+    | _BLOCKS
+    | {"relative_attention": True, "pos_att_type": ["p2c", "c2p"], "position_buckets": 8},
     "FNetForMaskedLM": _TOKENS | {"hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 2},
     "BartForConditionalGeneration": _TOKENS | _TWO_STACKS,
-}.items():  # fmt: skip
+}.items():
     _enter("transformers", _name, _transformers, _name, _language, **_options)
 
 
@@ -167,7 +179,13 @@ def _images(rows):
 
 _WAVES = {"conv_dim": (16, 16), "conv_kernel": (10, 4), "conv_stride": (5, 2), "num_conv_pos_embeddings": 8}
 _PATCHES = _BLOCKS | {"image_size": 32, "patch_size": 8}
-_STAGES = {"num_encoder_blocks": 2, "depths": [1, 1], "sr_ratios": [2, 1], "hidden_sizes": [8, 16], "num_attention_heads": [1, 2]}  # fmt: skip
+_STAGES = {
+    "num_encoder_blocks": 2,
+    "depths": [1, 1],
+    "sr_ratios": [2, 1],
+    "hidden_sizes": [8, 16],
+    "num_attention_heads": [1, 2],
+}
 for _name, (_batch, _options) in {
     # SpecAugment draws from NumPy, which is refused.
     "Wav2Vec2ForCTC": (_speech, _TOKENS | _BLOCKS | _WAVES | {"apply_spec_augment": False}),
@@ -181,7 +199,14 @@ for _name, (_batch, _options) in {
     ),
     "SegformerForSemanticSegmentation": (
         lambda n: _images(n) | {"labels": _classes(n, 32, 32)},
-        _STAGES | {"patch_sizes": [7, 3], "strides": [4, 2], "mlp_ratios": [2, 2], "decoder_hidden_size": 16, "num_labels": CLASSES},
+        _STAGES
+        | {
+            "patch_sizes": [7, 3],
+            "strides": [4, 2],
+            "mlp_ratios": [2, 2],
+            "decoder_hidden_size": 16,
+            "num_labels": CLASSES,
+        },
     ),
     "ViTMAEForPreTraining": (
         _images,
@@ -193,9 +218,19 @@ for _name, (_batch, _options) in {
     ),
     "PatchTSTForPrediction": (
         lambda n: {"past_values": torch.randn(n, 16, 2), "future_values": torch.randn(n, 4, 2)},
-        {"num_input_channels": 2, "context_length": 16, "prediction_length": 4, "patch_length": 4, "patch_stride": 4, "d_model": 16, "ffn_dim": 32, "num_hidden_layers": 2, "loss": "nll"},
+        {
+            "num_input_channels": 2,
+            "context_length": 16,
+            "prediction_length": 4,
+            "patch_length": 4,
+            "patch_stride": 4,
+            "d_model": 16,
+            "ffn_dim": 32,
+            "num_hidden_layers": 2,
+            "loss": "nll",
+        },
     ),
-}.items():  # fmt: skip
+}.items():
     _enter("transformers", _name, _transformers, _name, _batch, **_options)
 
 
@@ -221,19 +256,32 @@ _CODERS = _UNET | {"down_block_types": ("DownEncoderBlock2D",) * 2, "up_block_ty
 for _name, (_arguments, _options) in {
     "UNet2DModel": (
         [(3, 16, 16)],
-        _UNET | {"down_block_types": ("DownBlock2D", "AttnDownBlock2D"), "up_block_types": ("AttnUpBlock2D", "UpBlock2D")},
+        _UNET
+        | {"down_block_types": ("DownBlock2D", "AttnDownBlock2D"), "up_block_types": ("AttnUpBlock2D", "UpBlock2D")},
     ),
     "UNet2DConditionModel": (
         [(4, 8, 8), "sample", _with_text],
-        _UNET | {"down_block_types": ("CrossAttnDownBlock2D", "DownBlock2D"), "up_block_types": ("UpBlock2D", "CrossAttnUpBlock2D"), "cross_attention_dim": 16, "attention_head_dim": 2},
+        _UNET
+        | {
+            "down_block_types": ("CrossAttnDownBlock2D", "DownBlock2D"),
+            "up_block_types": ("UpBlock2D", "CrossAttnUpBlock2D"),
+            "cross_attention_dim": 16,
+            "attention_head_dim": 2,
+        },
     ),
     "AutoencoderKL": ([(3, 16, 16), "sample", lambda rows: {"sample_posterior": True}], _CODERS),
     "VQModel": ([(3, 16, 16), "sample", lambda rows: {}], _CODERS | {"num_vq_embeddings": 16}),
     "DiTTransformer2DModel": (
         [(4, 8, 8), "hidden_states", _with_classes],
-        {"num_attention_heads": 2, "attention_head_dim": 8, "num_layers": 2, "sample_size": 8, "num_embeds_ada_norm": CLASSES},
+        {
+            "num_attention_heads": 2,
+            "attention_head_dim": 8,
+            "num_layers": 2,
+            "sample_size": 8,
+            "num_embeds_ada_norm": CLASSES,
+        },
     ),
-}.items():  # fmt: skip
+}.items():
     _enter("diffusers", _name, _diffusers, _name, *_arguments, **_options)
 
 
@@ -266,9 +314,19 @@ _enter("monai", "UNet", _monai, "UNet", "DiceCELoss", (16, 16, 16), **_LEVELS, n
 _enter("monai", "AttentionUnet", _monai, "AttentionUnet", "DiceFocalLoss", (16, 16), **_LEVELS)
 _enter("monai", "SegResNet", _monai, "SegResNet", "GeneralizedDiceLoss", (8, 8, 8), blocks_down=(1, 1), blocks_up=(1,))
 _enter(
-    "monai", "UNETR", _monai, "UNETR", "TverskyLoss", (32, 32), "x_in",
-    img_size=32, feature_size=4, hidden_size=16, mlp_dim=16, num_heads=2,
-)  # fmt: skip
+    "monai",
+    "UNETR",
+    _monai,
+    "UNETR",
+    "TverskyLoss",
+    (32, 32),
+    "x_in",
+    img_size=32,
+    feature_size=4,
+    hidden_size=16,
+    mlp_dim=16,
+    num_heads=2,
+)
 _enter("monai", "VoxelMorph", _registration)
 
 

@@ -6,6 +6,7 @@ import torch
 from torch import nn
 
 import trainexport
+from cases.oracle import assert_trains_as_eager
 
 
 def small_model(*middle):
@@ -46,3 +47,30 @@ def python(code, *args, **options):
     done = subprocess.run([sys.executable, "-c", code, *map(str, args)], capture_output=True, text=True, **options)
     assert done.returncode == 0, done.stderr
     return done.stdout
+
+
+class Formula(nn.Module):
+    """A linear layer, and a loss that is any function of its output and of the other arguments."""
+
+    def __init__(self, function, **parts):
+        super().__init__()
+        self.linear, self.function = nn.Linear(5, 8), function
+        for name, part in parts.items():
+            setattr(self, name, part)
+
+    def forward(self, x, *rest):
+        return self.function(self, self.linear(x), *rest)
+
+
+def assert_follows_eager(model, out, batches, backends=("fx", "onnx"), draws=False, **options):
+    """It builds from the first batch, and compares on the others. Returns the last trainer."""
+    extras = {backend: True for backend in backends if backend != "fx"}
+    trainexport.build(model, out, batches[0], optimizer="sgd", **extras, **options)
+    for backend in backends:
+        own, trainer = copy.deepcopy(model), trainexport.load(out, backend=backend)
+        assert_trains_as_eager(trainer, own, torch.optim.SGD(own.parameters(), lr=1e-3), batches[1:], draws=draws)
+    return trainer
+
+
+def rows(*counts):
+    return [(torch.randn(count, 5),) for count in counts]

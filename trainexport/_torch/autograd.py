@@ -30,6 +30,20 @@ def running_sequence_number() -> int | None:
     return None if node is None else int(node._sequence_nr())
 
 
+@contextlib.contextmanager
+def announcing_nodes(outputs: Sequence[object], announce: Callable[[], None]) -> Iterator[None]:
+    """A context in which each node behind these outputs calls ``announce`` as it starts to run."""
+    waiting = [getattr(each, "grad_fn", None) or getattr(each, "node", None) for each in outputs]
+    seen = set()
+    with contextlib.ExitStack() as stack:
+        while waiting:
+            if (node := waiting.pop()) is not None and node not in seen:
+                seen.add(node)
+                stack.enter_context(node.register_prehook(lambda gradients: announce()))
+                waiting += [earlier for earlier, _ in node.next_functions]
+        yield
+
+
 def is_from_backward(error: BaseException) -> bool:
     return any(frame.name == "_engine_run_backward" for frame in traceback.extract_tb(error.__traceback__))
 

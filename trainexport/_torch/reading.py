@@ -106,15 +106,15 @@ def under_function_modes(modes: Sequence[torch.overrides.TorchFunctionMode]) -> 
 
 
 @contextlib.contextmanager
-def around_backward(context: Callable[[], contextlib.AbstractContextManager[object]]) -> Iterator[None]:
-    """Each backward pass runs inside ``context()``, and under the function modes that are on now.
+def around_backward(context: Callable[[Sequence[object]], contextlib.AbstractContextManager[object]]) -> Iterator[None]:
+    """Each backward pass runs inside ``context(its_outputs)``, and under the function modes that are on now.
 
     torch would have left those modes by then, so hooks and recomputed blocks would escape them.
     """
     run, modes = torch.autograd._engine_run_backward, torch.overrides._get_current_function_mode_stack()
 
     def in_context(*args: Any, **kwargs: Any) -> object:
-        with under_function_modes(modes), context():
+        with under_function_modes(modes), context(args[0]):
             return run(*args, **kwargs)
 
     with mock.patch.object(torch.autograd, "_engine_run_backward", in_context):

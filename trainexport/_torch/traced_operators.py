@@ -7,10 +7,11 @@ COPIES = ("_lazy_clone",)
 RESHAPES = ("_unsafe_view", "_reshape_alias")
 ZEROS = ("_efficientzerotensor",)
 CPU_ATTENTION = "_scaled_dot_product_flash_attention_for_cpu"
+CONJUGATE = "aten._conj.default"
 
 # Each takes the same arguments, and gives the same values, as an operator that can be stored.
 STORED_AS = {
-    "aten._conj.default": "aten._conj_physical.default",
+    CONJUGATE: "aten._conj_physical.default",
     "aten._neg_view.default": "aten.neg.default",
     "aten._unsafe_index.Tensor": "aten.index.Tensor",
     "aten._unsafe_index_put.default": "aten.index_put.default",

@@ -69,7 +69,7 @@ def python_kernels(replacements: Mapping[Overload, Callable[..., object] | None]
         yield
 
 
-def add_shape_rule(overload: Overload, rule: Callable[..., Tensor]) -> None:
+def add_shape_rule(overload: Overload, rule: Callable[..., Any]) -> None:
     """From now on, fake tensors get this operator's result from ``rule``, unless torch has a rule in Python."""
 
     def apply(mode: FakeTensorMode, _: Overload, *args: object, **kwargs: object) -> Tensor:

@@ -46,8 +46,8 @@ class Sizes:
             case "recurrent":
                 return _recurrent(self, node)
             case "grouped":
-                _, left, right = map(self.shape, self.operands(node))
-                return 2 * math.prod(left) * right[-1]
+                _, first, second = map(self.shape, self.operands(node))
+                return 2 * math.prod(first) * second[-1]
             case "lookup":
                 return node.result.size(self.dims)
             case "elements" | "heavy":

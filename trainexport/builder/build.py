@@ -20,6 +20,7 @@ from trainexport.capture.model import Model
 from trainexport.capture.model_call import ModelCall
 from trainexport.capture.python_state import snapshot
 from trainexport.capture.sources import Source, open_source
+from trainexport.capture.variables.sparse import dense_within
 from trainexport.errors import BuildError
 from trainexport.recipe.options import BuildOptions, Options, StageOptions, checked, taking_options
 from trainexport.recipe.plan import UpdatePlan, make_plan
@@ -141,7 +142,7 @@ def _build(
     loss_name, loss = ("none", None) if is_stage else _loss(options)
     methods = checked_methods(options["methods"])
     added_backends = backends_asked_for(options)
-    with staging(out) as folder:
+    with staging(out) as folder, dense_within(options["optimizer"]):
         opened = open_source(source, args, kwargs)
         reference = opened.reference(options["reference"])
         plan = make_plan(opened.model, reference, options, is_program=opened.program is not None, is_stage=is_stage)

@@ -20,6 +20,7 @@ from trainexport.capture.paths.explore import Explorer
 from trainexport.capture.running.eager import rehearse
 from trainexport.capture.variables.group import ObjectGroup
 from trainexport.capture.variables.keys import parameter_groups
+from trainexport.capture.variables.sparse import dense_within
 from trainexport.errors import BuildError
 from trainexport.method import Method
 from trainexport.objects.modules import gathered
@@ -69,7 +70,7 @@ def build_step(
     functions = {"step": Method(step, args or (), kwargs, chosen["dynamic_shapes"])}
     functions |= methods.checked_methods(chosen["methods"])
     added_backends = backends_asked_for(chosen)
-    with staging(out) as folder:
+    with staging(out) as folder, dense_within(state):
         model = Model(gathered(state), with_attributes=False)
         start = ArtifactDraft.of(model)
         group = ObjectGroup("state", state, model.names())  # before borrowing, which puts the gradients aside

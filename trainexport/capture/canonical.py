@@ -4,7 +4,7 @@ import math
 
 from msgspec.structs import replace
 
-from trainexport._torch.traced_operators import COPIES, CPU_ATTENTION, RESHAPES, STORED_AS, ZEROS
+from trainexport._torch.traced_operators import CONJUGATE, COPIES, CPU_ATTENTION, RESHAPES, STORED_AS, ZEROS
 from trainexport.ir import edit
 from trainexport.ir.builder import FULL, Builder, Operands, full_arguments
 from trainexport.ir.graph import Graph, Node, Ref, Special, shape_argument
@@ -51,6 +51,9 @@ class _Respelling(Builder):
 
     def _respelt(self, node: Node) -> Node | str:
         """The node to keep in this one's place, or the name of an earlier value that equals its result."""
+        if node.op == CONJUGATE and isinstance(number := node.args["self"], Special):
+            conjugate = Special("complex", repr(complex(number.text).conjugate()))
+            return self.instead(FULL, full_arguments(node.result, conjugate))
         if node.op in _RENAMED:
             return replace(node, op=_RENAMED[node.op])
         if node.op == "prims.convert_element_type.default":

@@ -28,6 +28,7 @@ SPARSE_GRADIENTS = (
     "An artifact's gradients are dense, which gives the same result under SGD and Adagrad without weight decay. "
     "Use one of those, or make the embedding with sparse=False and use any optimizer."
 )
+_NOT_DENSE = "does not support dense gradients"  # as SparseAdam says
 _WHILE_TRACED = (
     "A traced tensor has no values, and a dynamic size is no int, so remove that check or make the size static."
 )
@@ -49,6 +50,8 @@ def source_line(error: BaseException) -> str:
 
 def fails_in_eager(title: str, error: BaseException, when: str = "") -> BuildError:
     """The refusal of a routine whose own code raises on the example, with no trace involved."""
+    if _NOT_DENSE in str(error):
+        return BuildError(f"{title.capitalize()} needs sparse gradients. {SPARSE_GRADIENTS}")
     return BuildError(
         f"{title.capitalize()} fails on the example in eager PyTorch{when}{source_line(error)}: "
         f"{type(error).__name__}: {first_line(error)}"
@@ -140,7 +143,7 @@ def _cause(error: Exception) -> str:
         )
     if ".numpy()" in text:
         return "it leaves torch for NumPy. Write that part with torch operations."
-    if "does not support dense gradients" in text:
+    if _NOT_DENSE in text:
         return f"this optimizer needs sparse gradients. {SPARSE_GRADIENTS}"
     if "sparse" in f"{name} {text}".lower():
         return f"it uses a sparse tensor. {DENSE_ONLY}"

@@ -3,7 +3,7 @@
 import bisect
 import contextlib
 import contextvars
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 
 import torch
 from torch import nn
@@ -39,7 +39,7 @@ class LayerTracker(dispatch.OperatorMode):
         self._starts: list[int] = [0]
         self._layers: list[str] = [""]
         self._lines: dict[int, Line | None] = {}  # of each autograd node, by its sequence number
-        self.last_place: tuple[str, Line | None] = "", None  # of the operator that began last
+        self.last_place: tuple[str, Line | None] = "", None  # of the autograd node that began last
 
     def move(self, *stack: str) -> None:
         """Say which layers the forward pass is inside now, outermost first."""
@@ -73,9 +73,18 @@ class LayerTracker(dispatch.OperatorMode):
         finally:
             self.phase = before
 
+    def _note_place(self) -> None:
+        self.last_place = self.layer, self.line
+
+    @contextlib.contextmanager
+    def in_backward(self, outputs: Sequence[object]) -> Iterator[None]:
+        """A context for the backward pass from these outputs."""
+        with self.in_phase("backward"), autograd.announcing_nodes(outputs, self._note_place):
+            yield
+
     def following_backward(self) -> contextlib.AbstractContextManager[None]:
         """A context in which each backward pass that the code starts is in the phase "backward"."""
-        return reading.around_backward(lambda: self.in_phase("backward"))
+        return reading.around_backward(self.in_backward)
 
     def _entering(self, name: str) -> Callable[..., None]:
         return lambda *_: self.move(*self._stack, name)
@@ -92,7 +101,7 @@ class LayerTracker(dispatch.OperatorMode):
             yield
 
     def intercept(self, operator: dispatch.Overload, args: dispatch.Args, kwargs: dispatch.Kwargs) -> object:
-        self.last_place = layer, line = self.layer, self.line
+        layer, line = self.layer, self.line
         self._lines.setdefault(autograd.next_sequence_number() - 1, line)
         found = operator(*args, **kwargs)
         if graph := tracing.graph_being_traced():

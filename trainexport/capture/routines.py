@@ -154,7 +154,8 @@ class ModelRoutine(Routine):
         if loss is not None and loss.requires_grad and self.trained is not None:
             roots.append((loss, torch.ones_like(loss)))
         if roots:
-            autograd.run_backward(*zip(*roots, strict=True))
+            with layers.in_backward([root for root, _ in roots]):
+                autograd.run_backward(*zip(*roots, strict=True))
         found: Results = {("loss", "loss"): loss, **{("output", key): tensor for key, tensor in outputs.items()}}
         found |= {("gradient", key): getattr(weights[key], "grad", None) for key in self.trained or ()}
         return found | {("gradient", input_gradient(key)): batch[key].grad for key in self.differentiable}, tree

@@ -134,9 +134,9 @@ class _TracedFunction:
                 stack.enter_context(standing_in_for_steps(optimizers, self.layers))
                 stack.enter_context(questions.answering(stand_ins.swap))
                 on_functions = [stand_ins, Squeezes(), NumberCalls()]
-                on_operators = [self.layers, draws, ForeignOperators(on_functions)]
-                for mode in (failures.no_hidden_branch(), *on_operators, *on_functions):
-                    stack.enter_context(mode)
+                stack.enter_context(failures.no_hidden_branch())
+                for mode in (self.layers, draws, ForeignOperators(on_functions), *on_functions):
+                    stack.enter_context(mode)  # type: ignore[arg-type]
                 found, self.tree = routine.run(given, self.layers)
             if routine.groups:
                 routine.judge_changes(changes_outside(snapshot, routine.owned(), with_values=False))

@@ -1,4 +1,4 @@
-"""A condition on sizes, in words. Tracing writes long expressions, so this goes by where one holds, and not by its form."""
+"""A condition on sizes, in words. Tracing writes long ones, so this goes by where one holds, not by its form."""
 
 import ast
 import itertools

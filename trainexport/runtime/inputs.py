@@ -83,7 +83,7 @@ def dimensions(signature: Signature, shapes: Sequence[Sequence[int]]) -> dict[st
         if not sizes.evaluate(constraint, dims):
             known = ", ".join(f"{name} = {dims[name]}" for name in sorted(sizes.names(constraint)))
             raise InputError(
-                f"This batch has {known}, and in this artifact {constraint_in_words(signature.dims, constraint, dims)}. "
+                f"This batch has {known}, but {constraint_in_words(signature.dims, constraint, dims)}. "
                 "Use other sizes, or build another artifact from an example of this size."
             )
     return dims

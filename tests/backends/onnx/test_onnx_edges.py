@@ -18,9 +18,9 @@ from trainexport.ops import table
 
 # These have no translation, for all or some of their samples. Every other operator must match on every sample.
 REFUSED = """
-    _dirichlet_grad _standard_gamma_grad linalg_eig
-    _linalg_eigh _linalg_svd bincount frexp igamma igammac index_reduce linalg_householder_product linalg_matrix_exp linalg_pinv
-    linalg_qr lu_unpack nextafter scatter_reduce special_zeta view
+    _dirichlet_grad _linalg_eigh _linalg_svd _standard_gamma_grad bincount frexp igamma igammac index_reduce linalg_eig
+    linalg_householder_product linalg_matrix_exp linalg_pinv linalg_qr lu_unpack nextafter scatter_reduce special_zeta
+    view
 """.split()
 # These go through torch's exporter, which takes a second for each sample.
 EXPORTED = "_unique2 bincount repeat_interleave round tril_indices triu_indices".split()

@@ -10,7 +10,7 @@ from msgspec.structs import replace
 
 from trainexport._torch import fakes, tracing
 from trainexport.artifact.signature import Signature, example_dims
-from trainexport.backends.onnx.decompositions import Decomposition, Finder
+from trainexport.backends.onnx.decompositions import Decomposition, Finder, of_complex
 from trainexport.backends.onnx.kernels import Untranslatable
 from trainexport.capture.canonical import canonicalise
 from trainexport.capture.encode import Constants, Encoder, Port
@@ -83,7 +83,7 @@ class Expander:
     def expand(self, node: Node, find: Finder) -> tuple[list[Node], list[str]]:
         """The nodes of ``find(node.op)``, and the names of the values that equal the node's own results."""
         graph = _traced(find, self.isolate(node))
-        if graph is None or any(each.op == node.op for each in graph.nodes):
+        if graph is None or (find is not of_complex and any(each.op == node.op for each in graph.nodes)):
             raise Untranslatable
         new = {port.value.name: name for port, name in zip(graph.inputs, operand_names(node), strict=False)}
         new |= {name: self._build.namer(name) for defined in edit.definitions(graph) for name in defined}

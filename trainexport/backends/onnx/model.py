@@ -60,7 +60,8 @@ def _write_nodes(translator: Translator, graph: Graph) -> None:
     if places:
         listed = "; ".join(f"{op} in {place}" for op, place in places.items())
         raise BuildError(
-            f"These operators have no ONNX translation: {listed}. Leave ONNX out, as the fx and native backends have them, or write those lines with other operations."
+            f"These operators have no ONNX translation: {listed}. Leave ONNX out, as the fx and native backends "
+            "have them, or write those lines with other operations."
         )
 
 

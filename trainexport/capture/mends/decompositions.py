@@ -9,7 +9,7 @@ from torch import Tensor
 
 from trainexport._torch import dispatch, traced_operators, tracing
 from trainexport.capture import canonical
-from trainexport.capture.mends import pooling
+from trainexport.capture.mends import pooling, shape_rules
 from trainexport.capture.mends.distributions import require
 from trainexport.errors import BuildError
 from trainexport.ops import is_storable
@@ -74,8 +74,8 @@ def _triangular_solve(
 
 
 def _lu(matrix: Tensor, *, pivot: bool = True) -> tuple[Tensor, ...]:
-    order, lower, upper = torch.lu_unpack(*torch.linalg.lu_factor_ex(matrix, pivot=pivot)[:2], unpack_pivots=pivot)
-    return order, lower, upper
+    factors, swaps, _ = torch.linalg.lu_factor_ex(matrix, pivot=pivot)
+    return tuple(torch.lu_unpack(factors, swaps, unpack_pivots=pivot))
 
 
 def _unique(tensor: Tensor, sorted: bool = True, return_inverse: bool = False) -> tuple[Tensor, ...]:
@@ -86,7 +86,6 @@ _OWN: tracing.Decompositions = {
     aten.triangular_solve.default: _triangular_solve,
     aten.linalg_lu.default: _lu,
     traced_operators.older_unique: _unique,
-    aten.cholesky.default: _cholesky,
     aten.ormqr.default: _ormqr,
     aten.fractional_max_pool2d.default: pooling.fractional_max_pool,
     aten.fractional_max_pool3d.default: pooling.fractional_max_pool,
@@ -98,9 +97,15 @@ _OWN: tracing.Decompositions = {
 }
 
 
+if hasattr(aten, "cholesky"):  # torch 2.14 has removed it
+    _OWN[aten.cholesky.default] = _cholesky
+
+
 @functools.cache
 def table() -> tracing.Decompositions:
     """The decompositions for a trace: ours, and torch's for each operator that we can neither store nor respell."""
+
+    shape_rules.install()
 
     def is_foreign(overload: dispatch.Overload) -> bool:
         name = str(overload)

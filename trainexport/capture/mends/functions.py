@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -80,6 +80,17 @@ def embedding_bag(
     return total if mode == "sum" else total / counts.clamp(min=1)
 
 
+def affine_grid(theta: Tensor, size: Sequence[int], align_corners: bool) -> Tensor:
+    """torch's own backward pass takes only fixed sizes."""
+    axes = []
+    for length in size[2:]:
+        offsets = (2 * torch.arange(length) - (length - 1)).to(theta.dtype)
+        axes.append(offsets / (torch.sym_max(length - 1, 1) if align_corners else length))
+    places = torch.meshgrid(*axes, indexing="ij")
+    points = torch.stack([*places[::-1], torch.ones_like(places[0])], -1).flatten(0, -2)
+    return torch.bmm(points.expand(theta.shape[0], -1, -1), theta.transpose(1, 2)).unflatten(1, size[2:])
+
+
 def cumulative_batch_norm(layer: Any, tensor: Tensor) -> Tensor:
     """BatchNorm with ``momentum=None``, whose own forward reads the batch count as a Python number."""
     if not layer.training:
@@ -131,6 +142,7 @@ _STAND_INS: dict[Callable, Callable] = {
     Tensor.__deepcopy__: deep_copy,
     optim.unscale_gradients: loss_scaling.unscale,
     optim.update_loss_scale: loss_scaling.update_scale,
+    torch.affine_grid_generator: affine_grid,
     F.one_hot: one_hot,
     aten.one_hot.default: one_hot,
     F.embedding: embedding,

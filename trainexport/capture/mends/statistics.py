@@ -40,7 +40,8 @@ def cumprod(input: Tensor, dim: int, dtype: torch.dtype | None = None, out: Tens
 
 
 def cov(input: Tensor, correction: int = 1, fweights: Tensor | None = None, aweights: Tensor | None = None) -> Tensor:
-    rows, weights = torch.atleast_2d(input) * 1.0, None
+    rows = torch.atleast_2d(input) * 1.0
+    weights: Any = None
     for given in (each for each in (fweights, aweights) if each is not None):
         require(given >= 0, "the weights of cov cannot be negative")
         weights = given if weights is None else weights * given
@@ -99,9 +100,7 @@ def segment_reduce(
     return found / (lengths if initial is None else lengths.clamp(min=1))
 
 
-STAND_INS: dict[Callable, Callable] = {
-    **dict.fromkeys((torch.cumprod, Tensor.cumprod, torch.ops.aten.cumprod.default), cumprod),
-    **dict.fromkeys((torch.cov, Tensor.cov, torch.ops.aten.cov.default), cov),
-    **dict.fromkeys((torch.corrcoef, Tensor.corrcoef, torch.ops.aten.corrcoef.default), corrcoef),
-    torch.segment_reduce: segment_reduce,
-}
+STAND_INS: dict[Callable, Callable] = {torch.segment_reduce: segment_reduce}
+for _name, _stand_in in {"cumprod": cumprod, "cov": cov, "corrcoef": corrcoef}.items():
+    for _usual in (getattr(torch, _name), getattr(Tensor, _name), getattr(torch.ops.aten, _name).default):
+        STAND_INS[_usual] = _stand_in  # type: ignore[assignment]

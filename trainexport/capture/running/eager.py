@@ -24,6 +24,7 @@ from trainexport.capture.running.traced import names_now
 from trainexport.capture.variables import filling
 from trainexport.capture.variables.group import MAX_FORMS, Form, ObjectGroup, real_value
 from trainexport.capture.variables.outside import changes_outside
+from trainexport.capture.variables.sparse import make_dense
 from trainexport.errors import BuildError, some
 from trainexport.objects.tree import Tree, dotted
 
@@ -48,6 +49,7 @@ def _require_apart(routine: Routine, group: ObjectGroup, form: Form, tree: Tree)
 
 
 def _read(routine: Routine, group: ObjectGroup) -> Tensors:
+    make_dense(group.optimizers)
     names = names_now(routine, group)
     tree = group.tree_now(names)
     form = group.form_of(tree, names, any_dtype=True)
@@ -151,6 +153,7 @@ def rehearse(routine: Routine, weights: Mapping[str, Tensor], *, has_logs: bool 
 
 
 def _learn(routine: Routine, group: ObjectGroup, before: Form, placed: Mapping[Route, Tensor]) -> Tree:
+    make_dense(group.optimizers)
     names = names_now(routine, group)
     tree = group.tree_now(names)
     group.learn(before, tree, placed)

@@ -201,5 +201,5 @@ def recurrent_backward(
     grads: list[Tensor], input: Tensor, state: list[Tensor], weights: list[Tensor], results: list[Tensor],
     lengths: Tensor | None, kind: str, reverse: bool, wanted: list[bool],
 ) -> list[Tensor]:  # fmt: skip
-    """The ``wanted`` gradients, of the input, the state and the weights, from those of the output and the last state."""
+    """The ``wanted`` gradients of the input, state and weights, from those of the output and the last state."""
     return backward_by(_loop, grads, input, state, weights, results, lengths, kind, reverse, wanted)

@@ -18,7 +18,7 @@ def _operands(input: Tensor, state: list[Tensor], weights: list[Tensor]) -> list
 def onednn_lstm(
     input: Tensor, state: list[Tensor], weights: list[Tensor], lengths: None, kind: str, reverse: bool, trains: bool
 ) -> list[Tensor]:
-    options = (reverse, [], _LSTM, state[0].shape[1], 1, len(weights) == 4, False, False, trains)
+    options: tuple[object, ...] = (reverse, [], _LSTM, state[0].shape[1], 1, len(weights) == 4, False, False, trains)
     with torch.set_grad_enabled(trains):  # that is how the kernel learns whether to keep its workspace
         *results, workspace = torch.ops.aten.mkldnn_rnn_layer.default(*_operands(input, state, weights), *options)
     return [*results, workspace, workspace, workspace]
@@ -30,7 +30,18 @@ def onednn_lstm_backward(
     lengths: None, kind: str, reverse: bool, wanted: list[bool],
 ) -> list[Tensor] | Tensor:  # fmt: skip
     operands = [*_operands(input, state, weights), *results[:3], *(each.contiguous() for each in grads)]
-    options = (reverse, _LSTM, state[0].shape[1], 1, len(weights) == 4, True, False, [], False, results[3])
+    options: tuple[object, ...] = (
+        reverse,
+        _LSTM,
+        state[0].shape[1],
+        1,
+        len(weights) == 4,
+        True,
+        False,
+        [],
+        False,
+        results[3],
+    )
     of_input, *of_weights, of_hidden, of_cell = torch.ops.aten.mkldnn_rnn_layer_backward.default(*operands, *options)
     of_weights[3] = of_weights[3].clone()  # the two biases' gradients are one tensor
     gradients = [of_input, of_hidden, of_cell, *of_weights]

@@ -16,8 +16,9 @@ _decomposes = functools.partial(decomposes, table=OF_COMPLEX)
 _LINEAR = """
     add cat constant_pad_nd contiguous cumsum diag_embed diagonal diagonal_backward diagonal_scatter embedding
     embedding_dense_backward expand flip full gather index index_add index_put index_select masked_fill mean neg permute
-    repeat reshape roll rsub scatter scatter_add select select_backward select_scatter slice slice_backward slice_scatter
-    split split_with_sizes squeeze stack sub sum t trace transpose tril triu unbind unfold unfold_backward unsqueeze where
+    repeat reshape roll rsub scatter scatter_add select select_backward select_scatter slice slice_backward
+    slice_scatter split split_with_sizes squeeze stack sub sum t trace transpose tril triu unbind unfold unfold_backward
+    unsqueeze where
 """.split()
 _ADDED = ("value", "fill_value", "other")  # the arguments in which a number is an operand, and not an option
 

@@ -67,7 +67,7 @@ def searchsorted(
 
 
 decomposes("searchsorted.Scalar")(lambda edges, point, *options: searchsorted(edges, torch.full((), point), *options))
-decomposes("bucketize.Tensor")(lambda points, edges, *options: searchsorted(edges, points, *options, None, None))
+decomposes("bucketize.Tensor")(lambda x, edges, narrow, right: searchsorted(edges, x, narrow, right, None, None))
 
 
 @decomposes("histc")

@@ -1,0 +1,130 @@
+"""Every form of dynamic_shapes, the warning about an axis that is pinned, and constraints in words."""
+
+import dataclasses
+
+import pytest
+import torch
+import torch.nn.functional as F
+from helpers import Formula, assert_follows_eager, files, rows
+from torch import nn
+from torch.export import Dim
+
+import trainexport
+from trainexport.ir.conditions import in_words
+
+ROWS = Dim("rows")
+
+
+class Variadic(nn.Linear):
+    def forward(self, *tensors, **named):
+        return sum(F.linear(each, self.weight, self.bias).square().mean() for each in (*tensors, *named.values()))
+
+
+@pytest.mark.parametrize(
+    "shapes",
+    [
+        {"tensors": ({0: ROWS}, {0: 2 * ROWS + 1}), "named": {"extra": (Dim.AUTO, None)}},
+        (({0: ROWS}, {0: 2 * ROWS + 1}), {"extra": [Dim.DYNAMIC, Dim.STATIC]}),
+        ({0: ROWS}, {0: 2 * ROWS + 1}, {0: Dim.AUTO}),
+        "collection",
+        "examples",
+    ],
+)
+def test_star_arguments(shapes, out):
+    def batch(count, extra):
+        return (torch.randn(count, 5), torch.randn(2 * count + 1, 5)), {"extra": torch.randn(extra, 5)}
+
+    model, (args, kwargs) = Variadic(5, 2), batch(3, 4)
+    if shapes == "collection":
+        shapes = torch.export.ShapesCollection()
+        for tensor in (*args, kwargs["extra"]):
+            shapes[tensor] = {0: Dim.DYNAMIC}
+    elif shapes == "examples":
+        shapes = torch.export.AdditionalInputs()
+        shapes.add(args, kwargs)
+        shapes.add(*batch(5, 6))
+    trainexport.build(model, out, args, kwargs, optimizer="sgd", dynamic_shapes=shapes)
+    for args, kwargs in (batch(7, 2), batch(1, 9)):
+        torch.testing.assert_close(trainexport.load(out).step(*args, **kwargs).loss, model(*args, **kwargs))
+
+
+@pytest.mark.parametrize("example", [8, 24])
+def test_a_multiple_of_a_dimension_takes_every_multiple(example, out):
+    model = Formula(lambda model, y: y.view(-1, 8, 8).amax(1).square().mean())
+    trainer = assert_follows_eager(model, out, rows(example, 8, 16, 80), dynamic_shapes=({0: 8 * Dim("groups")},))
+    with pytest.raises(trainexport.InputError, match="batch must be a multiple of 8"):
+        trainer.step(torch.randn(20, 5))
+
+
+def test_a_whole_number_may_be_dynamic(out):
+    model = Formula(lambda model, y, keep: y[:, :keep].square().sum() / keep)
+    batches = [(torch.randn(4, 5), keep) for keep in (3, 5, 1)]
+    assert_follows_eager(model, out, batches, dynamic_shapes=({0: ROWS}, (Dim.DYNAMIC,)))
+
+
+def test_a_dataclass_takes_a_list(out):
+    @dataclasses.dataclass
+    class Pair:
+        first: torch.Tensor
+        second: torch.Tensor
+
+    model = Formula(lambda model, y, pair: y.sum() * pair.first.mean() * pair.second.mean())
+    batches = [(torch.randn(4, 5), Pair(torch.randn(2), torch.randn(count))) for count in (3, 6)]
+    assert_follows_eager(model, out, batches, ["fx"], dynamic_shapes={"rest": ([None, {0: ROWS}],)})
+
+
+class Looping(nn.Linear):
+    def forward(self, x):
+        total = 0
+        for step in range(x.shape[1]):
+            total = total + super().forward(x[:, step]).square().mean()
+        return total
+
+
+def test_a_pinned_axis_is_a_warning_that_names_the_line(out):
+    model, x = nn.Sequential(Looping(5, 2)), torch.randn(4, 3, 5)
+    named = r"the layer '0' at .*shapes.py:\d+ \(`for step in range\(x.shape\[1\]\):`\) pins axis 1 of 'input' to 3"
+    with pytest.warns(trainexport.BuildWarning, match=named):
+        trainexport.build(model, out, (x,), optimizer="sgd", dynamic_shapes=({0: Dim.AUTO, 1: Dim.AUTO},))
+    assert not any(b"test_dynamic_shapes" in data or b"for step" in data for data in files(out).values())
+    with pytest.raises(trainexport.InputError, match="the layer '0' pins axis 1"):
+        trainexport.load(out).step(torch.randn(4, 6, 5))
+    with pytest.raises(trainexport.BuildError, match=f"cannot be dynamic: {named}"):
+        trainexport.build(model, out, (x,), optimizer="sgd", dynamic_shapes=({1: Dim.DYNAMIC},))
+
+
+def test_a_pinned_batch_names_the_line_too(out):
+    model = Formula(lambda model, y: y.view(4, 2, 4).square().mean())
+    with pytest.warns(trainexport.BuildWarning, match=r"pins its batch size .*y\.view\(4, 2, 4\)"):
+        trainexport.build(model, out, rows(4)[0], optimizer="sgd")
+
+
+def test_a_constraint_reaches_the_user_in_words(out, cli):
+    model = nn.Sequential(nn.Conv2d(1, 2, 3, 32, 1), nn.InstanceNorm2d(2), nn.AdaptiveMaxPool2d(1), nn.Flatten())
+    shapes = ({2: Dim.AUTO, 3: Dim.AUTO},)
+    trainexport.build(model, out, (torch.randn(2, 1, 80, 96),), loss="mse", optimizer="sgd", dynamic_shapes=shapes)
+    with pytest.raises(trainexport.InputError, match=r"height( and width)? cannot (both )?be 32 or less") as refusal:
+        trainexport.load(out).step(torch.randn(2, 1, 30, 32), torch.randn(2, 2))
+    assert "//" not in str(refusal.value) and "32 or less" in cli("inspect", out)[1]
+
+
+@pytest.mark.parametrize(
+    ("condition", "at", "words"),
+    [
+        ("(((h - 1) // 32) + 1) * (((w - 1) // 32) + 1) != 1", (30, 20), "h and w cannot both be 32 or less"),
+        (
+            "(((h - 1) // 32) + 1) * (((w - 1) // 16) + 1) != 1",
+            (64, 64),
+            "h cannot be 32 or less while w is 16 or less",
+        ),
+        ("(h + 1) // 2 != 1", (9, 9), "h cannot be 2 or less"),
+        ("h <= 512", (600, 9), "h cannot be 513 or more"),
+        ("(h - 1) % 4 == 0", (5, 9), "h must be 1 more than a multiple of 4"),
+        ("2 * ((h + 1) // 2) == h", (5, 9), "h must be a multiple of 2"),
+        ("h != w", (5, 9), "h cannot equal w"),
+        ("h > 1 or w == 1", (5, 9), "h cannot be 1 while w is 2 or more"),
+        ("(((h - 1) // 8) + 1) * (((w - 1) // 8) + 1) <= 100 + 0", (800, 16), "where w is 16, h cannot be 401 or more"),
+    ],
+)
+def test_conditions_in_words(condition, at, words):
+    assert in_words(condition, {"h": 1, "w": 1}, dict(zip("hw", at, strict=True))) == words
