@@ -376,6 +376,8 @@ def judge(name):
     torch.manual_seed(0)
     case = ENTRIES[name]()
     case.model.train()
+    for parameter in case.model.parameters():  # a layer of zeros would hide all that is behind it
+        parameter.data += 0.02 * torch.randn_like(parameter)
     example, *batches = (case.batch(rows) for rows in (3, 5, 2))
     target = example.pop("target", None)
 

@@ -1,5 +1,6 @@
 """Running a graph as the fx backend would on a GPU, on fake CUDA tensors."""
 
+import dataclasses
 import functools
 from pathlib import Path
 from unittest import mock
@@ -15,6 +16,7 @@ from torch.utils._pytree import tree_leaves
 from trainexport._torch.running import kernels_only
 from trainexport.artifact.reader import Artifact
 from trainexport.backends.fx import lowering
+from trainexport.execution import custom_ops, operators
 from trainexport.ir import sizes
 
 CUDA = torch.device("cuda", 0)
@@ -53,6 +55,20 @@ def without_device_guards():
     )
 
 
+def opaque_as_operators():
+    """A definition that reads values has none here. Its operator gives the shapes, and counts as one host read."""
+    resolve = operators.resolve
+
+    def resolved(op):
+        callee = resolve(op)
+        reads_values = callee.row.opaque and callee.row.cost != "recurrent"
+        return (
+            dataclasses.replace(callee, function=getattr(custom_ops.ops, callee.row.name)) if reads_values else callee
+        )
+
+    return mock.patch.object(operators, "resolve", resolved)
+
+
 class Recorder(TorchDispatchMode):
     """What comes to the host is made real, and true, so that the generated code can branch on it."""
 
@@ -74,6 +90,7 @@ class Recorder(TorchDispatchMode):
             with _disable_current_modes():
                 return torch.ones(shape, dtype=torch.float64)
         self.synchronisations += str(func) in ("aten._local_scalar_dense.default", "aten.nonzero.default")
+        self.synchronisations += func.namespace == "trainexport"
         return func(*args, **kwargs)
 
 
@@ -81,7 +98,7 @@ def run_on_fake_cuda(path, entry="step"):
     """Asserts that it runs and that every operator has a CUDA kernel. Returns the record."""
     artifact = Artifact(path)
     graph, dims = artifact.graph(entry), {n: d.example for n, d in artifact.manifest.signatures["train"].dims.items()}
-    with FakeTensorMode(shape_env=ShapeEnv(), allow_non_fake_inputs=True), kernels_only():
+    with FakeTensorMode(shape_env=ShapeEnv(), allow_non_fake_inputs=True), kernels_only(), opaque_as_operators():
         made = {
             (port.role, port.key): torch.empty(
                 [sizes.evaluate(size, dims) for size in port.value.dims],

@@ -34,6 +34,10 @@ def test_the_page_on_loops_runs(tmp_path):
     assert python("\n".join([*blocks("docs/loops.md", "python"), "print(trainer.updates)"]), cwd=tmp_path) == "1\n"
 
 
+def test_the_page_on_models_runs(tmp_path):
+    assert python("\n".join(blocks("docs/models.md", "python")), cwd=tmp_path).startswith("tensor(")
+
+
 def test_the_walkthrough_quotes_what_its_model_gives(tmp_path):
     page = "docs/contributing/walkthrough.md"
     python(blocks(page, "python")[0], cwd=tmp_path)

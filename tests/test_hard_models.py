@@ -7,14 +7,11 @@ from cases.survey import ROUTES, documented, outcome
 DOCUMENTED = documented()
 REFUSED = {
     "python_random": "hard_models.py",
-    "custom_op": "custom operator",
-    "ctc": "build_stage",
     "embedding_sparse": "sparse=False",
     "input_int_varies": "as a tensor",
-    "dyn_gru_time": "pins its batch size",
 }
 # Their own forward passes need a value on the host.
-SYNCHRONISING = {"mask_rows", "item_scale"}
+SYNCHRONISING = {"mask_rows", "item_scale", "ctc"}
 # torch.export erases these and leaves no sign in the program or in the `forward` methods that it names.
 TRACELESS = {"hook_parameter", "hook_post_accumulate", "hook_module_backward", "python_random"}
 TRACELESS |= {"hook_tensor", "inference_mode_region", "buffer_data_assign", "python_counter", "dyn_branch"}

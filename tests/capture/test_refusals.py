@@ -68,7 +68,7 @@ def numpy_in_backward(model, y):
         (sparse, r"torch\.sparse\.mm.*to_dense", dense),
         (in_eight_bits, r"float8_e4m3fn\).*Compute that in one of those", in_sixteen_bits),
         (counts, r"torch\.poisson.*other torch operations", rounded_noise),
-        (numpy_in_backward, r"InBackward\.apply.*NumPy.*with torch operations", dense),
+        (numpy_in_backward, r"grad\.numpy.*NumPy.*with torch operations", dense),
     ],
 )
 def test_at_capture(refused, words, remedy, out):

@@ -44,8 +44,12 @@ def announcing_nodes(outputs: Sequence[object], announce: Callable[[], None]) ->
         yield
 
 
+def starts_backward(frame: traceback.FrameSummary) -> bool:
+    return frame.name == "_engine_run_backward"
+
+
 def is_from_backward(error: BaseException) -> bool:
-    return any(frame.name == "_engine_run_backward" for frame in traceback.extract_tb(error.__traceback__))
+    return any(map(starts_backward, traceback.extract_tb(error.__traceback__)))
 
 
 def run_backward(outputs: Sequence[Tensor], tangents: Sequence[Tensor]) -> None:

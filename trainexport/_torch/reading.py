@@ -10,6 +10,7 @@ from unittest import mock
 import torch
 import torch.overrides
 from torch import Tensor
+from torch._higher_order_ops.associative_scan import associative_scan
 from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.fx.experimental.proxy_tensor import get_proxy_mode, get_proxy_slot
 from torch.nn.modules import transformer
@@ -169,4 +170,18 @@ def replacing_cond(branch: Callable[..., Any]) -> Iterator[None]:
     ):
         stack.callback(setattr, torch.cond, "__code__", torch.cond.__code__)
         torch.cond.__code__ = _calling_branch.__code__
+        yield
+
+
+def _calling_scan(combine_fn: Any, xs: Any, dim: int, reverse: bool = False, combine_mode: str = "pointwise") -> Any:
+    """It runs with the globals of ``associative_scan``, whose code it becomes."""
+    return vars(associative_scan)["stand_in"](combine_fn, xs, dim, reverse, combine_mode)
+
+
+@contextlib.contextmanager
+def replacing_associative_scan(stand_in: Callable[..., Any]) -> Iterator[None]:
+    """The same, for ``associative_scan``."""
+    with mock.patch.dict(vars(associative_scan), stand_in=stand_in), contextlib.ExitStack() as stack:
+        stack.callback(setattr, associative_scan, "__code__", associative_scan.__code__)
+        associative_scan.__code__ = _calling_scan.__code__
         yield

@@ -2,6 +2,7 @@
 
 import contextlib
 import dis
+import itertools
 import logging
 import re
 import traceback
@@ -12,7 +13,7 @@ from typing import NoReturn
 import torch
 
 from trainexport import errors
-from trainexport._torch import fakes, reading, tracing
+from trainexport._torch import autograd, fakes, reading, tracing
 from trainexport.capture.source_lines import Line, place_of
 from trainexport.errors import BuildError, first_line, layer_in_words
 from trainexport.ir.calls import check_call
@@ -154,10 +155,16 @@ def _cause(error: Exception) -> str:
     return f"torch cannot trace {called} there, as it is called. {_ELSEWHERE}"
 
 
+def _is_in_users_backward(error: Exception) -> bool:
+    """Whether it comes from a hook or a custom backward pass."""
+    frames = traceback.extract_tb(error.__traceback__)
+    return any(is_users(each.filename) for each in itertools.dropwhile(lambda f: not autograd.starts_backward(f), frames))
+
+
 def explain_trace(error: Exception, layer: str, title: str = "the model", line: Line | None = None) -> BuildError:
     """What stopped a trace in this layer of the routine with this title. A backward pass has its own ``line``."""
     place = layer_in_words(layer) if layer or title == "the model" else title
-    where = f"Cannot capture {place}{line or source_line(error)}"
+    where = f"Cannot capture {place}{line if line and not _is_in_users_backward(error) else source_line(error)}"
     if isinstance(error, BuildError):
         return type(error)(f"{where}. {error}")
     return BuildError(f"{where}: {_cause(error)}" + (f" {_EXPERTS}" if "expert" in layer else ""))

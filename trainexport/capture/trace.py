@@ -28,7 +28,7 @@ from trainexport.capture.dimensions import Dimensions, fake_inputs
 from trainexport.capture.encode import Constants, Encoder, Port, returned_nodes
 from trainexport.capture.expressions import print_conditions
 from trainexport.capture.layers import LayerTracker
-from trainexport.capture.mends import cond, decompositions, size_arithmetic, upsampling
+from trainexport.capture.mends import associative_scan, cond, decompositions, size_arithmetic, upsampling
 from trainexport.capture.mends.foreign_operators import ForeignOperators
 from trainexport.capture.mends.functions import StandIns, mending_layers
 from trainexport.capture.mends.randomness import ExplicitRandomness
@@ -222,6 +222,7 @@ class _Attempt:
             size_arithmetic.as_in_python(),
             upsampling.kept_whole(),
             cond.as_branch(),
+            associative_scan.in_plain_operators(),
             self.tracer.files.with_stand_ins(stand_ins_for),
             warnings.catch_warnings(action="ignore") if self.routine.groups or script else contextlib.nullcontext(),
         ):

@@ -1,10 +1,11 @@
-"""Operators from torch.library, grouped products, and sparse gradients."""
+"""Operators from torch.library, mixtures of experts, state-space models and sparse gradients."""
 
 import copy
 
 import pytest
 import torch
 import torch.nn.functional as F
+import transformers
 from helpers import Formula, assert_follows_eager, rows
 from torch import Tensor, nn
 
@@ -62,6 +63,14 @@ def test_a_mixture_of_experts_builds_as_it_is(backends, out):
         own, batches = copy.deepcopy(model), [make_batch(1, batch=5), make_batch(2, batch=1)]
         optimizer = torch.optim.SGD(own.parameters(), lr=1e-3)
         assert_trains_as_eager(trainexport.load(out, backend=backend), own, optimizer, batches)
+
+
+def test_a_state_space_model_keeps_its_batch_dynamic(out):
+    sizes = {"vocab_size": 20, "hidden_size": 8, "state_size": 4, "num_hidden_layers": 1}
+    model = transformers.MambaForCausalLM(transformers.MambaConfig(**sizes))
+    example, *batches = [dict.fromkeys(("input_ids", "labels"), torch.randint(20, (count, 7))) for count in (3, 5, 1)]
+    trainer = trainexport.load(trainexport.build(model, out, kwargs=example, optimizer="sgd"))
+    assert_trains_as_eager(trainer, model, torch.optim.SGD(model.parameters(), lr=1e-3), batches)
 
 
 def sparse_model():

@@ -80,7 +80,7 @@ def embedding_bag(
     return total if mode == "sum" else total / counts.clamp(min=1)
 
 
-def affine_grid(theta: Tensor, size: Sequence[int], align_corners: bool) -> Tensor:
+def affine_grid(theta: Tensor, size: Sequence[int], align_corners: bool | None = None) -> Tensor:
     """torch's own backward pass takes only fixed sizes."""
     axes = []
     for length in size[2:]:
@@ -89,6 +89,12 @@ def affine_grid(theta: Tensor, size: Sequence[int], align_corners: bool) -> Tens
     places = torch.meshgrid(*axes, indexing="ij")
     points = torch.stack([*places[::-1], torch.ones_like(places[0])], -1).flatten(0, -2)
     return torch.bmm(points.expand(theta.shape[0], -1, -1), theta.transpose(1, 2)).unflatten(1, size[2:])
+
+
+def masked_select(input: Tensor, mask: Tensor) -> Tensor:
+    """torch's own backward pass pins the sizes."""
+    values, chosen = torch.broadcast_tensors(input, mask)
+    return values.flatten()[chosen.flatten()]
 
 
 def cumulative_batch_norm(layer: Any, tensor: Tensor) -> Tensor:
@@ -142,7 +148,9 @@ _STAND_INS: dict[Callable, Callable] = {
     Tensor.__deepcopy__: deep_copy,
     optim.unscale_gradients: loss_scaling.unscale,
     optim.update_loss_scale: loss_scaling.update_scale,
-    torch.affine_grid_generator: affine_grid,
+    F.affine_grid: affine_grid,
+    aten.affine_grid_generator.default: affine_grid,
+    **dict.fromkeys((torch.masked_select, Tensor.masked_select, aten.masked_select.default), masked_select),
     F.one_hot: one_hot,
     aten.one_hot.default: one_hot,
     F.embedding: embedding,

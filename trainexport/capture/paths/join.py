@@ -87,11 +87,11 @@ class _Joiner:
         self.taken = {id(path): self.pool.take(with_flags(self._pruned(path))) for path in self.whole}
         self.gradients = dict.fromkeys(port for each in self.taken.values() for port in each if port[0] == "gradient")
 
-    def _pruned(self, path: PathTrace) -> Graph:
+    def _pruned(self, path: PathTrace, *, is_forced: bool = False) -> Graph:
         outputs = (*(port for port in path.graph.outputs if port.role != "pending"), *writes_of(path.graph))
         tests = {port.key: port.value for port in outputs if port.role == "metric"}
         forks = [position for position in range(len(path.decisions)) if self._has_other_side(path, position)]
-        branches = {tests[str(position)]: path.decisions[position].outcome for position in forks}
+        branches = {tests[str(position)]: path.decisions[position].outcome for position in forks if not is_forced}
         return selecting_all_elsewhere(edit.prune(replace(path.graph, outputs=outputs)), branches)
 
     def _old(self, key: str) -> str:
@@ -207,12 +207,9 @@ class _Joiner:
             if len(group.forms) > 1:
                 conditions.append(f"{group.form_key} is {form}")
                 numbers[group.form_key] = form
-        tests = {}
         for position, decision in enumerate(path.decisions):
             if self._has_other_side(path, position):
                 conditions.append(f"{decision.outcome} at {decision.site}")
-            if decision.about == "data" and not path.failure:
-                tests[self.taken[id(path)]["metric", str(position)]] = decision.outcome
         for key in sorted(path.consulted & path.start.ranges.keys()):
             found = samples.solve([key], path.conditions, path.start.ranges) or {}
             numbers = {name: float(values[0]) for name, values in found.items()} | numbers
@@ -222,7 +219,7 @@ class _Joiner:
             if abs(value) < 2**62
         }
         return TracedPath(
-            Path(tuple(conditions), numbers, path.dims), path.answers, functools.partial(self._steered, tests)
+            Path(tuple(conditions), numbers, path.dims), path.answers, functools.partial(self._steered, path)
         )
 
     def _has_other_side(self, path: PathTrace, position: int) -> bool:
@@ -242,8 +239,15 @@ class _Joiner:
             ports["pending", key] = name if pool.fill_of(flag) is True else pool.where(flag, name, self._old(key))
         return ports
 
-    def _steered(self, answers: Mapping[str, bool]) -> Graph:
-        return self.pool.graph(self._ports(answers))
+    def _steered(self, path: PathTrace) -> Graph:
+        """A graph that takes this path whatever the data say. Its masks then select as they do on the path itself."""
+        usual = self.taken[id(path)]
+        self.taken[id(path)] = forced = self.pool.take(with_flags(self._pruned(path, is_forced=True)))
+        on_data = {str(position): each.outcome for position, each in enumerate(path.decisions) if each.about == "data"}
+        answers = {taken["metric", key]: outcome for key, outcome in on_data.items() for taken in (usual, forced)}
+        graph = self.pool.graph(self._ports(answers))
+        self.taken[id(path)] = usual
+        return graph
 
     def traced(self) -> Traced:
         ports = self._ports({})
