@@ -73,6 +73,22 @@ def test_a_dataclass_takes_a_list(out):
     assert_follows_eager(model, out, batches, ["fx"], dynamic_shapes={"rest": ([None, {0: ROWS}],)})
 
 
+@pytest.mark.parametrize("cut", [lambda y: y.chunk(2), lambda y: y.vsplit(2)])
+def test_a_size_at_which_the_pieces_are_fewer_is_refused(cut, out):
+    model = Formula(lambda model, y: sum(piece.sum() * number for number, piece in enumerate(cut(y))))
+    with pytest.raises(trainexport.InputError, match="at least 2"):
+        assert_follows_eager(model, out, rows(4, 6, 2), ["fx"]).step(*rows(1)[0])
+
+
+def test_a_tensor_of_constants_may_give_axes_and_no_huge_batch_is_tried(out):
+    def loss(model, y):
+        y = y.contiguous() if y.numel() > 2**31 else y
+        return y.view(-1, 2, 2, 2).sum(torch.arange(2, 4).tolist()).square().mean(int(torch.arange(3)[1])).sum()
+
+    assert_follows_eager(Formula(loss), out, rows(4, 6), ["fx"])
+    assert b'"paths"' not in files(out)["manifest.json"]
+
+
 class Looping(nn.Linear):
     def forward(self, x):
         total = 0

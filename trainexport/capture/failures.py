@@ -158,7 +158,9 @@ def _cause(error: Exception) -> str:
 def _is_in_users_backward(error: Exception) -> bool:
     """Whether it comes from a hook or a custom backward pass."""
     frames = traceback.extract_tb(error.__traceback__)
-    return any(is_users(each.filename) for each in itertools.dropwhile(lambda f: not autograd.starts_backward(f), frames))
+    return any(
+        is_users(each.filename) for each in itertools.dropwhile(lambda f: not autograd.starts_backward(f), frames)
+    )
 
 
 def explain_trace(error: Exception, layer: str, title: str = "the model", line: Line | None = None) -> BuildError:

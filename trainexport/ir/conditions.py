@@ -18,7 +18,8 @@ _COMPARISONS = {
 }  # fmt: skip
 
 
-def _holds(condition: str, dims: Dims) -> bool:
+def holds(condition: str, dims: Dims) -> bool:
+    """It does not at sizes for which it cannot be computed."""
     try:
         return bool(sizes.evaluate(condition, dims))
     except (ArithmeticError, TypeError, ValueError):
@@ -35,7 +36,7 @@ class _Line:
 
     def __init__(self, condition: str, name: str, at: Dims, least: int) -> None:
         self.name, self.at, self.sizes = name, at[name], range(least, min(2 * at[name], 2**16) + _FAR)
-        self.good = [size for size in self.sizes if _holds(condition, {**at, name: size})]
+        self.good = [size for size in self.sizes if holds(condition, {**at, name: size})]
         edges = [self.sizes.start - 1, *self.good, self.sizes.stop]
         self.bad: list[Run] = [(low + 1, high - 1) for low, high in itertools.pairwise(edges) if high > low + 1]
 
@@ -70,7 +71,7 @@ def _as_box(condition: str, lines: Sequence[_Line]) -> str | None:
         tried.append([size for size in near if size in line.sizes])
     for point in itertools.product(*tried):
         is_inside = all(line.bad[0][0] <= size <= line.bad[0][1] for line, size in zip(lines, point, strict=True))
-        if _holds(condition, {line.name: size for line, size in zip(lines, point, strict=True)}) == is_inside:
+        if holds(condition, {line.name: size for line, size in zip(lines, point, strict=True)}) == is_inside:
             return None
     runs = {line.name: line.run_in_words(line.bad[0]) for line in lines if line.good}
     (name, words), *others = runs.items()
@@ -92,13 +93,13 @@ def _failing_point(condition: str, least: Dims, usual: Dims) -> Dims | None:
         for name, size in usual.items()
     ]
     points = (dict(zip(usual, point, strict=True)) for point in itertools.islice(itertools.product(*tried), 2000))
-    return next((at for at in points if all(at[n] >= least[n] for n in at) and not _holds(condition, at)), None)
+    return next((at for at in points if all(at[n] >= least[n] for n in at) and not holds(condition, at)), None)
 
 
 def in_words(condition: str, least: Dims, at: Dims) -> str:
     """``least`` has each dimension's smallest size. The words are best if the condition fails ``at`` the given ones."""
     given = {name: size for name, size in at.items() if name in sizes.names(condition)}
-    failing = _failing_point(condition, least, given) if _holds(condition, given) else given
+    failing = _failing_point(condition, least, given) if holds(condition, given) else given
     lines = [_Line(condition, name, failing, least[name]) for name in failing] if failing and len(given) <= 4 else []
     if not (deciding := [line for line in lines if line.good and line.bad]):
         return (

@@ -17,7 +17,7 @@ from trainexport.artifact.signature import (
 )
 from trainexport.backends.protocol import Array
 from trainexport.errors import InputError, some, suggest
-from trainexport.ir import sizes
+from trainexport.ir import conditions, sizes
 from trainexport.ir.graph import shape_text
 
 _REMEMBERED_SHAPES = 1024
@@ -80,7 +80,7 @@ def dimensions(signature: Signature, shapes: Sequence[Sequence[int]]) -> dict[st
             known = ", ".join(f"{name} is {dims[name]} in {origin[name]!r}" for name in sorted(sizes.names(size)))
             raise InputError(f"{problem} Here {known}.")
     for constraint in signature.constraints:
-        if not sizes.evaluate(constraint, dims):
+        if not conditions.holds(constraint, dims):
             known = ", ".join(f"{name} = {dims[name]}" for name in sorted(sizes.names(constraint)))
             raise InputError(
                 f"This batch has {known}, but {constraint_in_words(signature.dims, constraint, dims)}. "

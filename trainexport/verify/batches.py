@@ -8,7 +8,7 @@ import numpy as np
 
 from trainexport.artifact.signature import Signature, example_dims
 from trainexport.artifact.tensors import numpy_dtype
-from trainexport.ir import sizes
+from trainexport.ir import conditions, sizes
 from trainexport.ir.graph import Graph, Value
 from trainexport.verify.sides import Dims, Subject, Values
 
@@ -47,7 +47,7 @@ def resampled(subject: Subject, rows: Rows, dims: Dims, shift: int = 0) -> Trial
 
 def _broken(signature: Signature, dims: Dims) -> list[str]:
     """The constraints that do not hold at these sizes."""
-    return [constraint for constraint in signature.constraints if not sizes.evaluate(constraint, dims)]
+    return [constraint for constraint in signature.constraints if not conditions.holds(constraint, dims)]
 
 
 def _in_range(signature: Signature, dims: Dims, least: int = 1) -> bool:

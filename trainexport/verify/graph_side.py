@@ -66,7 +66,7 @@ class GraphSide:
                 yield
         except Fault as fault:
             raise self._refusal(fault.number) from fault
-        except (ArithmeticError, IndexError, RuntimeError) as error:
+        except (ArithmeticError, IndexError, RuntimeError, ValueError) as error:
             raise Refused(first_line(error)) from error
 
     def run(self, call: Call) -> Values:

@@ -5,11 +5,13 @@ import logging
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
+import sympy
 import torch
 from msgspec.structs import replace
 
 from trainexport._torch import fakes, tracing
 from trainexport.artifact.signature import Signature, example_dims
+from trainexport.backends.onnx import complex_parts
 from trainexport.backends.onnx.decompositions import Decomposition, Finder, of_complex
 from trainexport.backends.onnx.kernels import Untranslatable
 from trainexport.capture.canonical import canonicalise
@@ -82,6 +84,8 @@ class Expander:
 
     def expand(self, node: Node, find: Finder) -> tuple[list[Node], list[str]]:
         """The nodes of ``find(node.op)``, and the names of the values that equal the node's own results."""
+        if find is of_complex and complex_parts.is_linear(node):
+            return complex_parts.by_parts(self._build, node)
         graph = _traced(find, self.isolate(node))
         if graph is None or (find is not of_complex and any(each.op == node.op for each in graph.nodes)):
             raise Untranslatable
@@ -110,6 +114,13 @@ def _traced(find: Finder, lone: LoneNode) -> Graph | None:
         return None
 
 
+def _always_holds(assumption: sympy.Basic) -> bool:
+    """torch asks whether a stride is a multiple of a size, and cannot see that ``8 * n + 8`` is one of ``n + 1``."""
+    if not isinstance(assumption, sympy.Eq) or type(assumption.lhs).__name__ != "Mod" or assumption.rhs != 0:
+        return False
+    return bool(sympy.cancel(assumption.lhs.args[0] / assumption.lhs.args[1]).is_Integer)
+
+
 def _trace(function: Decomposition, lone: LoneNode) -> Graph | None:
     mode, constants = fakes.new_fake_mode(), Constants()
     lengths = {name: fakes.new_size(mode, name, example, 2, None) for name, example in lone.examples.items()}
@@ -132,7 +143,7 @@ def _trace(function: Decomposition, lone: LoneNode) -> Graph | None:
 
     module = tracing.trace_functional(run, operands, mode)
     is_unpinned = set(map(fakes.expression_of, lengths.values())) == symbols.keys()
-    assumed = [each for each in fakes.size_assumptions(mode) if each not in given]
+    assumed = [each for each in fakes.size_assumptions(mode) if each not in given and not _always_holds(each)]
     # A branch on a size would make the nodes wrong at other sizes. Layout shortcuts only rule out equalities.
     if not is_unpinned or any(type(each).__name__ != "Unequality" for each in assumed):
         return None

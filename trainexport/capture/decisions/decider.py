@@ -27,6 +27,7 @@ from trainexport.errors import BuildError
 
 MAX_PATHS = 64
 _MAX_DECISIONS = 2000
+_TOO_LARGE = 2**30  # libraries branch on a tensor of 2**31 elements, and the check could not run that side
 _OURS = str(Path(errors.__file__).parent)
 _ACTIVE: contextvars.ContextVar["Decider | None"] = contextvars.ContextVar("decider", default=None)
 
@@ -226,6 +227,8 @@ class Decider:
         if expression in self._known:
             return self._known[expression]
         if not symbols or symbols - self._sizes.keys() or str(expression) in lessons.pinned:
+            return None
+        if any(abs(number) >= _TOO_LARGE for number in expression.atoms(sympy.Integer)):
             return None
         usual = expression.subs({symbol: self._sizes[symbol][2] for symbol in symbols}) == sympy.true
         stated = {True: expression, False: sympy.Not(expression)}

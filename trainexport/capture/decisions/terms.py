@@ -1,13 +1,13 @@
 """Traced values as terms. Equal computations share one, and a term of the state's scalars alone can be evaluated."""
 
-from collections.abc import Hashable, Iterator, Mapping
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch import Tensor, fx
 
-from trainexport._torch import dispatch, reading
+from trainexport._torch import dispatch, fakes, reading
 
 # On a single element, these give that element, perhaps in another dtype.
 _SAME_VALUE = frozenset(
@@ -68,6 +68,36 @@ def is_single(value: object) -> bool:
     return isinstance(value, Tensor) and not value.is_complex() and all(type(n) is int and n == 1 for n in value.shape)
 
 
+def _computed(tensor: Tensor, inputs: Sequence[Tensor | None]) -> Tensor | None:
+    """A traced tensor's real value, from those of the trace's inputs. None if it needs one that is not given."""
+    last = reading.node_of(tensor)
+    if last is None:
+        return None
+    values: dict[fx.Node, Any] = dict(zip(last.graph.find_nodes(op="placeholder"), inputs, strict=False))
+    needed, waiting = {last}, [last]
+    while waiting:
+        node = waiting.pop()
+        if node.op == "placeholder" and values.get(node) is None:
+            return None
+        waiting += [each for each in node.all_input_nodes if each not in needed]
+        needed.update(node.all_input_nodes)
+    values |= {node: reading.constant_of(node) for node in needed if node.op == "get_attr"}
+    with reading.untraced():
+        for call in (each for each in last.graph.nodes if each in needed and each not in values):
+            args, kwargs = fx.node.map_arg((call.args, call.kwargs), values.__getitem__)
+            if any(isinstance(each, fakes.Symbolic) for each in dispatch.leaves((args, kwargs))):
+                return None
+            values[call] = call.target(*args, **kwargs)
+    return values[last]
+
+
+def fixed_values(tensor: Tensor) -> Any:
+    """What ``tolist`` gives for a tensor that is made from constants alone, as ``arange(3)`` is. Otherwise None."""
+    found = _computed(tensor, ())
+    with reading.untraced():
+        return None if found is None else found.tolist()
+
+
 class Terms:
     """The terms of one trace. ``variables`` has, for each of its inputs in order, its key if it is a variable.
 
@@ -93,24 +123,9 @@ class Terms:
 
     def at_build(self, tensor: Tensor) -> bool | None:
         """A boolean's value with the state as it is at the build. None if it needs more than that state."""
-        last = reading.node_of(tensor)
-        if last is None:
-            return None
-        needed, waiting = {last}, [last]
-        while waiting:
-            inputs = [each for each in waiting.pop().all_input_nodes if each not in needed]
-            needed.update(inputs)
-            waiting += inputs
-        placeholders = (node for node in last.graph.nodes if node.op == "placeholder")
-        values: dict[fx.Node, Any] = dict(zip(placeholders, self._initial, strict=False))
-        if any(values.get(node) is None for node in needed if node.op == "placeholder"):
-            return None
-        values |= {node: reading.constant_of(node) for node in needed if node.op == "get_attr"}
+        found = _computed(tensor, self._initial)
         with reading.untraced():
-            for node in (each for each in last.graph.nodes if each in needed and each not in values):
-                args, kwargs = fx.node.map_arg((node.args, node.kwargs), values.__getitem__)
-                values[node] = node.target(*args, **kwargs)
-            return bool(values[last].numpy())
+            return None if found is None else bool(found.numpy())
 
     def constant(self, value: float, dtype: torch.dtype) -> Term:
         return self._made.setdefault((repr(value), dtype), Term(frozenset(), dtype, value=value))

@@ -27,7 +27,9 @@ def _prefixes(combine: Combine, items: list[Tensor]) -> list[Tensor]:
     return [torch.cat(pair).index_select(0, order) for pair in zip(even, odd, strict=True)]
 
 
-def _scan(combine_fn: Callable[..., Any], xs: Any, dim: int, reverse: bool = False, combine_mode: str = "pointwise") -> Any:
+def _scan(
+    combine_fn: Callable[..., Any], xs: Any, dim: int, reverse: bool = False, combine_mode: str = "pointwise"
+) -> Any:
     def like_xs(tensors: list[Tensor]) -> Any:
         remaining = iter(tensors)
         return dispatch.map_leaves(lambda _: next(remaining), xs)

@@ -3,7 +3,7 @@
 import contextlib
 import functools
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 import torch.nn.functional as F
@@ -97,6 +97,11 @@ def masked_select(input: Tensor, mask: Tensor) -> Tensor:
     return values.flatten()[chosen.flatten()]
 
 
+def to_sparse(*args: object, **kwargs: object) -> NoReturn:
+    """A trace would lose the gradient that goes through it."""
+    raise BuildError(f"It makes a sparse tensor. {failures.DENSE_ONLY}")
+
+
 def cumulative_batch_norm(layer: Any, tensor: Tensor) -> Tensor:
     """BatchNorm with ``momentum=None``, whose own forward reads the batch count as a Python number."""
     if not layer.training:
@@ -151,6 +156,7 @@ _STAND_INS: dict[Callable, Callable] = {
     F.affine_grid: affine_grid,
     aten.affine_grid_generator.default: affine_grid,
     **dict.fromkeys((torch.masked_select, Tensor.masked_select, aten.masked_select.default), masked_select),
+    **dict.fromkeys((Tensor.to_sparse, Tensor.to_sparse_csr, Tensor.to_sparse_csc), to_sparse),
     F.one_hot: one_hot,
     aten.one_hot.default: one_hot,
     F.embedding: embedding,

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from trainexport._torch import fakes, reading
 from trainexport.capture.decisions.decider import caller, decider
-from trainexport.capture.decisions.terms import is_single
+from trainexport.capture.decisions.terms import fixed_values, is_single
 from trainexport.capture.failures import is_users
 from trainexport.capture.numbers import files
 from trainexport.capture.numbers.number import UNKNOWN_TEXT, Number
@@ -30,6 +30,8 @@ def _item(usual: Method, tensor: Tensor) -> Any:
     term = decider().terms.of(tensor)
     if term.variables is not None and not term.variables:
         return decider().values_of(tensor)[0].item()  # type: ignore[index]
+    if (fixed := fixed_values(tensor.detach().reshape(()))) is not None:
+        return fixed
     if tensor.dtype == torch.bool:
         return _truth(usual, tensor)
     if term.variables is None and not tensor.is_floating_point():
@@ -40,6 +42,8 @@ def _item(usual: Method, tensor: Tensor) -> Any:
 def _truth(usual: Method, tensor: Tensor) -> bool:
     files.provide_extremes(caller())
     value = tensor.detach().reshape(())
+    if (fixed := fixed_values(value)) is not None:
+        return bool(fixed)
     return decider().truth(value.clone() if value.dtype == torch.bool else value != 0)
 
 
@@ -59,6 +63,8 @@ def _for_single_tensors(answer: Method, swap: Callable[[Any], Any]) -> Method:
 def _listing(swap: Callable[[Any], Any]) -> Method:
     def method(usual: Method, tensor: Tensor) -> object:
         traced = tensor if _is_asked_by_torch() else swap(tensor)
+        if not _is_asked_by_torch() and (fixed := fixed_values(traced)) is not None:
+            return fixed
         is_small = all(type(n) is int for n in traced.shape) and traced.numel() <= _MOST_LISTED
         if _is_asked_by_torch() or not (reading.is_being_traced(traced) and traced.is_floating_point() and is_small):
             return usual(tensor)

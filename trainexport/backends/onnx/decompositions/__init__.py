@@ -34,7 +34,7 @@ def own(op: str) -> Decomposition | None:
 
 
 def of_complex(op: str) -> Decomposition | None:
-    return look_up(OF_COMPLEX, op) or complex_numbers.by_parts(op) or DEFINITIONS.get(op)
+    return look_up(OF_COMPLEX, op) or DEFINITIONS.get(op)
 
 
 def stock(op: str) -> Decomposition | None:

@@ -1,4 +1,7 @@
-"""Complex arithmetic in real operators. ONNX holds a complex tensor as a real one with a last axis of 2."""
+"""Complex arithmetic in real operators. ONNX holds a complex tensor as a real one with a last axis of 2.
+
+The operators that treat the two parts alike need nothing here: see ``complex_parts``.
+"""
 
 import functools
 from collections.abc import Callable
@@ -7,20 +10,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from trainexport.backends.onnx.decompositions.registry import OF_COMPLEX, Decomposition, decomposes
+from trainexport.backends.onnx.decompositions.registry import OF_COMPLEX, decomposes
 from trainexport.backends.onnx.kernels import Untranslatable
-from trainexport.execution import operators
 
 _decomposes = functools.partial(decomposes, table=OF_COMPLEX)
-# These do to the real parts of their operands what they do to the imaginary parts, and never mix the two.
-_LINEAR = """
-    add cat constant_pad_nd contiguous cumsum diag_embed diagonal diagonal_backward diagonal_scatter embedding
-    embedding_dense_backward expand flip full gather index index_add index_put index_select masked_fill mean neg permute
-    repeat reshape roll rsub scatter scatter_add select select_backward select_scatter slice slice_backward
-    slice_scatter split split_with_sizes squeeze stack sub sum t trace transpose tril triu unbind unfold unfold_backward
-    unsqueeze where
-""".split()
-_ADDED = ("value", "fill_value", "other")  # the arguments in which a number is an operand, and not an option
 
 
 def parts(value: Any) -> tuple[Any, Any]:
@@ -33,31 +26,6 @@ def parts(value: Any) -> tuple[Any, Any]:
 @_decomposes("complex")
 def joined(real: Tensor, imaginary: Tensor) -> Tensor:
     return torch.view_as_complex(torch.stack(torch.broadcast_tensors(real, imaginary), -1))
-
-
-def _part(name: str, value: Any, which: int) -> object:
-    if name in ("alpha", "reduce") and isinstance(value, complex | str):
-        raise Untranslatable
-    if isinstance(value, list):
-        return [_part(name, item, which) for item in value]
-    if isinstance(value, torch.dtype):
-        return value.to_real()
-    is_numbers = isinstance(value, Tensor) and (value.is_complex() or value.is_floating_point())
-    return parts(value)[which] if is_numbers or name in _ADDED else value
-
-
-def by_parts(op: str) -> Decomposition | None:
-    """The operator on the real parts, and again on the imaginary parts, if that is what it does."""
-    callee = operators.resolve(op)
-
-    def call(*given: object) -> Tensor | list[Tensor]:
-        named, found = dict(zip(callee.row.parameters, given, strict=True)), []
-        for which in (0, 1):
-            args, kwargs = callee.split({name: _part(name, value, which) for name, value in named.items()})
-            found.append(callee.function(*args, **kwargs))
-        return joined(*found) if isinstance(found[0], Tensor) else list(map(joined, *found))
-
-    return call if callee.row.name in _LINEAR else None
 
 
 def _is_complex(value: object) -> bool:
