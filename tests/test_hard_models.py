@@ -47,7 +47,7 @@ def test_how_many_match_by_each_route():
     """The tests of each route hold every model that the manual lists as matching to that."""
     assert DOCUMENTED.keys() == CASES.keys()
     counts = {route: sum(row[route] == "matches" for row in DOCUMENTED.values()) for route in ROUTES}
-    assert counts == {"module": 70, "program": 51, "reference": 51, "onnx": 68}
+    assert counts == {"module": 73, "program": 53, "reference": 53, "onnx": 73}
     assert {name for name, row in DOCUMENTED.items() if row["module"] != "matches"} == REFUSED.keys()
 
 

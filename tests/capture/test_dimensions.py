@@ -35,11 +35,9 @@ def test_an_axis_that_is_a_multiple_gets_a_constraint():
     assert found.dims == {"batch": Dim(7, 9, 21)} and found.constraints == ["(batch - 1) % 2 == 0"]
 
 
-def test_a_pinned_axis_turns_static_unless_it_is_required():
+def test_a_pinned_axis_turns_static():
     example = {"x": torch.ones(4)}
     assert dimensions_of(example, {("x", 0): Axis("n")}, lambda traced: int(traced["x"].shape[0])).dims == {}
-    with pytest.raises(BuildError, match="the model pins it to 4, as a Python loop"):
-        dimensions_of(example, {("x", 0): Axis("n", required=True)}, lambda traced: int(traced["x"].shape[0]))
 
 
 def test_an_example_must_fit_its_axes():

@@ -84,6 +84,22 @@ def watch_pins(mode: FakeTensorMode, note: Callable[[sympy.Symbol], None]) -> No
     env._set_replacement = set_replacement
 
 
+def watch_assumptions(mode: FakeTensorMode, note: Callable[[sympy.Basic], None]) -> None:
+    """Have ``note`` called with each condition on sizes that the trace assumes from now on."""
+
+    class Guards(list[Any]):
+        def append(self, guard: Any) -> None:
+            super().append(guard)
+            note(guard.expr)
+
+    _environment(mode).guards = Guards(_environment(mode).guards)
+
+
+def as_known_now(mode: FakeTensorMode, condition: sympy.Basic) -> sympy.Basic:
+    """The condition without the symbols that have since proved equal to something else."""
+    return _environment(mode).replace(condition)
+
+
 def size_assumptions(mode: FakeTensorMode) -> list[sympy.Basic]:
     """What the traced path assumes about the inputs' sizes, beyond their ranges."""
     env = _environment(mode)

@@ -8,6 +8,7 @@ from trainexport.ir import conditions
 from trainexport.ir.graph import Count, DType, Int64, Name, Record, Shape
 
 # How the problem of a guard starts that holds a first step to the weights of the build.
+UNFIT_PACKING = "the batch_sizes do not fit the packed data"  # eager would leave the rest of the data out
 OTHER_WEIGHTS = "The first step was traced for the build's own weights, and these take another branch at"
 
 

@@ -12,6 +12,7 @@ from trainexport.artifact.manifest import Verification
 from trainexport.artifact.signature import Signature, example_dims
 from trainexport.builder.draft import ArtifactDraft
 from trainexport.builder.request import BuildRequest
+from trainexport.builder.size_limits import about_limits
 from trainexport.capture.other_form import matching_keys
 from trainexport.capture.probing.probe import Probe, explained
 from trainexport.capture.routines import ModelRoutine
@@ -63,7 +64,8 @@ class EagerCheck:
         )
         self._comparison = Comparison(subject, self._graphs, self._eager)
         self._request, self._floors, self._changed = request, traced.floors, seen.changed
-        self._rows = as_arrays(traced.example)
+        self._has_branches = len(traced.paths) > 1
+        self._rows, self._warnings = as_arrays(traced.example), draft.warnings
         self._example = batches.resampled(subject, self._rows, example_dims(signature))
 
     def training(self) -> tuple[Signature, Verification, StateArrays]:
@@ -73,6 +75,7 @@ class EagerCheck:
         with self._refusing(f"The graph does not train as the {against} does"):
             state = trials.check_training(comparison, [self._example], fewest_rows=False)
             signature = self._settled("gradients", state)
+            self._warnings += about_limits(self._eager.routine, signature, comparison, "gradients", state, self._rows)
         steps, sizes = comparison.steps, tuple(comparison.sizes)
         return signature, Verification(against, steps, sizes, "unavailable", comparison.needed_float64), state
 
@@ -120,6 +123,11 @@ class EagerCheck:
 
     def _cause(self, mismatch: Mismatch) -> str:
         """The likeliest cause of a mismatch, and what to do about it."""
+        if self._has_branches and isinstance(mismatch.__cause__, Refused):
+            return (
+                "A graph computes both sides of each branch, and a side that is not taken may fail where the data "
+                "decide a size. Pad to a fixed size there, or write the branch with a mask."
+            )
         if mismatch.call.entry not in ("gradients", "evaluate"):
             if self._eager_overflows(mismatch):
                 return "It is eager's own update that is not finite, as Adam's is on float16 weights. Use float32 ones."

@@ -12,6 +12,7 @@ import numpy as np
 from trainexport.artifact.signature import Signature, example_dims
 from trainexport.builder import entries
 from trainexport.builder.draft import ArtifactDraft
+from trainexport.builder.size_limits import about_limits
 from trainexport.capture import failures
 from trainexport.capture.paths.join import PATH
 from trainexport.capture.routines import Routine
@@ -83,7 +84,9 @@ class RoutineCheck:
                 return self._subject.signature, start
             self.paths(later)
             small = SmallSizes(comparison, self._entry, later, self._rows)
-            return small.settled_signature(self._traced.floors, {}), later
+            signature = small.settled_signature(self._traced.floors, {})
+            self._draft.warnings += about_limits(self._routine, signature, comparison, self._entry, later, self._rows)
+            return signature, later
 
     def paths(self, state: StateArrays) -> None:
         """Check each path, from this state with the numbers that lead there."""

@@ -1,5 +1,8 @@
 """The dynamic axes as symbolic sizes, and what a trace learnt about them as a signature's dimensions."""
 
+from collections.abc import Mapping
+from dataclasses import dataclass
+
 import sympy
 import torch
 from msgspec.structs import replace
@@ -9,7 +12,7 @@ from trainexport.artifact.signature import Dim
 from trainexport.capture.batch import Tensors
 from trainexport.capture.shapes import Axes
 from trainexport.errors import BuildError
-from trainexport.ir import edit
+from trainexport.ir import edit, sizes
 from trainexport.ir.graph import Graph, Input
 
 
@@ -42,6 +45,22 @@ def _usual_name(position: int, rank: int) -> str:
     return "length" if position == 1 and rank < 4 else "size"
 
 
+@dataclass(frozen=True)
+class Limit:
+    """A condition on sizes that a trace assumed, and the place in the code that made it do so."""
+
+    condition: sympy.Basic
+    symbols: Mapping[sympy.Symbol, str]
+    place: str
+
+    def excludes(self, dims: Mapping[str, int]) -> bool:
+        known = {symbol: size for symbol, size in self.symbols.items() if sizes.names(size) <= dims.keys()}
+        try:
+            return bool(self.condition.subs({s: sizes.evaluate(n, dims) for s, n in known.items()}) == sympy.false)
+        except (ArithmeticError, AssertionError):  # an earlier condition keeps it from these sizes
+            return False
+
+
 class Dimensions:
     """The dimensions that are left after a trace on the fake inputs ``traced``.
 
@@ -54,14 +73,14 @@ class Dimensions:
         self.dims: dict[str, Dim] = {}
         self.names: dict[tuple[str, int], str] = {}
         self.constraints: list[str] = []
-        sizes: dict[tuple[str, int], sympy.Expr] = {}
+        dynamic: dict[tuple[str, int], sympy.Expr] = {}
         for key, position in axes:
             size = traced[key].shape[position]
             if isinstance(size, torch.SymInt) and fakes.expression_of(size).free_symbols:
-                sizes[key, position] = fakes.expression_of(size)
+                dynamic[key, position] = fakes.expression_of(size)
         namer = edit.Namer()
-        for key, position in sorted(sizes, key=lambda at: (not sizes[at].is_Symbol, not axes[at].name)):
-            size = sizes[key, position]
+        for key, position in sorted(dynamic, key=lambda at: (not dynamic[at].is_Symbol, not axes[at].name)):
+            size = dynamic[key, position]
             if len(size.free_symbols) != 1 or (symbol := min(size.free_symbols)) in self.symbols:
                 continue
             offset, scale = int(size.subs(symbol, 0)), int(size.coeff(symbol))
@@ -75,7 +94,7 @@ class Dimensions:
                 self.constraints.append(f"({name} - {offset}) % {scale} == 0")
             low, high = fakes.size_range(mode, symbol)
             if low <= 2:  # tracing starts every size at 2, so go by what was asked for
-                asked = max(axes[at].low for at, other in sizes.items() if other == size)
+                asked = max(axes[at].low for at, other in dynamic.items() if other == size)
                 low = asked if size.is_Symbol else max(asked, 2)
             self.dims[name] = Dim(low * scale + offset, example[key].shape[position], high and high * scale + offset)
 

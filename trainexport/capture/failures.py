@@ -4,6 +4,7 @@ import contextlib
 import dis
 import itertools
 import logging
+import os
 import re
 import traceback
 from collections.abc import Callable, Iterator
@@ -20,9 +21,17 @@ from trainexport.ir.calls import check_call
 from trainexport.ir.graph import Graph
 from trainexport.ops import is_storable
 
-_TORCH_AND_OURS = tuple(str(Path(module.__file__ or "").parent) for module in (torch, errors))
-_PYTHONS_OWN = (str(Path(traceback.__file__).parent), "<")
-_EXPERTS = "For a Hugging Face mixture of experts, leave experts_implementation at its default."
+_TORCH_AND_OURS = tuple(f"{Path(module.__file__ or '').parent}{os.sep}" for module in (torch, errors))
+_PYTHONS_OWN = (f"{Path(traceback.__file__).parent}{os.sep}", "<")
+_EXPERTS = (
+    "If you set experts_implementation on a Hugging Face model, leave it at its default. Code that loops over the "
+    "experts that a batch has chosen must loop over all of them instead."
+)
+_LEFT_NONE = (
+    "Libraries skip some work under torch.compiler.is_compiling(). If that leaves an optional input None, such as "
+    "attention_mask, pass it in the example."
+)
+PACKED_SEQUENCES = "With packed sequences, keep the lengths in a tensor, and give pad_packed_sequence a total_length."
 _ELSEWHERE = "Write that line with other torch operations, or compute its result outside and pass it in as an input."
 DENSE_ONLY = "A graph holds dense tensors only: use .to_dense(), or keep the indices and values and use index_add."
 SPARSE_GRADIENTS = (
@@ -125,11 +134,16 @@ def blaming(function: Callable[..., object]) -> Iterator[None]:
         raise
 
 
+def needs_value(error: Exception) -> bool:
+    """Whether a trace stopped at a number that only the data decide."""
+    return isinstance(error, fakes.DataDependent) or "DataDependent" in type(error).__name__
+
+
 def _cause(error: Exception) -> str:
     """Why a trace stopped, and the remedy. What torch says of its own insides is left to the error's ``__cause__``."""
     text, name = str(error), vars(error).get("blamed_function")
     called = "an operation" if name is None else f"`{name}`"
-    if isinstance(error, fakes.DataDependent) or "DataDependent" in type(error).__name__:
+    if needs_value(error):
         return (
             "Python needs a tensor's value there, or a number that changes, where only a fixed one can "
             "stand: as a size, as the length of a loop, or as an option such as label_smoothing or a layer's momentum. "
@@ -149,7 +163,8 @@ def _cause(error: Exception) -> str:
     if "sparse" in f"{name} {text}".lower():
         return f"it uses a sparse tensor. {DENSE_ONLY}"
     if eager_would_raise(error) and not any(word in text for word in ("SymInt", "FakeTensor", "FunctionalTensor")):
-        return f"it raises {type(error).__name__} while it is traced ({first_line(error).rstrip('.')}). {_WHILE_TRACED}"
+        remedy = _LEFT_NONE if "NoneType" in text else _WHILE_TRACED
+        return f"it raises {type(error).__name__} while it is traced ({first_line(error).rstrip('.')}). {remedy}"
     if "DynamicOutputShape" in type(error).__name__:
         return f"the values decide the size of what {called} gives, in a way that torch cannot trace. {_ELSEWHERE}"
     return f"torch cannot trace {called} there, as it is called. {_ELSEWHERE}"

@@ -17,6 +17,7 @@ from trainexport.artifact.signature import Tree, fields_of
 from trainexport.capture import failures
 from trainexport.capture.batch import Batch, Tensors, describe
 from trainexport.capture.decisions.terms import is_single
+from trainexport.capture.dimensions import Limit
 from trainexport.capture.encode import Port
 from trainexport.capture.layers import LayerTracker
 from trainexport.capture.model import Model
@@ -44,6 +45,7 @@ class Routine(ABC):
         groups: The other objects that it may read and change.
         keeps_changes: Whether what it does to those objects counts. It does not in eval mode.
         static_warning: Why some of its axes turned static, if they did.
+        limits: What its traces assumed of the axes that stayed dynamic.
     """
 
     title: str
@@ -54,6 +56,7 @@ class Routine(ABC):
     groups: Sequence[ObjectGroup] = ()
     keeps_changes: bool = True
     static_warning: str = ""
+    limits: Sequence[Limit] = ()
 
     @property
     def static_note(self) -> str:

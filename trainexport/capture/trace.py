@@ -24,7 +24,7 @@ from trainexport.capture.canonical import canonicalise
 from trainexport.capture.decisions.decider import Decider, Decision, Lessons, Site
 from trainexport.capture.decisions.samples import Condition, Range
 from trainexport.capture.decisions.terms import Term, Terms
-from trainexport.capture.dimensions import Dimensions, fake_inputs
+from trainexport.capture.dimensions import Dimensions, Limit, fake_inputs
 from trainexport.capture.encode import Constants, Encoder, Port, returned_nodes
 from trainexport.capture.expressions import print_conditions
 from trainexport.capture.layers import LayerTracker
@@ -74,6 +74,7 @@ class PathTrace:
         scalars: The term of each of the state's scalars after the call.
         floors: The smallest size that was asked for in each dimension, which the trace may have raised.
         pins: For each axis that was to be dynamic and is not, the place in the code that pinned it.
+        limits: What it assumed of the other sizes.
     """
 
     start: Start
@@ -91,6 +92,7 @@ class PathTrace:
     scalars: dict[str, Term] = field(default_factory=dict)
     floors: dict[str, int] = field(default_factory=dict)
     pins: dict[tuple[str, int], str] = field(default_factory=dict)
+    limits: list[Limit] = field(default_factory=list)
 
 
 @dataclass
@@ -190,6 +192,12 @@ class _Attempt:
         self._pinned: dict[sympy.Symbol, str] = {}  # the place at which each turned into a fixed number
         self._symbols = {at: self._size(*at).free_symbols for at in routine.axes}
         fakes.watch_pins(self.mode, self._note_pin)
+        self._assumed: dict[sympy.Basic, str] = {}  # the place at which each condition was first assumed
+        fakes.watch_assumptions(self.mode, self._note_assumption)
+
+    def _note_assumption(self, condition: sympy.Basic) -> None:
+        if condition not in self._assumed and hasattr(self, "call"):
+            self._assumed[condition] = self.call.layers.place()
 
     def _note_pin(self, symbol: sympy.Symbol) -> None:
         self._pinned.setdefault(symbol, self.call.layers.place())
@@ -244,7 +252,10 @@ class _Attempt:
     def _explained(self, error: Exception) -> BuildError:
         layers = self.call.layers
         layer, line = layers.last_place if autograd.is_from_backward(error) else (layers.forward_layer, None)
-        return failures.explain_trace(error, layer, self.routine.title, line)
+        explained = failures.explain_trace(error, layer, self.routine.title, line)
+        if failures.needs_value(error) and any(isinstance(m, torch.nn.RNNBase) for m in self.routine.model.module.modules()):
+            return BuildError(f"{explained} {failures.PACKED_SEQUENCES}")
+        return explained
 
     def trace(self, script: Sequence[bool]) -> PathTrace:
         try:
@@ -277,6 +288,7 @@ class _Attempt:
         tensors = {p.key: TensorType(p.value.dtype, p.value.dims) for p in graph.inputs if p.role == "batch"}
         parameters, target = routine.batch.parameters, routine.batch.target
         path.signature = Signature(parameters, tensors, dimensions.dims, constraints, target=target, outputs=call.tree)
+        path.limits = [Limit(fakes.as_known_now(mode, c), dimensions.symbols, at) for c, at in self._assumed.items()]
         path.floors = {name: routine.axes[at].smallest for at, name in dimensions.names.items()}
         if chosen := call.decider.sizes_where():
             chosen = {symbol: example for symbol, (_, _, example) in self.sizes.items()} | chosen

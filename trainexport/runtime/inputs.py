@@ -70,6 +70,13 @@ def dimensions(signature: Signature, shapes: Sequence[Sequence[int]]) -> dict[st
             allowed = f"at least {dim.min}" if dim.max is None else f"from {dim.min} to {dim.max}"
             note = f" {dim.note}" if size == 1 and dim.note else ""
             raise InputError(f"Expected {name} to be {allowed}, and found {size} in {origin[name]!r}.{note}")
+    for constraint in signature.constraints:
+        if not conditions.holds(constraint, dims):
+            known = ", ".join(f"{name} = {dims[name]}" for name in sorted(sizes.names(constraint)))
+            raise InputError(
+                f"This batch has {known}, but {constraint_in_words(signature.dims, constraint, dims)}. "
+                "Use other sizes, or build another artifact from an example of this size."
+            )
     for (key, tensor), shape in zip(signature.tensors.items(), shapes, strict=True):
         for size, found in zip(tensor.shape, shape, strict=True):
             if sizes.evaluate(size, dims) == found:
@@ -79,13 +86,6 @@ def dimensions(signature: Signature, shapes: Sequence[Sequence[int]]) -> dict[st
                 raise InputError(f"{problem} {signature.static_note}".strip())
             known = ", ".join(f"{name} is {dims[name]} in {origin[name]!r}" for name in sorted(sizes.names(size)))
             raise InputError(f"{problem} Here {known}.")
-    for constraint in signature.constraints:
-        if not conditions.holds(constraint, dims):
-            known = ", ".join(f"{name} = {dims[name]}" for name in sorted(sizes.names(constraint)))
-            raise InputError(
-                f"This batch has {known}, but {constraint_in_words(signature.dims, constraint, dims)}. "
-                "Use other sizes, or build another artifact from an example of this size."
-            )
     return dims
 
 

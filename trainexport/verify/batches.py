@@ -93,14 +93,18 @@ def _grows_with(value: Value, dims: Dims) -> bool:
     return bool(names) and names <= dims.keys()
 
 
+def is_affordable(graph: Graph, dims: Dims) -> bool:
+    """Whether a trial at these sizes is small enough not to slow the build much."""
+    return sum(value.size(dims) for value in graph.values().values() if _grows_with(value, dims)) <= _FAR_ELEMENTS
+
+
 def far_more_rows(signature: Signature, graph: Graph) -> Iterator[Dims]:
     """Where loops are vectorised or shared among threads, and where a rounded size has changed."""
     example = example_dims(signature)
     rows = max((size for name, size in example.items() if axis_of(signature, name) == 0), default=0)
-    growing = [value for value in graph.values().values() if _grows_with(value, example)]
     for count in sorted({*_FAR_ROWS, 2 * rows + 1, 2 * rows - 1}, reverse=True):
         dims = with_rows(signature, count)
-        if count > rows + 1 and sum(value.size(dims) for value in growing) <= _FAR_ELEMENTS:
+        if count > rows + 1 and is_affordable(graph, dims):
             yield dims
 
 

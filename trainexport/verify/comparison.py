@@ -13,7 +13,7 @@ from trainexport.verify.norms import computable, gap, is_inexact, norm, overall_
 from trainexport.verify.sides import (
     Call,
     Dims,
-    OtherWeights,
+    RefusedOnPurpose,
     Port,
     Refused,
     Side,
@@ -154,7 +154,7 @@ class Comparison:
     def _outcome(self, tested: Side, reference: Side, call: Call, expected: Values) -> _Outcome:
         try:
             found = tested.run(call)
-        except OtherWeights:
+        except RefusedOnPurpose:
             raise
         except Refused as refusal:
             raise Mismatch(f"it fails on a batch that {reference.name} takes ({refusal})", call) from refusal

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from trainexport._torch.running import kernels_only
-from trainexport.artifact.signature import OTHER_WEIGHTS
+from trainexport.artifact.signature import OTHER_WEIGHTS, UNFIT_PACKING
 from trainexport.backends.fx import lowering
 from trainexport.errors import Fault, first_line
 from trainexport.execution import interpreter
@@ -19,7 +19,7 @@ from trainexport.passes.dense_operands import dense_operands
 from trainexport.verify.differences import gradient_allowance
 from trainexport.verify.norms import computable, norm
 from trainexport.verify.precision import InFloat64, widen
-from trainexport.verify.sides import Call, Dims, OtherWeights, Port, Refused, Subject, Values
+from trainexport.verify.sides import Call, Dims, RefusedOnPurpose, Port, Refused, Subject, Values
 from trainexport.verify.states import random_signs
 from trainexport.verify.tensors import as_array, as_arrays, as_tensor
 
@@ -89,7 +89,8 @@ class GraphSide:
     def _refusal(self, fault: int) -> Refused:
         guards = self._subject.signature.guards
         problem = guards[fault - 1].problem if fault <= len(guards) else "a guard"
-        return OtherWeights(problem) if problem.startswith(OTHER_WEIGHTS) else Refused(problem)
+        is_on_purpose = any(text in problem for text in (OTHER_WEIGHTS, UNFIT_PACKING))
+        return RefusedOnPurpose(problem) if is_on_purpose else Refused(problem)
 
     def follow(self, graph: Graph, call: Call, seen: Callable[[str, Tensor], None]) -> None:
         """Run a graph node by node, as it is stored, and show each tensor that it makes to ``seen``."""

@@ -19,8 +19,8 @@ class Refused(Exception):
     """A side does not take a batch, or gives nothing on it that could be compared."""
 
 
-class OtherWeights(Refused):
-    """A first step takes only weights like those of the build. That is on purpose, so it is no mismatch."""
+class RefusedOnPurpose(Refused):
+    """A graph is stricter than eager by design, as when a first step takes only weights like those of the build."""
 
 
 @dataclass(frozen=True)

@@ -72,11 +72,11 @@ def test_a_run_moves_between_backends_and_resumes_exactly(portable, tmp_path):
 
 class Odd(nn.Module):
     def forward(self, x):
-        return x.lgamma().tanh() + torch.special.i1e(x)
+        return torch.linalg.svdvals(x).sum() + torch.linalg.matrix_exp(x.T @ x / 99).sum() + x
 
 
 def test_every_operator_without_a_translation_is_named_with_its_layer(out):
-    with pytest.raises(trainexport.BuildError, match=r"lgamma in the layer '1'.*special_i1e in the layer '1'"):
+    with pytest.raises(trainexport.BuildError, match=r"svd in the layer '1'.*matrix_exp in the layer '1'"):
         build_small(out, small_model(Odd()), onnx=True)
     assert not out.exists()
 

@@ -26,7 +26,8 @@ REFUSED = """
 EXPORTED = "_unique2 bincount repeat_interleave round tril_indices triu_indices".split()
 NO_ONE_ANSWER = {
     "convolution_backward": ("extreme", "nan"),  # ATen's oneDNN and plain kernels differ on these times padding
-    **dict.fromkeys(("_fft_c2c", "_fft_c2r", "_fft_r2c"), ("extreme",)),  # the algorithm decides between inf and NaN
+    **dict.fromkeys(("_fft_c2c", "_fft_r2c"), ("extreme",)),  # the algorithm decides between inf and NaN
+    "_fft_c2r": ("extreme", "nan"),  # and whether it reads the imaginary parts that must be zero
     "fake_quantize_per_channel_affine_cachemask": ("extreme",),  # ATen converts an infinity to an integer
     "mode": ("nan",),  # ATen sorts with a comparison that NaN breaks
     "polygamma": ("ties", "extreme", "nan"),  # at a pole, ATen's result is what rounding leaves of sin(pi * x)

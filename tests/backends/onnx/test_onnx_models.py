@@ -60,7 +60,7 @@ FORMULAS = {
 @pytest.mark.parametrize("name", FORMULAS)
 def test_a_formula(name, out):
     model = Formula(lambda model, y: ((FORMULAS[name](y) + 0.3).sin() + 1).sum())
-    assert_follows_eager(model, out, rows(4, 7, 3))
+    assert_follows_eager(model, out, rows(6, 9, 8) if name == "along_the_rows" else rows(4, 7, 3))
 
 
 def test_complex_weights_and_outputs(out):

@@ -231,8 +231,6 @@ OUTSIDE = torch.ones(3)
 REFUSED = {
     "poisson": lambda x: torch.poisson(OUTSIDE.abs()),
     "binomial": lambda x: torch.binomial(x + 4, x),
-    "_standard_gamma": lambda x: torch.distributions.Gamma(x + 1, 1.0, validate_args=False).sample(),
-    "_sample_dirichlet": lambda x: torch.distributions.Dirichlet(x + 1, validate_args=False).sample(),
     "normal_ for complex": lambda x: x.cfloat().normal_().abs(),
 }
 

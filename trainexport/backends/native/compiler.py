@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Collection, Mapping
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -16,15 +17,22 @@ from trainexport.capture.expressions import print_size
 from trainexport.errors import BuildError, first_line
 from trainexport.execution import interpreter
 from trainexport.ir import edit, sizes
-from trainexport.ir.graph import Graph, Input
+from trainexport.ir.graph import Graph, Input, Node, bare_dims
 
 
 def _in_place(graph: Graph, device: torch.device) -> Callable[..., tuple[torch.Tensor, ...]]:
     """The graph as a function of all its inputs, which copies new state into the old and returns the rest."""
 
+    lengths = {name for value in graph.values().values() for _, name in bare_dims(value)}
+
+    def after_node(node: Node, scope: Mapping[str, Any]) -> None:
+        """Inductor cannot slice by a number that was read from a tensor, unless it knows that to be a length."""
+        for name in lengths.intersection(value.name for value in node.values()):
+            fakes.assume(scope[name] >= 0)
+
     def run(*tensors: torch.Tensor) -> tuple[torch.Tensor, ...]:
         state = {port.key: tensor for port, tensor in zip(graph.inputs, tensors, strict=True) if port.role == "state"}
-        results = list(zip(graph.outputs, interpreter.run(graph, tensors, device), strict=True))
+        results = list(zip(graph.outputs, interpreter.run(graph, tensors, device, after_node), strict=True))
         for port, tensor in results:
             if port.role == "state":
                 state[port.key].copy_(tensor)

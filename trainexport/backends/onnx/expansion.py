@@ -1,21 +1,22 @@
 """Replacing a node by the nodes of a Python function that computes the same, by tracing that function."""
 
 import functools
+import itertools
 import logging
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
-import sympy
 import torch
 from msgspec.structs import replace
 
 from trainexport._torch import fakes, tracing
 from trainexport.artifact.signature import Signature, example_dims
-from trainexport.backends.onnx import complex_parts
+from trainexport.backends.onnx import complex_parts, size_samples
 from trainexport.backends.onnx.decompositions import Decomposition, Finder, of_complex
 from trainexport.backends.onnx.kernels import Untranslatable
 from trainexport.capture.canonical import canonicalise
 from trainexport.capture.encode import Constants, Encoder, Port
+from trainexport.capture.expressions import print_size
 from trainexport.execution import interpreter, operators
 from trainexport.ir import edit, sizes
 from trainexport.ir.builder import Builder
@@ -46,6 +47,7 @@ class LoneNode:
     operands: list[Value] = field(compare=False)
     examples: dict[str, int] = field(compare=False)  # a length for each dimension that it names
     facts: list[str] = field(compare=False)  # the signature's constraints on those dimensions
+    signature: Signature = field(compare=False)
     text: str  # all that as text, in which 1, 1.0 and True differ
 
     def inputs(self) -> list[Value]:
@@ -64,7 +66,8 @@ class Expander:
 
     def __init__(self, graph: Graph, signature: Signature) -> None:
         self._build = Builder(graph)
-        self._examples = example_dims(signature)
+        self._signature, self._examples = signature, example_dims(signature)
+        self._ranges = repr(([(name, dim.min, dim.max) for name, dim in signature.dims.items()], signature.constraints))
         self._facts = [fact for fact in signature.constraints if _is_one_comparison(fact)]
 
     def isolate(self, node: Node) -> LoneNode:
@@ -76,11 +79,13 @@ class Expander:
         dims = sorted({name for expression in expressions for name in sizes.names(expression)})
         if any(name in values and "float" in values[name].dtype for name in dims):
             raise Untranslatable  # a trace takes each number as the length of a tensor
-        examples = {name: self._examples.get(name, _DATA_DEPENDENT_EXAMPLE) for name in dims}
+        unused = (size for size in itertools.count(_DATA_DEPENDENT_EXAMPLE, 4) if size not in self._examples.values())
+        examples = {name: self._examples.get(name) or next(unused) for name in dims}
         facts = [fact for fact in self._facts if sizes.names(fact) <= examples.keys()]
         node = edit.redirect(node, plain)
         wanted = [result is not None for result in node.results]
-        return LoneNode(node, operands, examples, facts, repr((node.op, node.args, wanted, operands, examples, facts)))
+        text = repr((node.op, node.args, wanted, operands, examples, self._ranges if dims else ""))
+        return LoneNode(node, operands, examples, facts, self._signature, text)
 
     def expand(self, node: Node, find: Finder) -> tuple[list[Node], list[str]]:
         """The nodes of ``find(node.op)``, and the names of the values that equal the node's own results."""
@@ -114,13 +119,6 @@ def _traced(find: Finder, lone: LoneNode) -> Graph | None:
         return None
 
 
-def _always_holds(assumption: sympy.Basic) -> bool:
-    """torch asks whether a stride is a multiple of a size, and cannot see that ``8 * n + 8`` is one of ``n + 1``."""
-    if not isinstance(assumption, sympy.Eq) or type(assumption.lhs).__name__ != "Mod" or assumption.rhs != 0:
-        return False
-    return bool(sympy.cancel(assumption.lhs.args[0] / assumption.lhs.args[1]).is_Integer)
-
-
 def _trace(function: Decomposition, lone: LoneNode) -> Graph | None:
     mode, constants = fakes.new_fake_mode(), Constants()
     lengths = {name: fakes.new_size(mode, name, example, 2, None) for name, example in lone.examples.items()}
@@ -142,10 +140,16 @@ def _trace(function: Decomposition, lone: LoneNode) -> Graph | None:
         return [tensor for tensor, result in zip(listed, node.results, strict=True) if result is not None]
 
     module = tracing.trace_functional(run, operands, mode)
-    is_unpinned = set(map(fakes.expression_of, lengths.values())) == symbols.keys()
-    assumed = [each for each in fakes.size_assumptions(mode) if each not in given and not _always_holds(each)]
+    if set(map(fakes.expression_of, lengths.values())) != symbols.keys():
+        _log.debug("The decomposition of %s fixes a size.", lone.node.op)
+        return None
     # A branch on a size would make the nodes wrong at other sizes. Layout shortcuts only rule out equalities.
-    if not is_unpinned or any(type(each).__name__ != "Unequality" for each in assumed):
+    assumed = [each for each in fakes.size_assumptions(mode) if each not in given]
+    doubts = [print_size(each, symbols) for each in assumed if type(each).__name__ != "Unequality"]
+    axes = {size for value in (*lone.operands, *lone.node.values()) for size in value.dims if isinstance(size, str)}
+    axes = {axis for axis in axes if sizes.names(axis) <= lengths.keys()}
+    if doubts and not size_samples.always_hold(doubts, lone.signature, lone.examples, axes):
+        _log.debug("The decomposition of %s assumes %s.", lone.node.op, doubts)
         return None
     inputs: list[Port] = [("batch", f"operand{number}") for number in range(len(operands))]
     outputs: list[Port] = [("output", str(number)) for number in range(len(lone.node.values()))]

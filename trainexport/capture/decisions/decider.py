@@ -3,6 +3,7 @@
 import contextlib
 import contextvars
 import itertools
+import os
 import sys
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -28,7 +29,7 @@ from trainexport.errors import BuildError
 MAX_PATHS = 64
 _MAX_DECISIONS = 2000
 _TOO_LARGE = 2**30  # libraries branch on a tensor of 2**31 elements, and the check could not run that side
-_OURS = str(Path(errors.__file__).parent)
+_OURS = f"{Path(errors.__file__).parent}{os.sep}"
 _ACTIVE: contextvars.ContextVar["Decider | None"] = contextvars.ContextVar("decider", default=None)
 
 # Which branches on sizes get both their sides: none, those that the sizes' ranges leave open, or also those that

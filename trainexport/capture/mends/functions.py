@@ -12,7 +12,7 @@ from torch.overrides import TorchFunctionMode
 
 from trainexport._torch import autograd, dispatch, modules, optim, reading, tracing
 from trainexport.capture import failures
-from trainexport.capture.mends import ctc, loss_scaling, packing, recurrent, statistics
+from trainexport.capture.mends import ctc, loss_scaling, packing, recurrent, size_branches, statistics
 from trainexport.capture.mends.distributions import require
 from trainexport.errors import BuildError
 
@@ -168,6 +168,7 @@ _STAND_INS: dict[Callable, Callable] = {
     **ctc.STAND_INS,
     **packing.STAND_INS,
     **recurrent.STAND_INS,
+    **size_branches.STAND_INS,
     **statistics.STAND_INS,
 }
 

@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
 from trainexport._torch import fakes, traced_operators
+from trainexport.artifact.signature import UNFIT_PACKING
 from trainexport.capture.mends.distributions import require
 
 _ROWS = WeakIdKeyDictionary()  # for each ``batch_sizes`` that was made here, the number of sequences
@@ -34,11 +35,15 @@ class Packing:
     total: int
 
     @staticmethod
-    def of(data: Tensor, batch_sizes: Tensor) -> "Packing":
-        if (rows := _ROWS.get(batch_sizes)) is None:
+    def of(data: Tensor, batch_sizes: Tensor, rows: int | None = None) -> "Packing":
+        """``rows`` is the number of sequences, if another tensor has it as a size."""
+        if batch_sizes in _ROWS:
+            rows = _ROWS[batch_sizes]
+        else:
             is_sorted = _never_rises(batch_sizes) & (batch_sizes > 0).all()
-            require(is_sorted & (batch_sizes.sum() == data.shape[0]), "the batch_sizes do not fit the packed data")
-            rows = number_in(batch_sizes[0].clamp(1, data.shape[0]))
+            require(is_sorted & (batch_sizes.sum() == data.shape[0]), UNFIT_PACKING)
+            rows = number_in(batch_sizes[0].clamp(1, data.shape[0])) if rows is None else rows
+            require(batch_sizes[0] == rows, UNFIT_PACKING)
         return Packing.by_sizes(batch_sizes, rows, data.shape[0])
 
     @staticmethod

@@ -76,7 +76,8 @@ def _stack(kind: str, usual: Callable[..., tuple[Tensor, ...]], *args: Any) -> t
         return usual(*args)
     if isinstance(args[3], list | tuple):
         tensor, batch_sizes, hidden, weights, _, layers, dropout, train, bidirectional = args
-        packing, batch_first = Packing.of(tensor, batch_sizes), False
+        first_state = hidden if isinstance(hidden, Tensor) else hidden[0]
+        packing, batch_first = Packing.of(tensor, batch_sizes, first_state.shape[-2]), False
     else:
         tensor, hidden, weights, _, layers, dropout, train, bidirectional, batch_first = args
         tensor, packing = tensor.transpose(0, 1) if batch_first else tensor, None

@@ -41,7 +41,10 @@ def cdist(first: Tensor, second: Tensor, p: float, mode: int | None = None) -> T
 
 @decomposes("_cdist_backward")
 def cdist_backward(grad: Tensor, first: Tensor, second: Tensor, p: float, distances: Tensor) -> Tensor:
-    gaps, distances = first.unsqueeze(-2) - second.unsqueeze(-3), distances.unsqueeze(-1)
+    return _along_gaps(grad, first.unsqueeze(-2) - second.unsqueeze(-3), p, distances.unsqueeze(-1))
+
+
+def _along_gaps(grad: Tensor, gaps: Tensor, p: float, distances: Tensor) -> Tensor:
     if p == 0:
         return torch.zeros_like(gaps.sum(-2))
     if p == 1:
@@ -70,4 +73,6 @@ def pdist(x: Tensor, p: float) -> Tensor:
 def pdist_backward(grad: Tensor, x: Tensor, p: float, distances: Tensor) -> Tensor:
     numbers = _pair_numbers(x.shape[0])
     grad, distances = (torch.nn.functional.pad(each, (0, 1))[numbers] for each in (grad, distances))
-    return cdist_backward(grad, x, x, p, distances)
+    rows = torch.arange(x.shape[0])
+    gaps = torch.where((rows[:, None] == rows).unsqueeze(2), 0.0, x.unsqueeze(1) - x)  # an infinity less itself is NaN
+    return _along_gaps(grad, gaps, p, distances.unsqueeze(-1))
