@@ -96,14 +96,18 @@ RUNS = [("images", "fx"), ("images", "onnx"), ("text", "fx"), ("optimizers", "fx
 
 def test_golden_artifacts_and_checkpoints_replay():
     replay_goldens(GOLDEN, RUNS)
-    used = {node.op for name, _ in RUNS for node in Artifact(GOLDEN / name / "artifact").graph("step").nodes}
-    assert DEFINITIONS.keys() <= used
+
+
+def test_golden_artifacts_use_every_operator_of_our_own():
+    artifacts = map(Artifact, GOLDEN.parent.glob("format-*/*/artifact"))
+    graphs = [artifact.graph(entry) for artifact in artifacts for entry in artifact.manifest.entry_points]
+    assert DEFINITIONS.keys() <= {node.op for graph in graphs for node in graph.nodes}
 
 
 @pytest.mark.parametrize("backend", ["fx", "onnx"])
 def test_golden_artifacts_with_paths_objects_and_methods_replay(backend):
     folder = GOLDEN.with_name("format-2")
-    replay_training(folder, [("loop", backend), ("foreign", backend)])
+    replay_training(folder, [("loop", backend), ("foreign", backend), ("speech", backend)])
     trainer, expected = (
         trainexport.load(folder / "loop/artifact", backend=backend),
         load_file(folder / "loop/expected.safetensors"),

@@ -1,6 +1,7 @@
 """Every form of dynamic_shapes, the warning about an axis that is pinned, and constraints in words."""
 
 import dataclasses
+import warnings
 
 import pytest
 import torch
@@ -144,3 +145,59 @@ def test_a_constraint_reaches_the_user_in_words(out, cli):
 )
 def test_conditions_in_words(condition, at, words):
     assert in_words(condition, {"h": 1, "w": 1}, dict(zip("hw", at, strict=True))) == words
+
+
+def warnings_of(model, out, example, **options):
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        trainexport.build(model, out, example, optimizer="sgd", **options)
+    return [str(each.message) for each in caught if each.category is trainexport.BuildWarning]
+
+
+def test_sizes_that_only_the_trace_rules_out_draw_a_warning_with_the_line(out):
+    def window(model, y):
+        return y[-6:].square().sum()
+
+    (warning,) = warnings_of(Formula(window), out, rows(4)[0])
+    assert "y[-6:].square()" in warning and "fewer sizes than the model" in warning
+    assert not warnings_of(Formula(window), out, rows(4)[0], dynamic_shapes=({0: torch.export.Dim("n", max=5)},))
+    assert not warnings_of(Formula(lambda model, y: (y + torch.ones(6, 8)[: len(y)]).sum()), out, rows(4)[0])
+
+
+def test_an_artifact_that_refuses_its_own_example_says_so(out):
+    (warning,) = warnings_of(Formula(lambda model, y: y.squeeze().softmax(0)[0].sum()), out, rows(1)[0])
+    assert "does not take the example itself" in warning
+
+
+def test_a_pinned_batch_draws_a_warning_although_another_input_stays_dynamic(out):
+    class Two(nn.Linear):
+        def forward(self, x, y):
+            return sum(row.sum() for row in super().forward(x)) + y.sum()
+
+    (warning,) = warnings_of(Two(4, 4), out, (torch.randn(3, 4), torch.randn(3, 4)))
+    assert "pins axis 0 of 'x' to 3" in warning and "for row in" in warning
+
+
+def test_distances_take_few_rows_and_many(out):
+    model = Formula(lambda model, y: torch.cdist(y, y.flip(1) + 1).sin().sum())
+    assert_follows_eager(model, out, rows(32, 7, 40))
+
+
+def test_fake_quantisation_keeps_the_batch_dynamic(out):
+    def quantised(model, y):
+        scales, zeros = torch.full((8,), 0.3), torch.zeros(8, dtype=torch.int32)
+        by_channel = torch.fake_quantize_per_channel_affine(y, scales, zeros, 1, -2, 2)
+        return (by_channel + torch.fake_quantize_per_tensor_affine(y, 0.25, 0, -3, 3) + 0.1).square().sum()
+
+    assert_follows_eager(Formula(quantised), out, rows(4, 7, 2))
+
+
+def test_onnx_takes_lengths_that_a_stride_has_divided(out):
+    class Strided(nn.Sequential):
+        def forward(self, x):
+            return super().forward(x).log_softmax(1).square().mean()
+
+    model = Strided(nn.Conv1d(1, 4, 4, 3), nn.GroupNorm(2, 4), nn.GELU())
+    batches = [(torch.randn(count, 1, length),) for count, length in ((2, 40), (3, 71), (2, 14))]
+    free = torch.export.Dim.AUTO
+    assert_follows_eager(model, out, batches, dynamic_shapes=({0: free, 2: free},))

@@ -1,5 +1,7 @@
 """A refusal names the layer, the line and a remedy, and the remedy works."""
 
+import os
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -7,6 +9,7 @@ from helpers import Formula, assert_follows_eager, rows
 from torch import nn
 
 import trainexport
+from trainexport.capture.failures import is_users
 
 LINKS = torch.eye(8).roll(1, 0)
 
@@ -96,3 +99,36 @@ def test_an_error_from_inside_torch_is_left_to_the_cause(out, monkeypatch):
     ) as refusal:
         trainexport.build(Formula(lambda model, y: F.softplus(y).sum()), out, rows(6)[0], optimizer="sgd")
     assert isinstance(refusal.value.__cause__, AssertionError)
+
+
+def test_a_library_whose_name_begins_with_torch_is_not_torch():
+    folder = os.path.dirname(torch.__file__)
+    assert is_users(f"{folder}_geometric/nn/pool.py") and not is_users(f"{folder}/nn/functional.py")
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_an_observer_that_resizes_its_buffers_must_be_called_first(out):
+    from torch.ao import quantization
+
+    model, x = nn.Sequential(quantization.QuantStub(), nn.Linear(4, 4)), torch.randn(3, 4)
+    model.qconfig = quantization.get_default_qat_qconfig("x86")
+    model = quantization.prepare_qat(model)
+    with pytest.raises(trainexport.BuildError, match=r"resizes '1\.weight_fake_quant.*Call the model once"):
+        trainexport.build(model, out, (x,), loss="mse", optimizer="sgd")
+    expected = model(x)
+    trainexport.build(model, out, (x,), loss="mse", optimizer="sgd")
+    assert trainexport.load(out).step(x, expected.detach()).loss < 1e-3
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_an_observer_that_starts_from_infinities_is_not_refused(out):
+    model, x = nn.Sequential(nn.Linear(4, 4), torch.ao.quantization.FakeQuantize()), torch.randn(3, 4)
+    trainexport.build(model, out, (x,), loss="mse", optimizer="sgd", dynamic_shapes=(None,))
+    torch.testing.assert_close(trainexport.load(out).step(x, x).loss, nn.functional.mse_loss(model(x), x))
+
+
+def test_a_sparse_gradient_under_adagrad_needs_its_eps(out):
+    model = nn.Embedding(9, 3, sparse=True)
+    optimizer = torch.optim.Adagrad(model.parameters(), eps=0)
+    with pytest.raises(trainexport.BuildError, match="Adagrad with eps=0"):
+        trainexport.build(model, out, (torch.tensor([1, 2]),), loss="mse", optimizer=optimizer)

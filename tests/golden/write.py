@@ -49,6 +49,21 @@ class Optimizers(nn.Module):
         return F.mse_loss(sum((x @ matrix).tanh() for matrix in self.matrices) + torch.rand_like(y), y)
 
 
+class Speech(nn.Module):
+    """A recurrent layer, a grouped product and CTC."""
+
+    def __init__(self):
+        super().__init__()
+        self.lstm, self.experts = nn.LSTM(3, 4, bidirectional=True), nn.Parameter(torch.randn(2, 8, 4))
+
+    def forward(self, x, y):
+        hidden = self.lstm(x.transpose(0, 1))[0]
+        scores = F.grouped_mm(hidden.flatten(0, 1), self.experts, offs=torch.tensor([7, 20], dtype=torch.int32))
+        return F.ctc_loss(
+            scores.view(5, 4, 4).log_softmax(2), y, torch.tensor([5, 4, 5, 5]), torch.tensor([2, 1, 2, 2])
+        )
+
+
 def write(folder, model, optimizers, schedulers, x, y, **options):
     trainexport.build(model, folder / "artifact", (x[0], y[0]), optimizer=optimizers, scheduler=schedulers, **options)
     trainer, losses, accumulate = trainexport.load(folder / "artifact"), [], options.get("accumulate", 1)
@@ -137,6 +152,9 @@ def second_version(folder):
     optimizer = torch.optim.ASGD(model.parameters(), 0.05)
     schedule = torch.optim.lr_scheduler.StepLR(optimizer, 2)
     write(folder / "foreign", model, [optimizer], [schedule], *batches, accumulate=2, onnx=True)
+    model, batches = Speech(), (torch.randn(STEPS, 4, 5, 3), torch.randint(1, 4, (STEPS, 4, 2)))
+    optimizer = torch.optim.SGD(model.parameters(), 0.05)
+    write(folder / "speech", model, [optimizer], [], *batches, dynamic_shapes=(None, None), onnx=True)
 
 
 if __name__ == "__main__":

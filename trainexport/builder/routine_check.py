@@ -18,6 +18,7 @@ from trainexport.capture.paths.join import PATH
 from trainexport.capture.routines import Routine
 from trainexport.capture.traced import Traced, TracedPath
 from trainexport.errors import BuildError
+from trainexport.ir import edit
 from trainexport.ir.graph import Graph
 from trainexport.verify import batches, forcing, locate, states, whole
 from trainexport.verify.batches import Rows, TrialBatch
@@ -118,15 +119,22 @@ class RoutineCheck:
         batch = batches.resampled(self._subject, rows, dims, shift)
         return replace(batch, values=batch.values | as_arrays(self._routine.other_inputs()))
 
+    def _chooser_of(self, graph: Graph) -> GraphSide:
+        """A side that says only which path the graph takes."""
+        outputs = tuple(port for port in graph.outputs if (port.role, port.key) == PATH)
+        chooser = edit.prune(msgspec.structs.replace(graph, outputs=outputs))
+        subject = replace(self._subject, graphs={self._entry: chooser})
+        return GraphSide(subject, self._unneeded | self._frozen)
+
     @functools.cached_property
     def _chooser(self) -> GraphSide:
         assert self._traced.chooser is not None
-        subject = replace(self._subject, graphs={self._entry: self._traced.chooser})
-        return GraphSide(subject, self._unneeded | self._frozen)
+        return self._chooser_of(self._traced.chooser)
 
     def _check_path(self, number: int, path: TracedPath, state: StateArrays) -> bool:
         start = whole.on_path(state, path.record, self._objects)
-        others = [start | next(states.perturbed_weights(self._subject))]
+        first = whole.on_path(self._subject.state, path.record, self._objects)  # a record holds no infinity
+        others = [start | next(states.perturbed_weights(self._subject)), first]
         rows = _variants(self._rows) if path.answers else [self._rows]
         for variant, each in itertools.product(rows, [start, *others]):
             batch = self._batch(path, variant)
@@ -139,10 +147,13 @@ class RoutineCheck:
         steered, kept = path.steered(), {(port.role, port.key) for port in self._traced.graph.outputs}
         outputs = tuple(port for port in steered.outputs if (port.role, port.key) in kept)
         forced = replace(self._traced, graph=msgspec.structs.replace(steered, outputs=outputs))
-        with contextlib.suppress(Refused):
-            graph, _ = entries.whole(forced, is_step=self._entry == "step")
-            self._comparison(graph, path).compare_batch(self._entry, start, self._batch(path, self._rows))
-            return True
+        chooser, batch = self._chooser_of(steered), self._batch(path, self._rows)
+        for each in (start, first):
+            with contextlib.suppress(Refused):
+                if chooser.run(Call(self._entry, each, batch.values))[PATH] == number:  # the state must lead there too
+                    graph, _ = entries.whole(forced, is_step=self._entry == "step")
+                    self._comparison(graph, path).compare_batch(self._entry, each, batch)
+                    return True
         return False
 
     @contextlib.contextmanager

@@ -35,7 +35,8 @@ PACKED_SEQUENCES = "With packed sequences, keep the lengths in a tensor, and giv
 _ELSEWHERE = "Write that line with other torch operations, or compute its result outside and pass it in as an input."
 DENSE_ONLY = "A graph holds dense tensors only: use .to_dense(), or keep the indices and values and use index_add."
 SPARSE_GRADIENTS = (
-    "An artifact's gradients are dense, which gives the same result under SGD and Adagrad without weight decay. "
+    "An artifact's gradients are dense, which gives the same result under SGD and Adagrad without weight decay "
+    "and with the usual eps. "
     "Use one of those, or make the embedding with sparse=False and use any optimizer."
 )
 _NOT_DENSE = "does not support dense gradients"  # as SparseAdam says

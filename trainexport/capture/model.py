@@ -84,6 +84,10 @@ class Model:
                         held.places.append((table, name))
         self.held = {held.names[0]: held for held in found.values()}
         self.key_of: dict[str, str] = {name: key for key, held in self.held.items() for name in held.names}
+        self._shapes = {key: held.tensor.shape for key, held in self.held.items() if held.kind == "buffer"}
+
+    def resized_buffers(self) -> list[str]:
+        return [key for key, shape in self._shapes.items() if self.held[key].tensor.shape != shape]
 
     def key_like(self, twin: ModelTensor) -> str | None:
         """The key of the tensor that shares a name with ``twin``, which belongs to another form of this model."""

@@ -253,7 +253,8 @@ class _Attempt:
         layers = self.call.layers
         layer, line = layers.last_place if autograd.is_from_backward(error) else (layers.forward_layer, None)
         explained = failures.explain_trace(error, layer, self.routine.title, line)
-        if failures.needs_value(error) and any(isinstance(m, torch.nn.RNNBase) for m in self.routine.model.module.modules()):
+        is_recurrent = any(isinstance(each, torch.nn.RNNBase) for each in self.routine.model.module.modules())
+        if is_recurrent and failures.needs_value(error):
             return BuildError(f"{explained} {failures.PACKED_SEQUENCES}")
         return explained
 

@@ -17,8 +17,9 @@ def require_same_when_dense(plan: UpdatePlan | None, key: str) -> None:
     for group in (group for group in (plan.groups if plan else ()) if key in group.parameters):
         optimizer = group.optimizer
         options = optimizer.param_groups[group.position]
-        # Without its eps, Adagrad divides 0 by 0 in the rows that no batch has used.
-        unlike = " with weight decay" if options.get("weight_decay") else " with eps=0" if options.get("eps") == 0 else ""
+        unlike = " with weight decay" if options.get("weight_decay") else ""
+        if options.get("eps") == 0:  # Adagrad would divide 0 by 0 in the rows that no batch has used
+            unlike = " with eps=0"
         if unlike or not is_stock(optimizer) or not isinstance(optimizer, optim.SGD | optim.Adagrad):
             name = type(optimizer).__name__ + unlike
             raise NeedsSparseGradient(f"{key!r} has a sparse gradient, and is trained by {name}. {SPARSE_GRADIENTS}")

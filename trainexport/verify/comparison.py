@@ -13,9 +13,9 @@ from trainexport.verify.norms import computable, gap, is_inexact, norm, overall_
 from trainexport.verify.sides import (
     Call,
     Dims,
-    RefusedOnPurpose,
     Port,
     Refused,
+    RefusedOnPurpose,
     Side,
     StateArrays,
     Subject,

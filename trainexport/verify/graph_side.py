@@ -19,7 +19,7 @@ from trainexport.passes.dense_operands import dense_operands
 from trainexport.verify.differences import gradient_allowance
 from trainexport.verify.norms import computable, norm
 from trainexport.verify.precision import InFloat64, widen
-from trainexport.verify.sides import Call, Dims, RefusedOnPurpose, Port, Refused, Subject, Values
+from trainexport.verify.sides import Call, Dims, Port, Refused, RefusedOnPurpose, Subject, Values
 from trainexport.verify.states import random_signs
 from trainexport.verify.tensors import as_array, as_arrays, as_tensor
 

@@ -142,7 +142,24 @@ def test_a_packed_sequence_may_be_the_input(out):
         return (pack_sequence([torch.randn(length, 4) for length in lengths], enforce_sorted=False),)
 
     model = Last()
-    follows(built(model, out, batch(4, 6, 2), dynamic_shapes=None), model, [batch(9, 1, 3, 3, 7), batch(2, 5)])
+    built(model, out, batch(4, 6, 2), "onnx", dynamic_shapes=None)
+    for backend in ("fx", "onnx"):
+        follows(trainexport.load(out, backend=backend), model, [batch(9, 1, 3, 3, 7), batch(2, 5)])
+
+
+def test_a_tagger_takes_its_loss_on_the_padded_output(out):
+    class Tagger(nn.GRU):
+        def forward(self, x, lengths, tags):
+            packed, _ = super().forward(pack_padded_sequence(x, lengths, batch_first=True, enforce_sorted=False))
+            return nn.functional.cross_entropy(pad_packed_sequence(packed, batch_first=True)[0].transpose(1, 2), tags)
+
+    def batch(*lengths):
+        shape = len(lengths), max(lengths)
+        return torch.randn(*shape, 4), torch.tensor(lengths), torch.randint(6, shape)
+
+    model, free = Tagger(4, 6), torch.export.Dim.AUTO
+    trainer = built(model, out, batch(7, 3, 4), dynamic_shapes=({0: free, 1: free}, {0: free}, {0: free, 1: free}))
+    follows(trainer, model, [batch(5, 9), batch(2, 2, 3, 1)])
 
 
 def test_a_gradient_penalty_goes_through_a_layer(out):

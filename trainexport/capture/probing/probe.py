@@ -143,9 +143,8 @@ def probe(model_call: ModelCall, differentiable: Collection[str]) -> Probe:
     """Call the model, and refuse what a graph could not keep. The model must be borrowed: its buffers change."""
     with safeguards.untouched(model_call) as start, cond.as_branch():
         generators = _python_generators(start)
-        shapes = {key: held.tensor.shape for key, held in model_call.model.held.items() if held.kind == "buffer"}
         found = _first_call(model_call, differentiable)
-        if resized := [key for key, shape in shapes.items() if model_call.model.held[key].tensor.shape != shape]:
+        if resized := model_call.model.resized_buffers():
             raise BuildError(
                 f"The model's first call resizes {some(resized, 3)}, as a quantisation observer's does, and state must "
                 "keep its shape. Call the model once on a batch, then build."

@@ -8,6 +8,8 @@
 index was out of range, and that no state has changed. Nothing here checks dtypes or shapes.
 """
 
+from __future__ import annotations
+
 from math import ceil, floor, log2, pow, sqrt
 from pathlib import Path
 from types import SimpleNamespace
