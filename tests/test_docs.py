@@ -38,6 +38,14 @@ def test_the_page_on_models_runs(tmp_path):
     assert python("\n".join(blocks("docs/models.md", "python")), cwd=tmp_path).startswith("tensor(")
 
 
+def test_the_page_on_frozen_models_hands_its_adapter_to_peft(tmp_path):
+    check = """
+again = peft.PeftModel.from_pretrained(LlamaForCausalLM(base.config), "adapter").state_dict()
+print(len(adapter), all(tensor.any() and torch.equal(tensor, again[name]) for name, tensor in adapter.items()))
+"""
+    assert python("\n".join([*blocks("docs/frozen.md", "python"), check]), cwd=tmp_path) == "4 True\n"
+
+
 def test_the_walkthrough_quotes_what_its_model_gives(tmp_path):
     page = "docs/contributing/walkthrough.md"
     python(blocks(page, "python")[0], cwd=tmp_path)

@@ -26,8 +26,8 @@ SHARED = "copy_to load_checkpoint load_state_dict lr save_checkpoint state_dict 
 RECIPE = "optimizer scheduler total_steps clip_grad_norm clip_grad_value"
 PUBLIC = {
     "build": f"source out args kwargs loss target {RECIPE} accumulate autocast skip_nonfinite outputs "
-    "memory_budget_mb dynamic_shapes reference eval_source methods onnx native",
-    "build_step": "step out args kwargs state methods dynamic_shapes onnx native",
+    "memory_budget_mb frozen dynamic_shapes reference eval_source methods onnx native",
+    "build_step": "step out args kwargs state methods frozen dynamic_shapes onnx native",
     "Method": "args dynamic_shapes kwargs",
     "build_stage": f"source out args kwargs {RECIPE} autocast skip_nonfinite recompute dynamic_shapes reference",
     "load": "path device backend seed process_group",
@@ -41,13 +41,14 @@ PUBLIC = {
 FLAGS = {
     "build": "out recipe loss optimizer lr weight-decay momentum nesterov optimizer-option scheduler scheduler-option "
     "total-steps clip-grad-norm clip-grad-value accumulate autocast skip-nonfinite outputs memory-budget-mb "
-    "eval-source onnx native",
+    "frozen eval-source onnx native",
     "train": "data epochs batch-size validation checkpoint checkpoint-every resume log-file lr seed shuffle each-epoch "
     "backend device map decimal validation-map header quotes keep-totals",
     "inspect": "checkpoint batch-size dim json graph html log all",
     "verify": "data device native map decimal header quotes keep-totals",
     "compile": "device parallel",
-    "weights": "out checkpoint",
+    "weights": "out checkpoint trainable",
+    "inference": "out checkpoint",
     "onnx": "",
 }
 
@@ -107,7 +108,7 @@ def test_golden_artifacts_use_every_operator_of_our_own():
 @pytest.mark.parametrize("backend", ["fx", "onnx"])
 def test_golden_artifacts_with_paths_objects_and_methods_replay(backend):
     folder = GOLDEN.with_name("format-2")
-    replay_training(folder, [("loop", backend), ("foreign", backend), ("speech", backend)])
+    replay_training(folder, [(name, backend) for name in ("loop", "foreign", "speech", "packed")])
     trainer, expected = (
         trainexport.load(folder / "loop/artifact", backend=backend),
         load_file(folder / "loop/expected.safetensors"),

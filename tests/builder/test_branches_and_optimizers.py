@@ -76,7 +76,9 @@ def test_a_model_that_branches_trains_as_eager(name, out):
         optimizer.zero_grad()
         (loss := model(*labelled(rows, seed))).backward()
         optimizer.step()
+        used = {key for key, parameter in model.named_parameters() if parameter.grad is not None}
         for trainer in trainers:
+            assert trainer.gradients(*labelled(rows, seed)).keys() == used
             assert float(trainer.step(*labelled(rows, seed)).loss) == pytest.approx(loss.item(), rel=1e-4)
     for trainer in trainers:
         assert_same_weights(trainer, model)

@@ -64,9 +64,22 @@ class Speech(nn.Module):
         )
 
 
+class Adapter(nn.Module):
+    """A frozen layer, which is stored in 4 bits, beside one that trains."""
+
+    def __init__(self):
+        super().__init__()
+        self.first, self.frozen = nn.Linear(3, 40), nn.Linear(40, 3).requires_grad_(False)
+
+    def forward(self, x, y):
+        return F.mse_loss(self.frozen(self.first(x).tanh()), y)
+
+
 def write(folder, model, optimizers, schedulers, x, y, **options):
     trainexport.build(model, folder / "artifact", (x[0], y[0]), optimizer=optimizers, scheduler=schedulers, **options)
     trainer, losses, accumulate = trainexport.load(folder / "artifact"), [], options.get("accumulate", 1)
+    if "frozen" in options:
+        model.load_state_dict(trainer.state_dict())  # the rounded weights
     for step in range(STEPS):
         if step == SAVED_AT:
             trainer.save_checkpoint(folder / "checkpoint.safetensors", {"step": step})
@@ -155,6 +168,9 @@ def second_version(folder):
     model, batches = Speech(), (torch.randn(STEPS, 4, 5, 3), torch.randint(1, 4, (STEPS, 4, 2)))
     optimizer = torch.optim.SGD(model.parameters(), 0.05)
     write(folder / "speech", model, [optimizer], [], *batches, dynamic_shapes=(None, None), onnx=True)
+    model, batches = Adapter(), torch.randn(2, STEPS, 4, 3)
+    optimizer = torch.optim.SGD(model.first.parameters(), 0.05)
+    write(folder / "packed", model, [optimizer], [], *batches, frozen="int4", onnx=True)
 
 
 if __name__ == "__main__":

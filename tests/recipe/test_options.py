@@ -49,7 +49,7 @@ RELEASED_KEYS = """
 
 def sample(name):
     """A valid value that is not the default."""
-    words = {"loss": "mse", "optimizer": "sgd", "scheduler": "cosine", "autocast": "bfloat16"}
+    words = {"loss": "mse", "optimizer": "sgd", "scheduler": "cosine", "autocast": "bfloat16", "frozen": "int4"}
     return words.get(name) or {bool: True, int: 3, float: 0.5}.get(OPTIONS[name].kind.flag, "file")
 
 

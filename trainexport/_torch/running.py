@@ -73,3 +73,10 @@ def epoch_of(scheduler: Any) -> int:
 def refresh_last_lr(scheduler: torch.optim.lr_scheduler.LRScheduler) -> None:
     """Make ``get_last_lr`` give the rates that the optimizer has now."""
     scheduler._last_lr = [copy.deepcopy(group["lr"]) for group in scheduler.optimizer.param_groups]
+
+
+def has_fast_bfloat16() -> bool:
+    """Whether this processor multiplies in bfloat16 itself. oneDNN also says so of those on which it emulates that."""
+    if torch.backends.cpu.get_cpu_capability().startswith("AVX"):
+        return bool(torch.cpu._is_avx512_bf16_supported())
+    return torch.backends.mkldnn.is_available() and bool(torch.ops.mkldnn._is_mkldnn_bf16_supported())

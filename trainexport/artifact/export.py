@@ -1,5 +1,6 @@
 """The model's own state dict, from an artifact and a checkpoint, as a plain safetensors file."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -7,9 +8,11 @@ import numpy as np
 from safetensors.numpy import save_file
 
 from trainexport.artifact import checkpoint
+from trainexport.artifact.packed import Packed, unpacked
 from trainexport.artifact.reader import Artifact
 from trainexport.artifact.state import is_added_by_training
-from trainexport.artifact.tensors import TensorFile
+from trainexport.artifact.tensors import TensorFile, numpy_dtype
+from trainexport.artifact.weights import named_weights
 from trainexport.errors import ArtifactError, InputError, some
 from trainexport.ir.graph import shape_text
 
@@ -64,22 +67,41 @@ def _open_trained(path: Path, artifact: Artifact) -> tuple[TensorFile, bool]:
     return file, True
 
 
-def write_weights(artifact: Artifact, trained: Path | None, out: Path) -> Written:
-    """The checkpoint may be of another build of the same model. A tied tensor is written under each of its keys."""
+def require_no_checkpoint(out: Path) -> None:
     if _is_checkpoint(out):
         raise InputError(
             f"{out} is a checkpoint, and plain weights would lose its training state. Choose another path."
         )
+
+
+def trained_state(artifact: Artifact, trained: Path | None) -> tuple[Callable[[str], np.ndarray], list[str]]:
+    """A function that gives a piece of state, from the checkpoint if that has it. And the weights that are ``assumed``.
+
+    The checkpoint may be of another build of the same model.
+    """
     saved, rebuilt = _open_trained(trained, artifact) if trained else (None, False)
     saved_keys, initial = set(saved.keys if saved else ()), artifact.weights("numpy")
+
+    def read(key: str) -> np.ndarray:
+        if saved and key in saved_keys:
+            return saved.read(key)
+        state = artifact.manifest.state[key]
+        return initial.mapped(key) if state.stored else np.zeros(state.shape, numpy_dtype(state.dtype))
+
+    unsaved = [each for key, each in named_weights(artifact.manifest).items() if key not in saved_keys]
+    return read, [name for each in unsaved for name in each.keys] if rebuilt else []
+
+
+def write_weights(artifact: Artifact, trained: Path | None, out: Path, trainable: bool = False) -> Written:
+    """A tied tensor is written under each of its keys, and a packed one with the values that it stands for."""
+    require_no_checkpoint(out)
+    read, assumed = trained_state(artifact, trained)
     tensors: dict[str, np.ndarray] = {}
-    assumed: list[str] = []
-    for key, state in artifact.manifest.state.items():
-        if not state.keys:
-            continue
-        source = saved if saved and key in saved_keys else initial
-        tensors |= dict.fromkeys(state.keys, source.read(key))
-        if rebuilt and source is initial:
-            assumed += state.keys
+    for key, weight in named_weights(artifact.manifest, trainable).items():
+        if isinstance(weight, Packed):
+            values = unpacked(weight, {name: read(part) for name, part in weight.parts(key).items()})
+        else:
+            values = read(key)
+        tensors |= dict.fromkeys(weight.keys, values)
     checkpoint.write_safetensors(out, lambda file: save_file(tensors, file, {"format": "pt"}))
-    return Written(len(tensors), assumed)
+    return Written(len(tensors), [name for name in assumed if name in tensors])

@@ -7,6 +7,7 @@ from typing import Annotated, Literal
 from msgspec import Meta
 
 from trainexport.artifact.objects import Forms
+from trainexport.artifact.packed import Packed
 from trainexport.artifact.signature import Signature
 from trainexport.ir.graph import ITEM_SIZE, Count, DType, Int64, Record, Role
 
@@ -41,6 +42,7 @@ class State(Record, frozen=True):
         written: Whether some entry point changes it.
         trained: Whether it is a parameter that an optimizer updates.
         why_untrained: For a parameter that is not trained, the reason in words.
+        reached: For a parameter that gets no gradient on some paths, the key of the "gradient" that is 0 there.
     """
 
     role: StateRole
@@ -51,6 +53,7 @@ class State(Record, frozen=True):
     written: bool = False
     trained: bool = False
     why_untrained: str = ""
+    reached: str = ""
 
     @property
     def size(self) -> int:
@@ -232,6 +235,7 @@ class Manifest(Record, frozen=True):
         onnx: The entry points in ONNX, if they were added.
         paths: For each signature whose code branches, the ways that a call may take.
         objects: Where the state stood in the user's objects, if that is more than a model and a stock optimizer.
+        packed: The frozen parameters that are stored in fewer bits, by key.
     """
 
     format: Literal["trainexport"]
@@ -251,6 +255,7 @@ class Manifest(Record, frozen=True):
     onnx: Onnx | None = None
     paths: dict[str, tuple[Path, ...]] = {}
     objects: tuple[Forms, ...] = ()
+    packed: dict[str, Packed] = {}
 
 
 def takes_batch(entry: str) -> bool:

@@ -1,9 +1,13 @@
 """safetensors files whose contents are checked against the manifest's state before they are read."""
 
+import functools
+import math
+import mmap
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+import msgspec
 import numpy as np
 from safetensors import SafetensorError, safe_open
 
@@ -25,7 +29,7 @@ def numpy_dtype(name: str) -> np.dtype:
 
 
 class TensorFile:
-    """Tensors are read into memory of their own: none maps the file, which may be replaced later."""
+    """``read`` gives a tensor memory of its own, and ``mapped`` leaves it in the file."""
 
     def __init__(self, path: Path, framework: str) -> None:
         self.path, self._framework = path, framework
@@ -65,3 +69,22 @@ class TensorFile:
             return self._file.get_tensor(key)
         except (SafetensorError, OSError, TypeError, ValueError) as error:
             raise ArtifactError(f"{self.path}: cannot read {key!r} ({first_line(error)}).") from error
+
+    @functools.cached_property
+    def _mapping(self) -> tuple[mmap.mmap, dict[str, int]]:
+        """The whole file, and where each tensor starts. safetensors has checked those places, but hides them."""
+        with self.path.open("rb") as file:
+            memory = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY)
+        start = 8 + int.from_bytes(memory[:8], "little")
+        header = msgspec.json.decode(memory[8:start])
+        return memory, {key: start + header[key]["data_offsets"][0] for key in self.keys}
+
+    def mapped(self, key: str) -> np.ndarray:
+        """An array on the file's own pages, which all who map it share. A write gets private pages instead."""
+        dtype, shape = self.type_of(key)
+        try:
+            memory, starts = self._mapping
+            array = np.frombuffer(memory, numpy_dtype(dtype), math.prod(shape), starts[key]).reshape(shape)
+        except (OSError, ValueError, LookupError) as error:
+            raise ArtifactError(f"{self.path}: cannot map {key!r} ({first_line(error)}).") from error
+        return array if array.flags.aligned else array.copy()

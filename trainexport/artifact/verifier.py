@@ -57,6 +57,8 @@ def check_manifest(manifest: Manifest) -> None:
     for key in (key for native in manifest.native.values() for key in native.channels_last):
         require(key in manifest.state and len(manifest.state[key].shape) == 4, f"{key!r} cannot be channels-last")
     _check_state(manifest)
+    for key in manifest.packed:
+        _check_packed(manifest, key)
     for name, paths in manifest.paths.items():
         require(name in manifest.signatures, f"it has paths for {name!r}, which is no signature")
         for way in paths:
@@ -81,6 +83,20 @@ def _check_state(manifest: Manifest) -> None:
         found = manifest.state.get(key)
         require(found and (found.dtype, found.shape) == (dtype, ()), f"it lacks the {dtype} scalar {key!r}")
         require(found and found.role in ("optimizer", "accumulator", "random"), f"{key!r} has the wrong role")
+
+
+def _check_packed(manifest: Manifest, key: str) -> None:
+    packed, problem = manifest.packed[key], f"the parts of {key!r} do not fit it"
+    require(key not in manifest.state and manifest.state.keys() >= set(packed.parts(key).values()), problem)
+    codes, *ranges = parts = [manifest.state[part] for part in packed.parts(key).values()]
+    require(all(len(each.shape) == 2 and each.shape[0] == packed.shape[0] for each in parts), problem)
+    require(all(each.stored and not each.written for each in parts), problem)
+    if not ranges:
+        require((codes.dtype, codes.shape[1]) == ("bfloat16", packed.columns), problem)
+        return
+    length, groups = codes.shape[1] * 8 // packed.bits, ranges[0].shape[1]
+    require(codes.dtype == "uint8" and length >= packed.columns and groups and length % groups == 0, problem)
+    require(all("float" in each.dtype and each.shape[1] == groups for each in ranges), problem)
 
 
 def _depth(tree: Tree | None) -> int:

@@ -56,6 +56,7 @@ def upgraded(data: bytes, steps: Sequence[Upgrade]) -> bytes:
 
 def lowest_for(manifest: Manifest, graphs: Iterable[Graph]) -> int:
     """The version that a new artifact with this manifest and these graphs gets."""
-    needs_second = manifest.kind == "loop" or manifest.paths or manifest.objects or method_entries(manifest)
+    has_new_fields = manifest.paths or manifest.objects or manifest.packed
+    needs_second = manifest.kind == "loop" or has_new_fields or method_entries(manifest)
     for_operators = ops.lowest_version(node.op for graph in graphs for node in graph.nodes)
     return max(2 if needs_second else OLDEST_READABLE, for_operators)

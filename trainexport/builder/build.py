@@ -1,14 +1,17 @@
 """``build`` and ``build_stage``: the order in which a source is opened, captured, checked and written."""
 
 import contextlib
+import functools
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Unpack
 
 from msgspec.structs import replace
 
+from trainexport import progress
+from trainexport.artifact.manifest import Recipe, Verification
 from trainexport.artifact.reader import StrPath
-from trainexport.builder import advice
+from trainexport.builder import advice, freezing, stages
 from trainexport.builder.draft import ArtifactDraft
 from trainexport.builder.evaluation import add_evaluation
 from trainexport.builder.finishing import backends_asked_for, finish, staging
@@ -16,12 +19,15 @@ from trainexport.builder.methods import checked_methods
 from trainexport.builder.request import BuildRequest
 from trainexport.builder.training import add_training
 from trainexport.capture import losses
+from trainexport.capture.frozen import torchao_weights
 from trainexport.capture.model import Model
 from trainexport.capture.model_call import ModelCall
+from trainexport.capture.probing import probe
 from trainexport.capture.python_state import snapshot
 from trainexport.capture.sources import Source, open_source
 from trainexport.capture.variables.sparse import dense_within
 from trainexport.errors import BuildError
+from trainexport.method import Method
 from trainexport.recipe.options import BuildOptions, Options, StageOptions, checked, taking_options
 from trainexport.recipe.plan import UpdatePlan, make_plan
 
@@ -68,6 +74,8 @@ def build(
         outputs: If true, each step's result has the model's outputs as well as the loss.
         memory_budget_mb: The most megabytes that a step on the example batch should take on the fx backend, above
             what the trainer holds between steps. The backward pass computes again as few activations as that needs.
+        frozen: How to store the matrices that training never changes: "bfloat16", "int8" or "int4". The arithmetic
+            stays the model's own, on the rounded weights. A warning says how far rounding moved the example's loss.
         dynamic_shapes: The axes whose size may change from batch to batch, written as for ``torch.export.export``. By
             default, the first axis of each of a module's inputs may. A program's axes were settled by its export.
         reference: For a program, the module that it was exported from. The build checks against it, which finds what
@@ -142,27 +150,50 @@ def _build(
     loss_name, loss = ("none", None) if is_stage else _loss(options)
     methods = checked_methods(options["methods"])
     added_backends = backends_asked_for(options)
-    with staging(out) as folder, dense_within(options["optimizer"]):
+    with (
+        staging(out, stages.listed(added_backends, evaluates=not is_stage)) as folder,
+        dense_within(options["optimizer"]),
+        torchao_weights.as_plain(source) as quantised,
+    ):
         opened = open_source(source, args, kwargs)
         reference = opened.reference(options["reference"])
         plan = make_plan(opened.model, reference, options, is_program=opened.program is not None, is_stage=is_stage)
-        with _drafting(opened, reference, plan, loss) as draft:
-            is_made_up = options["target"] is None and loss is not None
-            batch = opened.batch(opened.made_up_target(loss_name) if is_made_up else options["target"])
-            model_call = ModelCall(opened.model, batch, loss, autocast=bool(options["autocast"]), is_stage=is_stage)
-            axes = opened.axes(batch, options["dynamic_shapes"])
-            flexible = opened.program is None and options["dynamic_shapes"] is None
-            request = BuildRequest(opened, model_call, axes, flexible, reference, options, methods)
-            if methods and not request.may_watch:
-                raise BuildError("Methods share the live model's tensors, so build from the module, with no reference.")
-            draft.warnings += advice.about_erased(request, plan)
-            training = add_training(request, plan, draft)
-            draft, plan, verification = training.draft, training.captured.plan, training.verification
-            if not is_stage:
-                verification = replace(verification, evaluation=add_evaluation(request, training))
-            del training  # its state is as large as the model and its optimizer
-        finish(folder, draft, plan.recipe(loss_name), verification, added_backends, callers=2)
+        capture = functools.partial(_capture, opened, reference, plan, options, methods, loss_name, loss)
+        draft, recipe, verification = freezing.with_frozen_weights(
+            opened.model, plan.trained, options["frozen"], quantised, capture
+        )
+        finish(folder, draft, recipe, verification, added_backends, callers=2)
     return Path(out)
+
+
+def _capture(
+    source: Source,
+    reference: Model | None,
+    plan: UpdatePlan,
+    options: Options,
+    methods: dict[str, Method],
+    loss_name: str,
+    loss: losses.LossFunction | None,
+) -> tuple[ArtifactDraft, Recipe, Verification]:
+    """A draft with every entry point captured and checked."""
+    with _drafting(source, reference, plan, loss) as draft:
+        is_made_up = options["target"] is None and loss is not None
+        batch = source.batch(source.made_up_target(loss_name) if is_made_up else options["target"])
+        model_call = ModelCall(source.model, batch, loss, autocast=bool(options["autocast"]), is_stage=plan.is_stage)
+        axes = source.axes(batch, options["dynamic_shapes"])
+        flexible = source.program is None and options["dynamic_shapes"] is None
+        request = BuildRequest(source, model_call, axes, flexible, reference, options, methods)
+        if methods and not request.may_watch:
+            raise BuildError("Methods share the live model's tensors, so build from the module, with no reference.")
+        draft.warnings += advice.about_erased(request, plan)
+        training = add_training(request, plan, draft)
+        draft, verification = training.draft, training.verification
+        if not plan.is_stage:
+            progress.enter(stages.EVALUATING)
+            verification = replace(verification, evaluation=add_evaluation(request, training))
+        example_loss = functools.partial(probe.example_loss, model_call, draft.initial)
+        draft.warnings += freezing.about_rounding(source.model, options["frozen"], example_loss)
+        return draft, training.captured.plan.recipe(loss_name), verification
 
 
 def _loss(options: Options) -> tuple[str, losses.LossFunction | None]:
@@ -181,6 +212,7 @@ def _drafting(source: Source, reference: Model | None, plan: UpdatePlan, loss: o
     draft = ArtifactDraft.of(source.model)
     draft.warnings += [schedule.warning for schedule in plan.schedules if schedule.warning]
     draft.warnings += advice.about_mode(source.model.module, is_program=source.program is not None)
+    draft.warnings += freezing.about_bfloat16(source.model)
     models = [source.model] if reference is None else [source.model, reference]
     with contextlib.ExitStack() as stack:
         held = [tensor for model in models for tensor in model.tensors()]

@@ -3,7 +3,7 @@
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import msgspec
 import torch
@@ -23,6 +23,7 @@ from trainexport.artifact.manifest import (
     Verification,
     group_state,
 )
+from trainexport.artifact.packed import Packed, part_key
 from trainexport.artifact.reader import Artifact
 from trainexport.artifact.signature import Signature
 from trainexport.artifact.state import added_role, is_python_state
@@ -31,12 +32,15 @@ from trainexport.backends.fx.exporter import fx_code
 from trainexport.backends.graphs import runnable_graph
 from trainexport.capture.encode import Constants
 from trainexport.capture.failures import without_paths
+from trainexport.capture.frozen.lending import NotFrozen
 from trainexport.capture.model import Model
 from trainexport.capture.traced import Traced
 from trainexport.capture.variables.group import ObjectGroup
 from trainexport.errors import ArtifactError, BuildError
 from trainexport.execution.operators import dtype_name
-from trainexport.ir.graph import Graph, Input, Output
+from trainexport.ir import edit
+from trainexport.ir.graph import Graph, Input, Output, Value
+from trainexport.passes.unpacking import StoredWeight, unpack_where_used
 from trainexport.version import __version__
 
 
@@ -49,6 +53,7 @@ class ArtifactDraft:
         unavailable: For each entry point that the artifact lacks, why.
         untrained: For each parameter that it will not train, why.
         trained: The parameters that it trains.
+        reached: For each of those that some paths give no gradient, the key of its flag.
         groups: The objects other than modules that hold state.
         paths: The paths of each signature that has several.
         examples: The example batch of each signature.
@@ -62,6 +67,7 @@ class ArtifactDraft:
     unavailable: dict[EntryName, str] = field(default_factory=dict)
     untrained: dict[str, str] = field(default_factory=dict)
     trained: list[str] = field(default_factory=list)
+    reached: dict[str, str] = field(default_factory=dict)
     warnings: list[str] = field(default_factory=list)
     groups: list[ObjectGroup] = field(default_factory=list)
     paths: dict[str, tuple[manifest.Path, ...]] = field(default_factory=dict)
@@ -103,6 +109,33 @@ class ArtifactDraft:
         if len(traced.paths) > 1:
             self.paths[signature] = (*self.paths.get(signature, ()), *(path.record for path in traced.paths))
 
+    def _packed_records(self) -> dict[str, Packed]:
+        keys = self.model.state_dict_keys() if self.model.lent.packed else {}
+        return {
+            key: Packed(cast(Any, dtype_name(self.initial[key].dtype)), tuple(each.shape), each.bits, tuple(keys[key]))
+            for key, each in self.model.lent.packed.items()
+        }
+
+    def packed_parts(self) -> dict[str, Tensor]:
+        """The state that holds the weights which are stored small."""
+        packed = self.model.lent.packed
+        return {part_key(key, name): part for key, each in packed.items() for name, part in each.parts.items()}
+
+    def packed(self, graph: Graph) -> Graph:
+        """The graph as it is stored: it unpacks those weights. The draft's own graphs read them like any other."""
+        lent = self.model.lent
+        if written := {port.key for port in graph.outputs if port.role in ("state", "pending")} & lent.tensors.keys():
+            raise NotFrozen(written)
+        namer, weights = edit.Namer(edit.names_in(graph)), {}
+        for key, each in lent.packed.items():
+            values = {
+                name: Value(namer(f"{key}_{name}"), dtype_name(part.dtype), tuple(part.shape))
+                for name, part in each.parts.items()
+            }
+            parts = {name: Input("state", part_key(key, name), value) for name, value in values.items()}
+            weights[key] = StoredWeight(parts, each.bits)
+        return unpack_where_used(graph, weights)
+
     def split_state(self, graphs: Collection[Graph]) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
         """The state that training may change, and the rest of what the graphs or the model hold. On the CPU."""
         read, written = _state_keys(graphs)
@@ -120,8 +153,10 @@ class ArtifactDraft:
         read, written = _state_keys(self.graphs.values())
         keys = self.model.state_dict_keys()
         trained = set(self.trained)
-        found = {}
+        found = {key: State("constant", dtype_name(t.dtype), tuple(t.shape)) for key, t in self.packed_parts().items()}
         for key, tensor in (self.initial | self.constants.tensors).items():
+            if key in self.model.lent.packed:
+                continue
             held = self.model.held.get(key)
             role: StateRole
             if held is None:
@@ -134,13 +169,13 @@ class ArtifactDraft:
                 stored = role in ("parameter", "buffer", "constant") or _has_values(tensor)
                 found[key] = State(
                     role, dtype_name(tensor.dtype), tuple(tensor.shape), tuple(keys.get(key, ())),
-                    stored, key in written, key in trained, self.untrained.get(key, ""),
+                    stored, key in written, key in trained, self.untrained.get(key, ""), self.reached.get(key, ""),
                 )  # fmt: skip
         return found
 
     def write(self, folder: Path, recipe: Recipe, verification: Verification) -> None:
         """Write everything, and read the graphs back as a loader would."""
-        state = self._describe()
+        state, graphs = self._describe(), {entry: self.packed(graph) for entry, graph in self.graphs.items()}
         described = Manifest(
             format="trainexport",
             version=0,
@@ -161,18 +196,19 @@ class ArtifactDraft:
                 for group in self.groups
                 if group.keys.kinds.keys() & state.keys() or group.form_key in state
             ),
+            packed=self._packed_records(),
         )
-        described = msgspec.structs.replace(described, version=lowest_for(described, self.graphs.values()))
-        tensors = self.initial | self.constants.tensors
+        described = msgspec.structs.replace(described, version=lowest_for(described, graphs.values()))
+        tensors = self.initial | self.constants.tensors | self.packed_parts()
         stored = {key: tensors[key] for key, each in state.items() if each.stored}
         save_file(_unshared(stored), folder / manifest.WEIGHTS)
-        for entry, graph in self.graphs.items():
+        for entry, graph in graphs.items():
             writer.write_file(folder, manifest.graph_path(entry), writer.encode_graph(graph))
             writer.write_file(folder, f"graphs/{entry}.py", fx_code(entry, graph, described).encode())
         writer.seal(folder, described)
         try:
             artifact = Artifact(folder)
-            for entry, graph in self.graphs.items():
+            for entry, graph in graphs.items():
                 runnable_graph(artifact, entry)
                 if artifact.graph(entry) != graph:
                     raise ArtifactError(f"the graph {entry!r} changed when it was written")

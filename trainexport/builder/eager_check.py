@@ -51,6 +51,7 @@ class EagerCheck:
     ) -> None:
         routine, traced = captured
         changing, frozen = draft.split_state([*graphs.values(), *draft.graphs.values()])
+        graphs = {entry: draft.packed(graph) for entry, graph in graphs.items()}
         subject = Subject(graphs, signature, as_arrays(changing))
         if plan is not None:
             accumulate = plan.options["accumulate"]
@@ -58,7 +59,9 @@ class EagerCheck:
         draws = any(node.op == "trainexport.random_key" for graph in graphs.values() for node in graph.nodes)
         keys = matching_keys(draft.model, request.checked_call.model, "reference")
         self._initial = {own: draft.initial[key] for key, own in keys.items() if key in changing}
-        self._graphs = GraphSide(subject, frozen)
+        self._graphs = GraphSide(subject, frozen | draft.packed_parts())
+        if request.checked_call.model is not draft.model:  # another form of the model has copies of its own
+            frozen |= {key: draft.model.lent.values(key, frozen[key].dtype) for key in draft.model.lent.packed}
         self._eager = EagerSide(
             request.checked_call, routine, keys, frozen, draws, plan, wanted, request.differentiable
         )
@@ -112,9 +115,14 @@ class EagerCheck:
         """The graph holds what ``eval()`` made of the build's weights. Refuse if it makes something else of others."""
         model, call = self._eager.model_call.model, Call("evaluate", state, self._example.values)
         as_traced = self._eager.run(call)
+
+        def switch(training: bool) -> None:
+            with model.guarded():
+                (model.module.train if training else model.module.eval)()
+
         with model.restoring():
-            model.module.train()
-            switched_later = replace(self._eager, after_loading=model.module.eval).run(call)
+            switch(training=True)
+            switched_later = replace(self._eager, after_loading=functools.partial(switch, training=False)).run(call)
         if Judge(call, as_traced, ()).differences(switched_later):
             raise BuildError(
                 "the model's eval() computes something from its weights, as merging LoRA weights does, and a graph "

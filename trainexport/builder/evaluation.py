@@ -31,7 +31,8 @@ from trainexport.verify.sides import StateArrays
 @contextlib.contextmanager
 def _in_eval_mode(model: Model) -> Iterator[None]:
     with model.restoring():
-        model.module.eval()
+        with model.guarded():
+            model.module.eval()
         yield
 
 

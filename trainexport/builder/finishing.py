@@ -6,6 +6,7 @@ import warnings
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
+from trainexport import progress
 from trainexport._torch.building import default_modes
 from trainexport._torch.versions import explaining_missing_names
 from trainexport.artifact import writer
@@ -13,7 +14,7 @@ from trainexport.artifact.manifest import Recipe, Verification
 from trainexport.artifact.reader import StrPath
 from trainexport.backends import registry
 from trainexport.backends.protocol import Backend
-from trainexport.builder import backend_check
+from trainexport.builder import backend_check, stages
 from trainexport.builder.draft import ArtifactDraft
 from trainexport.capture import source_lines
 from trainexport.capture.probing import probe
@@ -30,8 +31,11 @@ def backends_asked_for(options: Options) -> list[Backend]:
 
 
 @contextlib.contextmanager
-def staging(out: StrPath) -> Iterator[Path]:
-    """A folder that takes the place of ``out`` if the context ends well. Inside, torch is in its default modes."""
+def staging(out: StrPath, shown: Sequence[str]) -> Iterator[Path]:
+    """A folder that takes the place of ``out`` if the context ends well. Inside, torch is in its default modes.
+
+    A terminal shows which of the stages that are ``shown`` the build has reached.
+    """
     if not isinstance(out, str | os.PathLike):
         raise BuildError(f"Expected out to be the path of a folder, and found a {type(out).__name__}.")
     with (
@@ -40,7 +44,9 @@ def staging(out: StrPath) -> Iterator[Path]:
         probe.generators_restored(),
         source_lines.remembering(),
         writer.staging(Path(out)) as folder,
+        progress.showing(shown),
     ):
+        progress.enter(stages.PREPARING)
         yield folder
 
 
@@ -53,8 +59,11 @@ def finish(
     callers: int = 1,
 ) -> None:
     """Write the draft, add the backends, and warn. ``callers`` counts our own functions between this and the user."""
+    progress.enter(stages.WRITING)
     draft.write(folder, recipe, verification)
     for backend in backends:
+        progress.enter(stages.of_backend(backend))
         backend_check.export_and_check(folder, backend, draft.examples)
+    progress.enter("")
     for text in draft.warnings:
         warnings.warn(text, BuildWarning, stacklevel=2 + callers)

@@ -54,8 +54,9 @@ class RoutineCheck:
         self, draft: ArtifactDraft, entry: str, routine: Routine, traced: Traced, trained: list[str], groups: int
     ) -> None:
         self._draft, self._entry, self._routine, self._traced = draft, entry, routine, traced
-        self.graph, signature = entries.whole(traced, is_step=entry == "step")
-        changing, self._frozen = draft.split_state([self.graph, *draft.graphs.values()])
+        graph, signature = entries.whole(traced, is_step=entry == "step")
+        changing, self._frozen = draft.split_state([graph, *draft.graphs.values()])
+        self.graph = draft.packed(graph)
         # A branch may ask about state that no graph needs, if both its sides do the same.
         known = {key: tensor for group in routine.groups for key, tensor in group.initial_state().items()}
         self._unneeded = known | draft.initial | draft.constants.tensors
@@ -69,7 +70,7 @@ class RoutineCheck:
         eager = RoutineSide(self._routine, graph, self._frozen)
         if forced:
             eager = replace(eager, around=functools.partial(forcing.answering, forced.answers))
-        return whole.WholeComparison(subject, GraphSide(subject, self._frozen), eager)
+        return whole.WholeComparison(subject, GraphSide(subject, self._frozen | self._draft.packed_parts()), eager)
 
     def all(self, state: StateArrays | None = None) -> tuple[Signature, StateArrays]:
         """Check it from the build's state or a later one. Returns the settled signature, and a later state."""
@@ -88,6 +89,12 @@ class RoutineCheck:
             signature = small.settled_signature(self._traced.floors, {})
             self._draft.warnings += about_limits(self._routine, signature, comparison, self._entry, later, self._rows)
             return signature, later
+
+    def example_loss(self) -> float | None:
+        """The loss that eager gives on the example from the build's state, if it gives one."""
+        batch = batches.resampled(self._subject, self._rows, example_dims(self._subject.signature))
+        loss = self.comparison.reference.run(Call(self._entry, self._subject.state, batch.values)).get(("loss", "loss"))
+        return None if loss is None else float(loss)
 
     def paths(self, state: StateArrays) -> None:
         """Check each path, from this state with the numbers that lead there."""
@@ -122,9 +129,9 @@ class RoutineCheck:
     def _chooser_of(self, graph: Graph) -> GraphSide:
         """A side that says only which path the graph takes."""
         outputs = tuple(port for port in graph.outputs if (port.role, port.key) == PATH)
-        chooser = edit.prune(msgspec.structs.replace(graph, outputs=outputs))
+        chooser = self._draft.packed(edit.prune(msgspec.structs.replace(graph, outputs=outputs)))
         subject = replace(self._subject, graphs={self._entry: chooser})
-        return GraphSide(subject, self._unneeded | self._frozen)
+        return GraphSide(subject, self._unneeded | self._frozen | self._draft.packed_parts())
 
     @functools.cached_property
     def _chooser(self) -> GraphSide:
@@ -152,7 +159,7 @@ class RoutineCheck:
             with contextlib.suppress(Refused):
                 if chooser.run(Call(self._entry, each, batch.values))[PATH] == number:  # the state must lead there too
                     graph, _ = entries.whole(forced, is_step=self._entry == "step")
-                    self._comparison(graph, path).compare_batch(self._entry, each, batch)
+                    self._comparison(self._draft.packed(graph), path).compare_batch(self._entry, each, batch)
                     return True
         return False
 

@@ -6,15 +6,17 @@ from typing import Any, Unpack
 
 from msgspec.structs import replace
 
+from trainexport import progress
 from trainexport.artifact.manifest import Group, Recipe, Verification
 from trainexport.artifact.reader import StrPath
-from trainexport.builder import entries, methods
+from trainexport.builder import entries, freezing, methods, stages
 from trainexport.builder.attempts import best_attempt
 from trainexport.builder.draft import ArtifactDraft
 from trainexport.builder.finishing import backends_asked_for, finish, staging
 from trainexport.builder.routine_check import RoutineCheck
 from trainexport.capture import shared_memory
 from trainexport.capture.decisions.decider import Lessons
+from trainexport.capture.frozen import torchao_weights
 from trainexport.capture.model import Model
 from trainexport.capture.paths.explore import Explorer
 from trainexport.capture.running.eager import rehearse
@@ -50,6 +52,7 @@ def build_step(
         state: A dict, by any names, of all that the step keeps between calls: modules, optimizers, schedulers, tensors,
             and dicts, lists or plain objects that hold those or Python numbers.
         methods: A ``Method`` for each further function that the artifact should have, by name.
+        frozen: How to store the matrices that no call changes, as for ``build``.
         dynamic_shapes: The axes of the step's arguments whose size may change, as for ``build``.
         onnx: If true, also write the graphs in ONNX.
         native: If true, also compile the step for this kind of machine.
@@ -70,25 +73,46 @@ def build_step(
     functions = {"step": Method(step, args or (), kwargs, chosen["dynamic_shapes"])}
     functions |= methods.checked_methods(chosen["methods"])
     added_backends = backends_asked_for(chosen)
-    with staging(out) as folder, dense_within(state):
-        model = Model(gathered(state), with_attributes=False)
-        start = ArtifactDraft.of(model)
-        group = ObjectGroup("state", state, model.names())  # before borrowing, which puts the gradients aside
-        with model.borrowed():
-            draft, recipe, verification = best_attempt(
-                lambda lessons: _capture(start.copy(), group, functions, lessons),
-                lambda found: found[0].signatures.values(),
-            )
+    module = gathered(state)
+    with (
+        staging(out, stages.listed(added_backends, evaluates=False)) as folder,
+        dense_within(state),
+        torchao_weights.as_plain(module) as quantised,
+    ):
+        model = Model(module, with_attributes=False)
+
+        def capture() -> tuple[ArtifactDraft, Recipe, Verification]:
+            start = ArtifactDraft.of(model)
+            group = ObjectGroup("state", state, model.names())  # before borrowing, which puts the gradients aside
+            with model.borrowed():
+                return best_attempt(
+                    lambda lessons: _capture(start.copy(), group, functions, chosen["frozen"], lessons),
+                    lambda found: found[0].signatures.values(),
+                )
+
+        optimized = _optimized(model, state)
+        draft, recipe, verification = freezing.with_frozen_weights(
+            model, optimized, chosen["frozen"], quantised, capture
+        )
         finish(folder, draft, recipe, verification, added_backends)
     return Path(out)
 
 
+def _optimized(model: Model, state: dict[str, Any]) -> set[str]:
+    """The parameters that need a gradient, and that an optimizer holds unless there is none."""
+    groups = parameter_groups(ObjectGroup("state", state, model.names()).optimizers)
+    held = {id(tensor) for _, options in groups for tensor in options["params"]}
+    wanted = {key: each.tensor for key, each in model.held.items() if each.tensor.requires_grad}
+    return {key for key, tensor in wanted.items() if id(tensor) in held or not held}
+
+
 def _capture(
-    draft: ArtifactDraft, group: ObjectGroup, functions: Mapping[str, Method], lessons: Lessons
+    draft: ArtifactDraft, group: ObjectGroup, functions: Mapping[str, Method], frozen: str | None, lessons: Lessons
 ) -> tuple[ArtifactDraft, Recipe, Verification]:
     routines = {entry: methods.as_routine(entry, each, draft.model, [group]) for entry, each in functions.items()}
     methods.rehearse_methods((each for entry, each in routines.items() if entry != "step"), draft)
     rehearse(routines["step"], draft.initial)
+    progress.enter(stages.TRACING)
     captured = dict(
         zip(routines, Explorer(draft.model, draft.constants, lessons).capture(*routines.values()), strict=True)
     )
@@ -98,6 +122,7 @@ def _capture(
         draft.graphs[entry], _ = entries.whole(traced, is_step=entry == "step")
     step, traced = routines.pop("step"), captured.pop("step")
     recipe = _recipe(draft, group, traced.written)
+    progress.enter(stages.CHECKING)
     check = RoutineCheck(draft, "step", step, traced, draft.trained, len(recipe.groups))
     signature, later = check.all()
     draft.signatures["train"] = replace(signature, static_note=step.static_note)
@@ -109,6 +134,7 @@ def _capture(
         ("evaluate", "predict"), "it is your own step. Give build_step a method for that."
     )
     draft.unavailable["gradients"] = "it is your own step, which may take any number of them."
+    draft.warnings += freezing.about_rounding(draft.model, frozen, check.example_loss)
     done = check.comparison
     return draft, recipe, Verification("model", done.steps, tuple(done.sizes), "unavailable", done.needed_float64)
 

@@ -4,10 +4,12 @@ from dataclasses import dataclass, replace
 
 import msgspec
 
+from trainexport import progress
+from trainexport.analysis.schedule import Schedule
 from trainexport.artifact.manifest import Verification
 from trainexport.artifact.signature import example_dims
 from trainexport.backends.fx import pipeline as fx_pipeline
-from trainexport.builder import advice, entries
+from trainexport.builder import advice, entries, stages
 from trainexport.builder.attempts import best_attempt
 from trainexport.builder.capturing import Captured, capture
 from trainexport.builder.draft import ArtifactDraft
@@ -54,7 +56,7 @@ def _note_findings(
     )
     draft.warnings += advice.about_gradients(draft.untrained)
     traced.signature = msgspec.structs.replace(traced.signature, static_note=static)
-    draft.trained = captured.plan.trained
+    draft.trained, draft.reached = captured.plan.trained, dict(captured.plan.reached)
     draft.add_objects(routine.groups, [traced.graph])
     draft.add_paths("train", traced)
 
@@ -73,13 +75,18 @@ def _stage_graphs(joint: Graph, writing: dict[str, Graph], *, recompute: bool) -
 def _attempt(
     request: BuildRequest, whole_plan: UpdatePlan, draft: ArtifactDraft, seen: Probe, lessons: Lessons, watching: bool
 ) -> Training:
+    progress.enter(stages.TRACING)
     captured = capture(request, whole_plan, draft, seen, lessons, watching=watching)
     _note_findings(request, whole_plan, draft, captured, seen)
     plan, (routine, traced) = captured.plan, captured.model
     outputs = ["output"] if request.options["outputs"] or plan.is_stage else []
     joint, signature = entries.finished(traced, ["loss", "gradient", "pending", *outputs])
+
+    def schedule(graph: Graph) -> Schedule:
+        return fx_pipeline.schedule(draft.packed(graph))
+
     if megabytes := request.options["memory_budget_mb"]:
-        joint = within_budget(joint, example_dims(signature), megabytes * 1e6, fx_pipeline.schedule)
+        joint = within_budget(joint, example_dims(signature), megabytes * 1e6, schedule)
     draft.initial |= initial_state(plan, draft.initial)
     draft.add_rates(len(plan.groups))
     if captured.update:
@@ -98,6 +105,7 @@ def _attempt(
         draft.graphs = {"step": _step_graph(joint, writing["update"]), "gradients": joint, **writing}
     draft.graphs |= {entry: entries.whole(each, is_step=False)[0] for entry, (_, each) in captured.methods.items()}
 
+    progress.enter(stages.CHECKING)
     graphs = draft.graphs | {"gradients": joint}
     check = EagerCheck(draft, graphs, signature, request, (routine, traced), seen, plan, whole_plan.trained)
     draft.signatures["train"], verification, state = check.training()

@@ -11,6 +11,7 @@ from torch import nn
 from trainexport._torch import modules
 from trainexport.artifact.tensors import STORABLE
 from trainexport.capture.batch import cpu_copy
+from trainexport.capture.frozen.lending import LentWeights, NotFrozen
 from trainexport.capture.python_state.reachable import Root
 from trainexport.capture.python_state.snapshot import Snapshot, restoring
 from trainexport.errors import BuildError, layer_in_words
@@ -62,12 +63,15 @@ class Model:
     A loaded program shows its ties ``by_memory`` alone.
     Borrowing moves that memory, so a second module of the same program takes its ties from the one it is ``like``.
     Tensors that are plain attributes count only ``with_attributes``.
+    While it is borrowed it has copies of its tensors, except for the frozen weights that are ``lent``.
     """
 
     def __init__(
         self, module: nn.Module, by_memory: bool = False, like: "Model | None" = None, with_attributes: bool = True
     ) -> None:
         self.module = module
+        self.lent = LentWeights({}, {})
+        self._loaded: dict[str, int] = {}  # the address that each lent weight was given
         self._trains_in_train_mode = module.training
         found: dict[Hashable, ModelTensor] = {}
         layers = list(module.named_modules(remove_duplicate=False))
@@ -139,10 +143,25 @@ class Model:
                 self.load({key: held.tensor.data for key, held in self.held.items()})
                 yield
         finally:
+            self._loaded.clear()
             for tensor, (data, grad) in zip(tensors, saved, strict=True):
                 _set_data(tensor, data)
                 if grad is not None:
                     tensor.grad = grad
+
+    @contextlib.contextmanager
+    def guarded(self) -> Iterator[None]:
+        """A context for all eager code that may use the borrowed module. Raises NotFrozen if a lent weight changes."""
+        with self.lent.guarded():
+            yield
+        moved = [
+            key
+            for key in self.lent.tensors.keys() & self._loaded.keys()
+            if self.held[key].current() is not self.held[key].tensor
+            or self.held[key].tensor.data_ptr() != self._loaded[key]
+        ]
+        if moved:
+            raise NotFrozen(moved)
 
     def clear_gradients(self) -> None:
         for tensor in self.tensors():
@@ -150,11 +169,20 @@ class Model:
                 tensor.grad = None
 
     def load(self, values: Mapping[str, torch.Tensor]) -> None:
-        """Give a borrowed module copies of these values, which may be in another precision, and clear its gradients."""
+        """Give a borrowed module copies of these values, which may be in another precision, and clear its gradients.
+
+        A lent weight keeps its own values, and takes only the precision.
+        """
         for key, held in self.held.items():
-            if key in values:
-                held.put(held.tensor)
+            if key not in values:
+                continue
+            held.put(held.tensor)
+            if (lent := self.lent.tensors.get(key)) is None:
                 _set_data(held.tensor, cpu_copy(values[key]))
+            else:
+                dtype = values[key].dtype
+                _set_data(held.tensor, lent if dtype == lent.dtype else self.lent.values(key, dtype))
+                self._loaded[key] = held.tensor.data_ptr()
 
 
 def _set_data(tensor: torch.Tensor, data: torch.Tensor) -> None:

@@ -44,6 +44,10 @@ def _ctc_loss(log_probs: Tensor, targets: Tensor, *rest: object) -> object:
     return log_probs.new_empty(rows), log_probs.new_empty(rows, steps, 2 * targets.shape[1] + 1)
 
 
+def _unpack(codes: Tensor, scales: object, minimums: object, bits: int, columns: int, dtype: torch.dtype) -> Tensor:
+    return codes.new_empty(*codes.shape[:-1], columns, dtype=dtype)
+
+
 # Shapes alone, where running the definition on fake tensors would be slow or would constrain a size.
 _SHAPES: dict[str, Callable[..., object]] = {
     "trainexport.uniform": _drawn(torch.float32),
@@ -54,6 +58,7 @@ _SHAPES: dict[str, Callable[..., object]] = {
     "trainexport.ctc_loss_backward": lambda grad, log_probs, *rest: log_probs.new_empty(log_probs.shape),
     "trainexport.grouped_product": lambda ends, rows, matrices: rows.new_empty(rows.shape[0], matrices.shape[2]),
     "trainexport.grouped_outer_product": lambda ends, a, b: a.new_empty(ends.shape[0], a.shape[1], b.shape[1]),
+    "trainexport.unpack": _unpack,
 }
 _SHAPES |= {op: _updated(op) for op in OPTIMIZERS}
 

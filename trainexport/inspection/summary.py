@@ -134,11 +134,15 @@ def _call(artifact: Artifact, entry: str) -> CallSummary:
 
 
 def _weights(artifact: Artifact, role: str) -> list[Weight]:
-    return [
+    found = [
         Weight(key, s.dtype, s.shape, s.size, s.trained, s.why_untrained, [name for name in s.keys if name != key])
         for key, s in artifact.manifest.state.items()
         if s.role == role
     ]
+    for key, each in artifact.manifest.packed.items() if role == "parameter" else ():
+        why, others = f"frozen, in {each.bits} bits", [name for name in each.keys if name != key]
+        found.append(Weight(key, each.dtype, each.shape, math.prod(each.shape), False, why, others))
+    return found
 
 
 def _dims(declared: Mapping[str, Dim], batch_size: int | None, others: Mapping[str, int]) -> dict[str, int]:

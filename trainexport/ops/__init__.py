@@ -17,5 +17,8 @@ __all__ = [
 # Capture keeps this in a graph until the guards pass turns it into a fault. No stored graph has it.
 ASSERT = "aten._assert_async.msg"
 
+# It gives the values of a frozen weight that is stored small.
+UNPACK = "trainexport.unpack"
+
 # A contiguous copy of its argument ``tensor``, which a backend makes where sharing memory would be unsafe.
 OWN_COPY = declare_kernel("own_copy")

@@ -48,7 +48,7 @@ def _repeatable(joint: Graph) -> list[Node]:
     """The forward nodes, less those that decide a size, and those that the loss in chunks must find as they are."""
     pinned: set[str] = set()
     for head in loss_head.heads(joint):
-        for node in (head.product, head.softmax, head.loss, head.backward):
+        for node in head.nodes():
             pinned.update(node.reads(), (value.name for value in node.values()))
     return [
         node

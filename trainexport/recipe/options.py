@@ -23,6 +23,7 @@ if TYPE_CHECKING:
     import torch
 
 Function = TypeVar("Function", bound=Callable[..., object])
+Storage = Literal["bfloat16", "int8", "int4"]
 
 
 def _positive(name: str, value: object, convert: Callable[..., float], limit: float, noun: str) -> float:
@@ -46,6 +47,13 @@ def _precision(name: str, value: object) -> str | None:
     if value not in (False, True, "bfloat16", "bf16") and repr(value) != "torch.bfloat16":
         raise BuildError(f"Expected {name} to be 'bfloat16', and found {value!r}. float16 would need loss scaling.")
     return "bfloat16" if value else None
+
+
+def _storage(name: str, value: object) -> str:
+    text = str(value).removeprefix("torch.")
+    if text not in get_args(Storage):
+        raise BuildError(f"Expected {name} to be 'bfloat16', 'int8' or 'int4', and found {value!r}.")
+    return text
 
 
 @dataclass(frozen=True)
@@ -121,6 +129,12 @@ class _Step(TypedDict, total=False):
     ]
 
 
+class _Frozen(TypedDict, total=False):
+    frozen: Annotated[
+        str | None, Option(ValueKind(Storage, str, _storage), "Store frozen matrices as bfloat16, int8 or int4.")
+    ]
+
+
 class _SavedValues(TypedDict, total=False):
     recompute: Annotated[bool, Option(PYTHON_ONLY, default=False)]
 
@@ -151,12 +165,12 @@ class _Backends(TypedDict, total=False):
 
 
 class BuildOptions(
-    _Loss, _Update, _Accumulation, _Numerics, _Step, _Shapes, _Reference, _Evaluation, _Methods, _Backends
+    _Loss, _Update, _Accumulation, _Numerics, _Step, _Frozen, _Shapes, _Reference, _Evaluation, _Methods, _Backends
 ):
     """The options that ``build`` takes, in the order of its signature."""
 
 
-class StepOptions(_State, _Methods, _Shapes, _Backends):
+class StepOptions(_State, _Methods, _Frozen, _Shapes, _Backends):
     """The options that ``build_step`` takes, in the order of its signature."""
 
 

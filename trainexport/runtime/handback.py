@@ -6,6 +6,7 @@ from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
@@ -28,6 +29,20 @@ def _listed(value: T | Sequence[T] | None) -> list[T]:
     if value is None:
         return []
     return list(value) if isinstance(value, Sequence) else [value]
+
+
+def _as_tensor(array: Array) -> Tensor:
+    if isinstance(array, np.ndarray) and array.dtype.name == "bfloat16":  # torch does not know NumPy's
+        return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
+    return torch.as_tensor(array)
+
+
+def _writable(manifest: Manifest, weights: Mapping[str, Array], module: nn.Module) -> dict[str, Tensor]:
+    """The weights, less those that the module holds quantised. They were stored as they are, and never change."""
+    packed, own = {name for each in manifest.packed.values() for name in each.keys}, module.state_dict()
+    return {
+        name: _as_tensor(array) for name, array in weights.items() if name not in packed or type(own[name]) is Tensor
+    }
 
 
 def _require_same_model(model: object, weights: Mapping[str, Array]) -> None:
@@ -103,10 +118,11 @@ def _copy_objects(
         if missing := {route[0] for route in routes} - roots.keys() - _made_by_steps(manifest):
             raise InputError(f"These objects lack {some(sorted(map(str, missing)))}, which the build's state had.")
     writers = [ObjectWriter(manifest, forms, read, roots, module) for forms in manifest.objects]
+    writable = _writable(manifest, weights, module)
     with torch.no_grad():
         for name, tensor in tensors_of(module).items():
-            if name in weights or name in manifest.state:
-                tensor.copy_(torch.as_tensor(weights[name] if name in weights else read(name)))
+            if name in writable or name in manifest.state:
+                tensor.copy_(writable[name] if name in writable else _as_tensor(read(name)))
     for writer in writers:
         writer.write()
 
@@ -122,7 +138,7 @@ def _copy_accumulated(manifest: Manifest, read: Callable[[str], Array], model: n
     """As a loop that divides each loss by ``accumulate`` would hold the gradients."""
     parameters = dict(model.named_parameters(remove_duplicate=False))
     for key in (key for key in parameters if accumulator_state(key) in manifest.state):
-        total = torch.as_tensor(read(accumulator_state(key))).to(parameters[key].device)
+        total = _as_tensor(read(accumulator_state(key))).to(parameters[key].device)
         parameters[key].grad = total / manifest.recipe.accumulate if int(read(ACCUMULATED)) else None
 
 
@@ -154,7 +170,7 @@ def copy_to(
     for each in _listed(scheduler):
         if id(each.optimizer) not in epochs or epoch_of(each) > epochs[id(each.optimizer)]:
             raise InputError("Expected a scheduler of the given optimizer, as it stood at the build or before.")
-    model.load_state_dict({name: torch.as_tensor(tensor) for name, tensor in weights.items()}, strict=False)
+    model.load_state_dict(_writable(manifest, weights, model), strict=False)
     for writer in writers:
         writer.write()
     for each in _listed(scheduler):
@@ -172,7 +188,7 @@ def copy_to(
             set_rate(group, name, own.new_tensor(rate) if isinstance(own, Tensor) else rate)
         for key, taken in stored.parameters.items():
             parameter = parameters[key]
-            state = {name: torch.as_tensor(read(slot)).to(parameter.device) for name, slot in slots[key].items()}
+            state = {name: _as_tensor(read(slot)).to(parameter.device) for name, slot in slots[key].items()}
             if BY_CLASS_NAME[stored.optimizer].counts_steps:
                 on_device = group.get("fused") or group.get("capturable")
                 state["step"] = torch.tensor(float(taken + updates), device=parameter.device if on_device else "cpu")

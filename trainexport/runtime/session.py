@@ -8,9 +8,13 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NoReturn
 
+import numpy as np
+
 from trainexport.artifact import checkpoint
 from trainexport.artifact.manifest import SEED, UPDATES, group_state
+from trainexport.artifact.packed import unpacked
 from trainexport.artifact.reader import Artifact, StrPath
+from trainexport.artifact.weights import named_weights
 from trainexport.backends import registry
 from trainexport.backends.protocol import Array, Backend, DeviceLike
 from trainexport.errors import InputError, some, suggest
@@ -79,7 +83,8 @@ class Session:
         self._replaced: set[str] = set()  # frozen weights that are no longer the artifact's
         self._loads = 0  # of weights or checkpoints, which a stage's saved values must not span
         self._checkpoints_loaded = 0
-        self._state_of = {name: key for key, state in self._manifest.state.items() for name in state.keys}
+        self._weights = named_weights(self._manifest)
+        self._state_of = {name: key for key, weight in self._weights.items() for name in weight.keys}
         for name in self._manifest.entry_points:  # read now: the folder may be replaced while this trains
             self._runner.prepare(name)
         artifact.check_files()
@@ -96,31 +101,61 @@ class Session:
             self._entries[name] = Entry(self._artifact, self._runner, name)
         return self._entries[name]
 
-    def state_dict(self) -> dict[str, Array]:
+    def state_dict(self, trainable: bool = False) -> dict[str, Array]:
         """Copy out the model's parameters and buffers, as ``nn.Module.state_dict`` names them.
 
         The result suits the original model's ``load_state_dict``. It has none of the optimizer's state: to continue
-        training later, use ``save_checkpoint``.
+        training later, use ``save_checkpoint``. A weight that is stored in fewer bits comes with its rounded values.
+
+        Args:
+            trainable: If true, copy only what training changes: the trained parameters, and buffers such as BatchNorm's
+                statistics. Frozen weights are then not even read.
 
         Returns:
             A dict from each name, such as "fc1.weight", to a copy of that tensor on the CPU, which later steps do not
             change. The names of a tied weight share one tensor.
         """
         with self._lock:
-            copies = {key: self._runner.read(key) for key in dict.fromkeys(self._state_of.values())}
-        return {name: copies[key] for name, key in self._state_of.items()}
+            copies = {key: self._values(key) for key in named_weights(self._manifest, trainable)}
+        return {name: copy for key, copy in copies.items() for name in self._weights[key].keys}
 
-    def load_state_dict(self, weights: Mapping[str, object]) -> None:
+    def _values(self, key: str) -> Array:
+        if (packed := self._manifest.packed.get(key)) is None:
+            return self._runner.read(key)
+        parts = {name: self._runner.read(part) for name, part in packed.parts(key).items()}
+        if isinstance(parts["codes"], np.ndarray):
+            return unpacked(packed, parts)
+        from trainexport.execution.weights import unpacked_tensor
+
+        return unpacked_tensor(packed, parts)
+
+    def load_state_dict(self, weights: Mapping[str, object], strict: bool = True) -> None:
         """Replace the model's parameters and buffers, frozen ones included. The optimizer's state stays as it is.
 
         Args:
             weights: A mapping from each of the names in ``state_dict()`` to a tensor or NumPy array of the same shape
                 and dtype. For a tied weight, one of its names is enough.
+            strict: If false, names may be left out, and those weights are not touched. Unknown names are refused.
 
         Raises:
-            InputError: A name is unknown or missing, a shape or dtype differs, or the names of a tied weight have
-                different values. Nothing has changed.
+            InputError: A name is unknown or missing, a shape or dtype differs, the names of a tied weight have
+                different values, or a weight that is stored in fewer bits would change. Nothing has changed.
         """
+        accepted = self._accepted(weights)
+        if strict and (missing := [name for name, key in self._state_of.items() if key not in accepted]):
+            raise InputError(f"The state dict lacks {some(missing)}. To load only a part, pass strict=False.")
+        with self._lock:
+            frozen = {key for key in accepted.keys() - self._changing if not self._holds(key, accepted[key])}
+            if packed := sorted(frozen & self._manifest.packed.keys()):
+                raise InputError(
+                    f"The artifact stores {some(packed)} in fewer bits, and cannot take other values there. Leave the "
+                    "frozen weights out and pass strict=False, or build again from a model that has the new ones."
+                )
+            values = {key: tensor for key, tensor in accepted.items() if key in self._changing or key in frozen}
+            self._load(values, self._replaced | frozen)
+
+    def _accepted(self, weights: Mapping[str, object]) -> dict[str, Array]:
+        """A caller's state dict as the runner's tensors, by key."""
         if not isinstance(weights, Mapping):
             raise InputError(f"Expected a mapping from names to tensors, and found a {type(weights).__name__}.")
         if unknown := [name for name in weights if name not in self._state_of]:
@@ -128,27 +163,22 @@ class Session:
         accepted: dict[str, Array] = {}
         for name, value in weights.items():
             key = self._state_of[name]
-            state = self._manifest.state[key]
+            weight = self._weights[key]
             try:
-                tensor = self._runner.accept(value, state.dtype)
+                tensor = self._runner.accept(value, weight.dtype)
             except TypeError as found:
-                raise InputError(f"Expected {name!r} to be a tensor of {state.dtype}, and found {found}.") from None
-            if tuple(tensor.shape) != state.shape:
-                expected, given = list(state.shape), list(tensor.shape)
+                raise InputError(f"Expected {name!r} to be a tensor of {weight.dtype}, and found {found}.") from None
+            if tuple(tensor.shape) != weight.shape:
+                expected, given = list(weight.shape), list(tensor.shape)
                 raise InputError(f"Expected {name!r} to have shape {expected}, and found {given}.")
             other = accepted.setdefault(key, tensor)
             if other is not tensor and not _same(other, tensor):
-                raise InputError(f"{some(state.keys)} are one tied tensor, but were given different values.")
-        if missing := [name for name, key in self._state_of.items() if key not in accepted]:
-            raise InputError(f"The state dict lacks {some(missing)}.")
-        with self._lock:
-            frozen = accepted.keys() - self._changing
-            replaced = self._replaced | {key for key in frozen if not self._holds(key, accepted[key])}
-            self._load(accepted, replaced)
+                raise InputError(f"{some(weight.keys)} are one tied tensor, but were given different values.")
+        return accepted
 
     def _holds(self, key: str, tensor: Array) -> bool:
-        """Whether a piece of state has these values already."""
-        return _same(self._runner.accept(self._runner.read(key), self._manifest.state[key].dtype), tensor)
+        """Whether a weight has these values already."""
+        return _same(self._runner.accept(self._values(key), self._weights[key].dtype), tensor)
 
     def _load(self, values: Mapping[str, Array], replaced: set[str]) -> None:
         """Write the values and note which frozen weights are now ``replaced``. An interrupt cannot part the two."""

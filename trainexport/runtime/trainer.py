@@ -107,7 +107,8 @@ class Trainer(Session):
             args, kwargs: The batch, as for ``step``.
 
         Returns:
-            A dict from the name of each trained parameter to its gradient.
+            A dict from the name of each trained parameter to its gradient. As in eager, a parameter has none if this
+            batch takes a branch that does not use it.
 
         Raises:
             InputError: The batch is not valid, as for ``step``.
@@ -115,7 +116,8 @@ class Trainer(Session):
         with self._lock:
             entry = self._entry("gradients")
             found = entry.layout.by_role(entry(args, kwargs), "gradient")
-            return {key: gradient for key, gradient in found.items() if key in self._manifest.state}
+            state = self._manifest.state
+            return {key: each for key, each in found.items() if key in state and found.get(state[key].reached, True)}
 
     def evaluate(self, /, *args: object, **kwargs: object) -> Result:
         """Compute the loss of a batch as after ``model.eval()``, without changing any state.

@@ -39,11 +39,12 @@ def _reference(artifact: Artifact, subject: Subject) -> Side:
     if find_spec("torch") is None:
         return BackendSide(artifact, registry.first_usable(artifact), "cpu")
     from trainexport.backends.graphs import runnable_graph
+    from trainexport.execution.weights import mapped_tensor
     from trainexport.verify.graph_side import GraphSide
 
     subject = replace(subject, graphs={entry: runnable_graph(artifact, entry) for entry in subject.graphs})
     weights = artifact.weights("pt")
-    return GraphSide(subject, {key: weights.read(key) for key in weights.keys if key not in subject.state})
+    return GraphSide(subject, {key: mapped_tensor(weights, key) for key in weights.keys if key not in subject.state})
 
 
 def open_comparison(artifact: Artifact, backend: str, device: str) -> Comparison:

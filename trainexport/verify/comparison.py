@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
+from trainexport import progress
 from trainexport.verify import states
 from trainexport.verify.batches import TrialBatch
 from trainexport.verify.differences import Difference, Judge, gradient_allowance
@@ -166,6 +167,7 @@ class Comparison:
 
     def _require_match(self, call: Call, expected: Values) -> Values:
         """The tested side's results. Raises Mismatch if they differ by more than rounding explains."""
+        progress.count_trial()
         outcome = self._outcome(self.tested, self.reference, call, expected)
         errors = [each for each in outcome.differences if each.certain]
         if outcome.differences and not errors:

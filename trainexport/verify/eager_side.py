@@ -97,7 +97,7 @@ class EagerSide:
                 roots.append((loss, torch.ones_like(loss)))
             if roots:
                 torch.autograd.backward([root for root, _ in roots], [tangent for _, tangent in roots])
-            current = {key: model.held[own].current() for key, own in keys.items()}
+            current = {key: model.held[own].current() for key, own in keys.items() if own not in model.lent.tensors}
         found: dict[Port, object] = {("loss", "loss"): loss}
         found |= {("output", key): tensor for key, tensor in outputs.items()}
         if trains:

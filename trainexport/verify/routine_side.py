@@ -46,12 +46,13 @@ def run_routine(
 ) -> dict[Port, Tensor]:
     """Its results from this state, with all that its model and its groups hold afterwards under the role "state"."""
     routine.model.load(state)
+    changeable = state.keys() - routine.model.lent.tensors.keys()
     with holding(routine, state) as after, torch.enable_grad(), contextlib.ExitStack() as modes:
         if draws:
             modes.enter_context(ExplicitRandomness(ops.random_key(state[SEED], state[COUNTER])))
         inputs: dict[Any, Tensor] = {port: tensor.clone() for port, tensor in given.items()}
         found, _ = routine.run(inputs, LayerTracker())
-        found |= {("state", key): held.current() for key, held in routine.model.held.items() if key in state}
+        found |= {("state", key): held.current() for key, held in routine.model.held.items() if key in changeable}
         results: dict[Port, Tensor] = {port: t.detach().clone() for port, t in found.items() if isinstance(t, Tensor)}
     return results | {("state", key): tensor for key, tensor in after.items() if key in state}
 

@@ -19,7 +19,7 @@ from cases.oracle import assert_trains_as_eager
 from trainexport._torch import running
 from trainexport.artifact.reader import Artifact
 from trainexport.backends.fx import kernels
-from trainexport.backends.fx.passes import chunked_loss, products
+from trainexport.backends.fx.passes import products
 from trainexport.backends.fx.passes.bind_attention import bind_cpu_attention, bind_cuda_attention
 from trainexport.backends.fx.passes.channels_last import channels_last
 from trainexport.backends.fx.passes.products import keep_rows_on_threads
@@ -29,7 +29,7 @@ from trainexport.errors import Fault
 from trainexport.execution import interpreter
 from trainexport.ir import sizes
 from trainexport.ir.pipeline import Pipeline
-from trainexport.passes import partition
+from trainexport.passes import chunked_loss, partition
 from trainexport.passes.pipeline import fuse_loss_gradient
 
 
@@ -73,9 +73,9 @@ def test_a_guard_raises_at_once():
 def test_the_loss_in_chunks(bias, monkeypatch):
     monkeypatch.setattr(chunked_loss, "CHUNK_BYTES", 1)  # three chunks, the last one shorter
     assert "nll_loss_backward" not in operators_after([fuse_loss_gradient], *language_model(bias, scale=3))
-    left = operators_after([fuse_loss_gradient, chunked_loss.chunk_loss], *language_model(bias))
-    assert "linear_cross_entropy" in left and not {"mm", "addmm", "_log_softmax"} & set(left)
-    assert "mm" in operators_after([fuse_loss_gradient, chunked_loss.chunk_loss], *language_model(bias, scale=3))
+    for scale in (1, 3):
+        left = operators_after([fuse_loss_gradient, chunked_loss.chunk_loss], *language_model(bias, scale=scale))
+        assert "linear_cross_entropy" in left and not {"mm", "addmm", "_log_softmax"} & set(left)
 
 
 @pytest.mark.parametrize(("batch", "threads", "applies"), [(5, 2, True), (5, 3, True), (70, 2, True), (5, 5, False)])

@@ -14,13 +14,12 @@ from pass_models import (
 from torch import nn
 
 from trainexport import ops
-from trainexport.backends.fx.passes import chunked_loss
 from trainexport.backends.fx.passes.channels_last import channels_last
 from trainexport.backends.native.passes.aten_calls import _GENERATED, CALL_ATEN, aten_calls
 from trainexport.backends.native.passes.compiler_forms import compiler_forms
 from trainexport.backends.native.passes.short_attention import keep_short_attention
 from trainexport.backends.native.passes.tiled_pooling import pool_by_tiles
-from trainexport.passes import partition
+from trainexport.passes import chunked_loss, partition
 from trainexport.passes.pipeline import fuse_loss_gradient
 
 

@@ -20,4 +20,5 @@ def test_every_row_has_a_rule_a_decomposition_or_a_stated_refusal():
 
 def test_every_rule_and_refusal_is_for_a_row():
     names = {name for row in ops.rows() for name in (row.name, row.op.partition(".")[2])}
-    assert {*RULES, *OF_REALS, *OF_COMPLEX, *REFUSED, *EXPORTED} - names == {"dft"}
+    kernels = {"after", "linear_cross_entropy", "packed_cross_entropy", "unpack_after", "wait"}  # which passes make
+    assert {*RULES, *OF_REALS, *OF_COMPLEX, *REFUSED, *EXPORTED} - names == {"dft", *kernels}

@@ -5,7 +5,6 @@ from trainexport.analysis.schedule import Schedule
 from trainexport.backends.fx.passes.bind_attention import bind_cpu_attention, bind_cuda_attention
 from trainexport.backends.fx.passes.bind_lstm import bind_onednn_lstm
 from trainexport.backends.fx.passes.channels_last import channels_last
-from trainexport.backends.fx.passes.chunked_loss import LINEAR_CROSS_ENTROPY, chunk_bytes, chunk_loss
 from trainexport.backends.fx.passes.hoisting import hoist, own_results
 from trainexport.backends.fx.passes.host_reads import gather_host_reads
 from trainexport.backends.fx.passes.products import keep_rows_on_threads, use_onednn
@@ -15,8 +14,16 @@ from trainexport.backends.fx.passes.writes import plan_writes
 from trainexport.backends.fx.target import PLAIN_CPU, Target
 from trainexport.ir.graph import Graph
 from trainexport.ir.pipeline import Pass, Pipeline
+from trainexport.passes.chunked_loss import (
+    LINEAR_CROSS_ENTROPY,
+    PACKED_CROSS_ENTROPY,
+    block_bytes,
+    chunk_bytes,
+    chunk_loss,
+)
 from trainexport.passes.dense_operands import dense_operands
 from trainexport.passes.tied_embedding import add_rows_directly
+from trainexport.passes.weight_blocks import multiply_in_blocks
 
 CPU_KERNELS: list[Pass] = [  # the native backend runs these too
     dense_operands,
@@ -24,6 +31,7 @@ CPU_KERNELS: list[Pass] = [  # the native backend runs these too
     add_rows_directly,
     channels_last,
     chunk_loss,
+    multiply_in_blocks,
     keep_rows_on_threads,
     use_onednn,
 ]
@@ -31,7 +39,7 @@ PIPELINES = {
     "cpu": Pipeline("fx CPU", [*CPU_KERNELS, bind_onednn_lstm, raise_early, own_results]),
     "cuda": Pipeline("fx CUDA", [dense_operands, bind_cuda_attention, chunk_loss, own_results]),
 }
-_SCRATCH = {LINEAR_CROSS_ENTROPY: chunk_bytes}
+_SCRATCH = {LINEAR_CROSS_ENTROPY: chunk_bytes, PACKED_CROSS_ENTROPY: block_bytes}
 
 
 def schedule(graph: Graph, target: Target = PLAIN_CPU) -> Schedule:

@@ -10,6 +10,7 @@ from safetensors.torch import save_file
 from trainexport._torch import process, running
 from trainexport.artifact.manifest import graph_path
 from trainexport.artifact.reader import Artifact
+from trainexport.artifact.weights import frozen_keys
 from trainexport.backends import threads
 from trainexport.backends.devices import find_device
 from trainexport.backends.fx import lowering
@@ -18,6 +19,7 @@ from trainexport.backends.graphs import runnable_graph
 from trainexport.backends.protocol import DeviceLike, Run
 from trainexport.errors import first_line
 from trainexport.execution import operators
+from trainexport.execution.weights import mapped_tensor
 from trainexport.ir.graph import Graph
 
 
@@ -56,9 +58,13 @@ class FxRunner:
         self.state: dict[str, torch.Tensor] = {}
         self._graphs: dict[str, Graph] = {}
         weights, converted = artifact.weights("pt"), set(self.channels_last_state())
+        frozen = frozen_keys(artifact.manifest)
         with torch.inference_mode(False):
             for key, state in artifact.manifest.state.items():
-                tensor = weights.read(key).to(self.device) if state.stored else self.zeros(state.shape, state.dtype)
+                if state.stored:
+                    tensor = (mapped_tensor(weights, key) if key in frozen else weights.read(key)).to(self.device)
+                else:
+                    tensor = self.zeros(state.shape, state.dtype)
                 self.state[key] = tensor.clone(memory_format=torch.channels_last) if key in converted else tensor
 
         process.keep_freed_memory()

@@ -14,10 +14,9 @@ from trainexport.artifact.reader import Artifact
 from trainexport.backends import threads
 from trainexport.backends.devices import find_device, gpu_capability
 from trainexport.backends.fx.runner import FxRunner, on_threads
-from trainexport.backends.native import machine
+from trainexport.backends.native import calls, machine  # noqa: F401 (calls registers what a library calls back)
 from trainexport.backends.protocol import DeviceLike, Run
 from trainexport.errors import ArtifactError, first_line
-from trainexport.execution import custom_ops  # noqa: F401 (a library calls our opaque operators through the dispatcher)
 
 
 class NativeRunner(FxRunner):

@@ -123,6 +123,12 @@ class Emitter:
         assert isinstance(found, Tensor), name
         return found
 
+    def stored(self, tensor: Tensor) -> ir.Value:
+        """A 16-bit tensor as it was before it was widened, to take a part of. Any other is as it is."""
+        cast = tensor.value.producer()
+        narrow = cast.inputs[0] if cast is not None and cast.op_type == "Cast" else None
+        return narrow if narrow is not None and dtype_of(narrow) == tensor.dtype else tensor.value
+
     def own_outputs(self, made: Iterable[ir.Value]) -> list[ir.Value]:
         """Each output of a graph must be a value of that graph's own, and no other output."""
         own, found = set(self.nodes), []

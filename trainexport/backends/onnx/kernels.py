@@ -22,7 +22,7 @@ _FIXED_RESULTS = {
     **dict.fromkeys("ArgMax ArgMin NonZero Shape Size".split(), "int64"),
 }
 _HELD_AS = {"float16": "float32", "bfloat16": "float32", "complex64": "float32", "complex128": "float64"}
-_MAIN_OPERAND = {"Where": 1, "CastLike": 1, "OneHot": 2}
+_MAIN_OPERAND = {"DequantizeLinear": 1, "Where": 1, "CastLike": 1, "OneHot": 2}
 
 
 class Untranslatable(Exception):

@@ -15,14 +15,15 @@ from trainexport.artifact.manifest import OnnxModel
 from trainexport.artifact.signature import Signature
 from trainexport.backends.onnx.emitter import IR_VERSION, Emitter, typed
 from trainexport.backends.onnx.expansion import Expander
+from trainexport.backends.onnx.kernels import onnx_type, set_dtype
 from trainexport.backends.onnx.pipeline import ONNX
 from trainexport.backends.onnx.translator import Translator, as_tensor
 from trainexport.capture.source_lines import place_of
-from trainexport.errors import BuildError, first_line, some
-from trainexport.ir.graph import Graph, Input, Node, Output, Role
+from trainexport.errors import BuildError, first_line
+from trainexport.ir.graph import Graph, Input, Node, Output, Role, Shape
 from trainexport.version import __version__
 
-_UNHELD = ("float16", "bfloat16")
+_NARROW = ("float16", "bfloat16")
 _NAMED_BY_KEY = ("batch", "loss", "fault", "output", "metric")
 
 
@@ -77,23 +78,37 @@ def _named(ports: Iterable[Input | Output], state: str, taken: Collection[str] =
     return found
 
 
+def _port(value: ir.Value, dtype: str, shape: Shape) -> ir.Value:
+    """Inputs and new state have their own 16-bit dtype. Inside the model, and in other outputs, that is float32."""
+    typed(value, dtype, shape)
+    if dtype in _NARROW:
+        value.type = ir.TensorType(onnx_type(dtype))
+        set_dtype(value, dtype)
+    return value
+
+
 def translate(entry: str, graph: Graph, signature: Signature) -> tuple[bytes, OnnxModel]:
     """The ONNX file of an entry point, and its description for the manifest."""
-    if unheld := [port.key for port in graph.inputs if port.value.dtype in _UNHELD]:
-        raise BuildError(f"An ONNX graph cannot take 16-bit inputs or weights, as {some(unheld)} are.")
     graph = ONNX.run(graph)
     taken = _named(graph.inputs, "state")
     given = _named(graph.outputs, "next", taken)
     e, inputs = Emitter(), []
     translator = Translator(e, Expander(graph, signature))
     for name, port in zip(taken, graph.inputs, strict=True):
-        inputs.append(typed(ir.Value(name=name), port.value.dtype, port.value.dims))
-        translator.bind(port.value, as_tensor(port.value, inputs[-1]))
+        inputs.append(_port(ir.Value(name=name), port.value.dtype, port.value.dims))
+        held = e.cast(inputs[-1], port.value.dtype) if port.value.dtype in _NARROW else inputs[-1]
+        translator.bind(port.value, as_tensor(port.value, held))
     _write_nodes(translator, graph)
     returned = [e.tensor(port.value) for port in graph.outputs]
-    outputs = e.own_outputs(each.value for each in returned)
-    for made, like, name in zip(outputs, returned, given, strict=True):
-        typed(made, like.dtype, like.shape, name)
+    narrow = [
+        port.role == "state" and like.dtype in _NARROW for port, like in zip(graph.outputs, returned, strict=True)
+    ]
+    outputs = e.own_outputs(
+        e.Cast(like, to=int(onnx_type(like.dtype))) if is_narrow else like.value
+        for like, is_narrow in zip(returned, narrow, strict=True)
+    )
+    for made, like, name, is_narrow in zip(outputs, returned, given, narrow, strict=True):
+        (_port if is_narrow else typed)(made, like.dtype, like.shape).name = name
     model = ir.Model(
         e.graph(entry, inputs, outputs),
         ir_version=IR_VERSION,

@@ -15,6 +15,8 @@ import numpy as np
 from safetensors.numpy import save_file
 
 from trainexport.artifact.reader import Artifact
+from trainexport.artifact.tensors import numpy_dtype
+from trainexport.artifact.weights import frozen_keys
 from trainexport.backends import threads
 from trainexport.backends.protocol import DeviceLike, Run
 from trainexport.errors import ArtifactError, InputError, first_line
@@ -26,6 +28,8 @@ except ImportError as error:
 
 _ALIGNMENT = 64
 _SCALAR_TYPES = {"tensor(float)": "float32", "tensor(int64)": "int64", "tensor(bool)": "bool"}
+_HANDED_ON = ("gradient", "pending", "saved")  # the model gives 16-bit ones as float32, and the next takes them narrow
+_BFLOAT16 = 16  # in ONNX's list of types
 _FATAL_ONLY = 4  # the runtime's own log would repeat the errors that it raises
 
 
@@ -39,7 +43,7 @@ def _find_device(name: DeviceLike) -> tuple[str, int]:
 
 def _aligned(shape: Sequence[int], dtype: str) -> np.ndarray:
     """Zeros that start at an address that the runtime's kernels like."""
-    size = int(np.prod(shape)) * np.dtype(dtype).itemsize
+    size = int(np.prod(shape)) * numpy_dtype(dtype).itemsize
     memory = np.zeros(size + _ALIGNMENT, np.uint8)
     start = -memory.ctypes.data % _ALIGNMENT
     return memory[start : start + size].view(dtype).reshape(shape)
@@ -50,6 +54,8 @@ def _from_tensor(value: Any) -> np.ndarray:
     if not hasattr(value, "detach"):
         raise TypeError("None" if value is None else f"a {type(value).__name__}")
     try:
+        if str(value.dtype) == "torch.bfloat16":  # torch does not know NumPy's
+            return value.float().numpy(force=True).astype(numpy_dtype("bfloat16"))
         return value.numpy(force=True)
     except (RuntimeError, TypeError) as error:
         raise TypeError(f"a tensor of {value.dtype} that NumPy cannot hold") from error
@@ -64,14 +70,23 @@ def _as_declared(array: np.ndarray, dtype: str) -> np.ndarray:
     return array.view(dtype)[..., 0] if dtype.startswith("complex") else array
 
 
-class _Buffer:
-    """One tensor where the runtime can reach it. On the CPU it is a NumPy array's own memory."""
+def _as_value(array: np.ndarray) -> ort.OrtValue:
+    """The array's own memory."""
+    if array.dtype.name == "bfloat16":
+        return ort.OrtValue.ortvalue_from_numpy_with_onnx_type(array.view(np.uint16), _BFLOAT16)
+    return ort.OrtValue.ortvalue_from_numpy(_as_reals(array))
 
-    def __init__(self, shape: Sequence[int], dtype: str, device: tuple[str, int]) -> None:
-        zeros = _aligned(shape, dtype)
-        self._array = zeros if device[0] == "cpu" else None
-        self.value = ort.OrtValue.ortvalue_from_numpy(_as_reals(zeros), *device)
-        self._shape, self._dtype = shape, dtype
+
+class _Buffer:
+    """One tensor where the runtime can reach it. On the CPU it is the given array's own memory."""
+
+    def __init__(self, array: np.ndarray, device: tuple[str, int]) -> None:
+        self._array = array if device[0] == "cpu" else None
+        self._shape, self._dtype = array.shape, array.dtype.name
+        if self._array is None:
+            self.value = ort.OrtValue.ortvalue_from_numpy(_as_reals(array), *device)
+        else:
+            self.value = _as_value(array)
 
     def view(self) -> np.ndarray:
         return _as_declared(self.value.numpy(), self._dtype) if self._array is None else self._array
@@ -96,14 +111,17 @@ class OnnxRunner:
         self._doubled = {
             key for model in self._models.values() for role, key in model.outputs.values() if role == "state"
         }
-        weights = artifact.weights("numpy")
+        weights, frozen = artifact.weights("numpy"), frozen_keys(artifact.manifest)
         for key, state in artifact.manifest.state.items():
             try:
-                first = self._sides[0][key] = _Buffer(state.shape, state.dtype, self._device)
+                array = weights.mapped(key) if key in frozen else _aligned(state.shape, state.dtype)
+                first = second = _Buffer(array, self._device)
+                if key in self._doubled:
+                    second = _Buffer(_aligned(state.shape, state.dtype), self._device)
             except (RuntimeError, TypeError) as error:
                 raise ArtifactError(f"ONNX Runtime cannot hold {key!r} ({first_line(error)}).") from error
-            self._sides[1][key] = _Buffer(state.shape, state.dtype, self._device) if key in self._doubled else first
-            if state.stored:
+            self._sides[0][key], self._sides[1][key] = first, second
+            if state.stored and key not in frozen:
                 first.write(weights.read(key))
 
     def prepare(self, name: str) -> None:
@@ -115,6 +133,9 @@ class OnnxRunner:
         options = ort.SessionOptions()
         options.log_severity_level = _FATAL_ONLY
         options.intra_op_num_threads = 1 if small else 0  # 0 leaves it to the runtime
+        if not small and kind == "cpu":
+            # These keep memory for later: for the next value of the same shape, and for each shape of batch.
+            options.enable_mem_reuse = options.enable_mem_pattern = False
         providers = [("CUDAExecutionProvider", {"device_id": index, "use_tf32": 0})] if kind == "cuda" else []
         try:
             session = ort.InferenceSession(
@@ -142,7 +163,7 @@ class OnnxRunner:
         returned = [port for port, (role, _) in model.outputs.items() if role != "state"]
         written = {port: key for port, (role, key) in model.outputs.items() if role == "state"}
         scalars = {
-            each.name: _Buffer((), _SCALAR_TYPES[each.type], ("cpu", 0))
+            each.name: _Buffer(_aligned((), _SCALAR_TYPES[each.type]), ("cpu", 0))
             for each in session.get_outputs()
             if each.name in returned and each.shape == [] and each.type in _SCALAR_TYPES
         }
@@ -151,6 +172,9 @@ class OnnxRunner:
         values = graph.values()
         declared = {(port.role, port.key): values[port.value].dtype for port in graph.outputs}
         dtypes = {port: declared[model.outputs[port]] for port in sized}
+        handed_on = [port for port in returned if model.outputs[port][0] in _HANDED_ON]
+        narrow = {port: dtype for port in handed_on if (dtype := declared[model.outputs[port]]).endswith("float16")}
+        bfloat16 = {each.name for each in session.get_inputs() if each.type == "tensor(bfloat16)"}
         untouched = self._doubled - set(written.values())
         bindings = [session.io_binding(), session.io_binding()]
         for side, binding in enumerate(bindings):
@@ -167,7 +191,10 @@ class OnnxRunner:
         def run(*arrays: np.ndarray) -> Sequence[np.ndarray]:
             binding = bindings[self._now]
             for port, array in zip(arguments, arrays, strict=True):
-                binding.bind_cpu_input(port, _as_reals(array))
+                if port in bfloat16:
+                    binding.bind_ortvalue_input(port, _as_value(array))
+                else:
+                    binding.bind_cpu_input(port, _as_reals(array))
             for port in sized:  # afresh, as shapes vary and the caller may keep the last results
                 binding.bind_output(port)
             try:
@@ -180,6 +207,8 @@ class OnnxRunner:
                 found |= {
                     port: _as_declared(np.array(outputs[n].numpy()), dtypes[port]) for n, port in enumerate(sized)
                 }
+            for port, dtype in narrow.items():
+                found[port] = found[port].astype(numpy_dtype(dtype))
             if written:
                 for key in untouched:
                     self._sides[1 - self._now][key].write(self._sides[self._now][key].view())
@@ -198,7 +227,7 @@ class OnnxRunner:
         return np.require(value, dtype, ["C", "A", "E"])
 
     def zeros(self, shape: Sequence[int], dtype: str) -> np.ndarray:
-        return np.zeros(shape, dtype)
+        return np.zeros(shape, numpy_dtype(dtype))
 
     def read(self, key: str) -> np.ndarray:
         return self._sides[self._now][key].view().copy()

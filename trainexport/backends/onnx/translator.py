@@ -88,7 +88,8 @@ class Translator(Walker[object]):
         if node.op in tiled_pooling.RULES:
             found = tiled_pooling.RULES[node.op](self.e, **arguments)
         elif rule := rules.find(node.op):
-            found = rule(self.e, *in_schema_order(node.op, arguments))
+            is_kernel = node.op.startswith("kernel.")  # its pass gives all its arguments, in order
+            found = rule(self.e, *(arguments.values() if is_kernel else in_schema_order(node.op, arguments)))
         else:
             raise Untranslatable
         listed = [found] if isinstance(found, ir.Value) else found

@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import random
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -168,6 +168,14 @@ def probe(model_call: ModelCall, differentiable: Collection[str]) -> Probe:
             found.warnings += inquiry.warnings
     model_call.model.clear_gradients()
     return found
+
+
+def example_loss(model_call: ModelCall, weights: Mapping[str, Tensor]) -> float | None:
+    """The loss in eager, from these weights and with the same draws each time."""
+    model_call.model.load(weights)
+    with safeguards.untouched(model_call), cond.as_branch(), torch.random.fork_rng(devices=[]):
+        loss, _ = _forward(model_call, model_call.batch.tensors, ())
+    return None if loss is None else loss.item()
 
 
 @contextlib.contextmanager

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from typing import NoReturn, Protocol
 
 from trainexport._torch import dispatch
+from trainexport.capture.model import Model
 from trainexport.capture.python_state.data import TensorData, is_plain
 from trainexport.capture.python_state.reachable import Place
 from trainexport.capture.python_state.snapshot import Snapshot
@@ -15,6 +16,9 @@ from trainexport.errors import BuildError
 
 class Restorable(Protocol):
     """Code whose changes to Python objects can be undone."""
+
+    @property
+    def model(self) -> Model: ...
 
     def restoring(self) -> contextlib.AbstractContextManager[Snapshot]: ...
 
@@ -80,6 +84,7 @@ def untouched(code: Restorable) -> Iterator[Snapshot]:
             snapshot = stack.enter_context(code.restoring())
         if uncopied := [each for each in snapshot.tensors.values() if each.values is None]:
             stack.enter_context(_CopyBeforeWriting(uncopied))
+        stack.enter_context(code.model.guarded())
         yield snapshot
     if tripped:
         raise tripped[0]

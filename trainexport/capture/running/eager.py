@@ -84,7 +84,7 @@ def holding(routine: Routine, state: Mapping[str, Tensor]) -> Iterator[Tensors]:
     """
     after: Tensors = {}
     if not routine.groups:
-        with cond.as_branch():
+        with cond.as_branch(), routine.model.guarded():
             yield after
         return
     with safeguards.untouched(routine) as snapshot:

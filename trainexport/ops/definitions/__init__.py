@@ -7,7 +7,7 @@ definition is copied into an artifact's FX code, so it may use only torch and it
 from collections.abc import Callable
 from typing import Any
 
-from trainexport.ops.definitions import attention, ctc, grouped, guards, losses, randomness, recurrent
+from trainexport.ops.definitions import attention, ctc, grouped, guards, losses, packed, randomness, recurrent
 from trainexport.ops.definitions.optimizers import OPTIMIZERS
 
 DEFINITIONS: dict[str, Callable[..., Any]] = {op: each.update for op, each in OPTIMIZERS.items()} | {
@@ -23,6 +23,7 @@ DEFINITIONS: dict[str, Callable[..., Any]] = {op: each.update for op, each in OP
         guards.first_fault,
         guards.commit,
         losses.cross_entropy_backward,
+        packed.unpack,
         randomness.random_key,
         randomness.uniform,
         randomness.bernoulli,

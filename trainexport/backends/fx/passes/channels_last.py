@@ -39,8 +39,12 @@ def channels_last(graph: Graph) -> Graph:
 
 
 def state_to_convert(graph: Graph, manifest: Manifest) -> tuple[str, ...]:
-    """The convolutions' weights, with the optimizer's tensors for them: a fused update needs one layout for all."""
+    """The convolutions' weights, with the optimizer's tensors for them: a fused update needs one layout for all.
+
+    Frozen weights stay as they are in the file.
+    """
     read = {node.args["weight"] for node in graph.nodes if node.op in _CONVOLUTIONS}
     weights = {p.key: p.value.shape for p in graph.inputs if Ref(p.value.name) in read and len(p.value.dims) == 4}
     states = typed_state(manifest)
-    return tuple(key for key, state in states.items() if weights.get(state.parameter or key) == state.shape)
+    matching = [key for key, state in states.items() if weights.get(state.parameter or key) == state.shape]
+    return tuple(key for key in matching if states[key].written)

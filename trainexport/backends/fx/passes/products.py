@@ -1,9 +1,10 @@
 """Passes, for the CPU: faster forms of the float32 matrix product ``left @ right + bias``."""
 
 from trainexport import ops
+from trainexport.analysis.products import factors, is_plain_product
 from trainexport.backends.fx.target import Target
 from trainexport.ir.builder import Builder
-from trainexport.ir.graph import Argument, Graph, Node, Ref, Value
+from trainexport.ir.graph import Graph, Node, Value
 from trainexport.ir.matcher import Matcher
 
 LARGE_PRODUCT = ops.declare_kernel("large_product", fresh=True, cost="heavy")
@@ -16,16 +17,8 @@ _MIN_ELEMENTS, _MAX_ELEMENTS = 1 << 15, 1 << 19  # of a weight: not too small to
 _MIN_ROWS, _MAX_BLOCKS = 16, 8
 
 
-def factors(product: Node) -> tuple[Ref, Ref, Argument]:
-    """The left and right operands of an ``mm`` or ``addmm``, and its bias or None."""
-    if "mat1" in product.args:
-        return Ref(product.ref("mat1")), Ref(product.ref("mat2")), product.args["self"]
-    return Ref(product.ref("self")), Ref(product.ref("mat2")), None
-
-
-def _is_plain_product(node: Node) -> bool:
-    is_product = node.op in ("aten.mm.default", "aten.addmm.default")
-    return is_product and not node.args.keys() & {"alpha", "beta"} and node.result.dtype == "float32"
+def _is_float32_product(node: Node) -> bool:
+    return is_plain_product(node) and node.result.dtype == "float32"
 
 
 def use_onednn(graph: Graph, target: Target) -> Graph:
@@ -33,7 +26,7 @@ def use_onednn(graph: Graph, target: Target) -> Graph:
     build = Builder(graph)
 
     def rule(node: Node) -> list[Node] | None:
-        if not _is_plain_product(node):
+        if not _is_float32_product(node):
             return None
         left, right, bias = factors(node)
         matrices = (build.values[left.name], build.values[right.name], node.result)
@@ -64,7 +57,7 @@ def keep_rows_on_threads(graph: Graph, target: Target) -> Graph:
     match, build = Matcher(graph), Builder(graph)
 
     def rule(node: Node) -> list[Node] | None:
-        if not _is_plain_product(node):
+        if not _is_float32_product(node):
             return None
         left, right, bias = factors(node)
         transpose = match.made_by(right.name, "aten.t.default")

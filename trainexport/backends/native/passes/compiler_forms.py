@@ -8,12 +8,12 @@ import torch
 from torch import Tensor
 
 from trainexport import ops
-from trainexport.analysis.loss_head import Gradient
+from trainexport.analysis.loss_head import MANY_CLASSES, Gradient
 from trainexport.backends.fx.kernels.products import large_product
-from trainexport.backends.fx.passes.chunked_loss import LINEAR_CROSS_ENTROPY
 from trainexport.execution.operators import F, implements
 from trainexport.ir.builder import Builder
 from trainexport.ir.graph import Graph, Node
+from trainexport.passes.chunked_loss import LINEAR_CROSS_ENTROPY
 
 Condition = Callable[[Node, Builder], bool]
 
@@ -108,7 +108,11 @@ def batch_norm_backward_by_rows(
     return _as_images(found, input), along, total
 
 
-@_form("whole_linear_cross_entropy", of=LINEAR_CROSS_ENTROPY)
+def _has_few_classes(node: Node, build: Builder) -> bool:
+    return int(build.operand("weight").dims[1]) < MANY_CLASSES
+
+
+@_form("whole_linear_cross_entropy", of=LINEAR_CROSS_ENTROPY, when=_has_few_classes)
 def whole_linear_cross_entropy(
     hidden: Tensor, weight: Tensor, bias: Tensor | None, target: Tensor, ignore_index: int, wanted: Sequence[Gradient]
 ) -> tuple[Tensor, ...]:

@@ -7,6 +7,7 @@ from torch import Tensor
 from trainexport._torch import tracing
 from trainexport._torch.dispatch import is_overload
 from trainexport.backends.onnx.decompositions import (  # noqa: F401 (each enters its functions in the tables)
+    attention,
     complex_numbers,
     fourier,
     grid_sampling,

@@ -1,6 +1,16 @@
-"""Direct translations of ATen operators. Importing a module enters its rules in the table."""
+"""Direct translations of operators. Importing a module enters its rules in the table."""
 
-from trainexport.backends.onnx.rules import convolution, indexing, layers, pointwise, pooling, reductions, shapes
+from trainexport.backends.onnx.rules import (  # noqa: F401
+    convolution,
+    indexing,
+    layers,
+    loss_head,
+    packed,
+    pointwise,
+    pooling,
+    reductions,
+    shapes,
+)
 from trainexport.backends.onnx.rules.registry import find
 
-__all__ = ["convolution", "find", "indexing", "layers", "pointwise", "pooling", "reductions", "shapes"]
+__all__ = ["find"]

@@ -21,7 +21,7 @@ def _as_vector(e: Emitter, x: Tensor) -> Tensor:
 
 @translates("embedding")
 def embedding(e: Emitter, weight: Tensor, ids: Tensor, *for_backward: object) -> ir.Value:
-    return e.Gather(weight, ids, axis=0)
+    return e.cast(e.Gather(e.stored(weight), ids, axis=0))
 
 
 def add_rows(e: Emitter, table: ir.Value, rows: ir.Value, values: ir.Value, reduction: str = "add") -> ir.Value:
@@ -46,6 +46,8 @@ def embedding_backward(
 
 @translates("gather")
 def gather(e: Emitter, x: Tensor, axis: int, index: Tensor, sparse: bool) -> ir.Value:
+    if 0 in index.shape:
+        return e.full(index.shape, 0, x.dtype)
     if not x.rank or not index.rank:
         return e.reshape(gather(e, _as_vector(e, x), 0, _as_vector(e, index), sparse), index.shape)
     if index.rank != x.rank:
@@ -55,6 +57,8 @@ def gather(e: Emitter, x: Tensor, axis: int, index: Tensor, sparse: bool) -> ir.
 
 @translates("scatter.src", "scatter.value")
 def scatter(e: Emitter, x: Tensor, axis: int, index: Tensor, source: Operand, reduction: str = "none") -> ir.Value:
+    if 0 in index.shape:  # torch does not look at such an index, which may have any rank
+        return x.value
     if not x.rank or not index.rank:
         source = _as_vector(e, source) if isinstance(source, Tensor) else source
         return e.reshape(scatter(e, _as_vector(e, x), 0, _as_vector(e, index), source, reduction), x.shape)

@@ -10,7 +10,7 @@ from trainexport.backends.onnx.emitter import Emitter, Length, Scalar, Tensor, U
 from trainexport.backends.onnx.rules.registry import translates
 
 
-def _untransposed(e: Emitter, x: Tensor) -> tuple[Tensor, bool]:
+def untransposed(e: Emitter, x: Tensor) -> tuple[Tensor, bool]:
     if transpose := x.made_by("aten.t.default"):
         return e.tensor(transpose.ref("self")), True
     return x, False
@@ -22,7 +22,7 @@ def addmm(
 ) -> ir.Value:
     if "float" not in first.dtype or not isinstance(alpha, int | float) or not isinstance(beta, int | float):
         raise Untranslatable
-    (a, flip_a), (b, flip_b) = _untransposed(e, first), _untransposed(e, second)
+    (a, flip_a), (b, flip_b) = untransposed(e, first), untransposed(e, second)
     operands = [a, b, bias] if bias and beta else [a, b]
     return e.Gemm(*operands, transA=flip_a, transB=flip_b, alpha=float(alpha), beta=float(beta))
 
