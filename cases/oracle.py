@@ -5,6 +5,7 @@ import copy
 import math
 
 import torch
+from torch.utils import _pytree as pytree
 
 from trainexport.capture.mends.randomness import ExplicitRandomness
 from trainexport.ops.definitions.randomness import random_key
@@ -40,10 +41,18 @@ def assert_gradients(found, model, relative=RELATIVE):
         assert_close(f"the gradient of {name}", found[name], gradient, NOISE * overall, relative)
 
 
+def _widened(tensor):
+    return tensor.double() if tensor.is_floating_point() else tensor
+
+
 def nudged_copies(model, backward):
     """Rounding decides a near tie in a max pool, or a ReLU's input near zero, and one such choice can move a gradient
-    by 0.5%. Eager makes the other choice too in the other layout, or once its weights move in their last bits.
+    by 0.5%. Eager makes the other choice too in the other layout, in float64, or once its weights move in their
+    last bits.
     """
+    with contextlib.suppress(RuntimeError):  # the model names float32
+        backward(exact := copy.deepcopy(model).double(), _widened)
+        yield exact.float()
     generator = torch.Generator().manual_seed(0)
     for number in range(NUDGES):
         nudged = copy.deepcopy(model).to(memory_format=torch.contiguous_format if number else torch.channels_last)
@@ -75,10 +84,11 @@ def assert_trains_as_eager(trainer, model, optimizer, batches, loss=None, draws=
     """
 
     def compare(number, args, kwargs):
-        def backward(model):
+        def backward(model, convert=lambda tensor: tensor):
             model.zero_grad()
+            given, named = pytree.tree_map_only(torch.Tensor, convert, (args, kwargs))
             with same_draws(number) if draws else contextlib.nullcontext():
-                value = loss(model, *args, **kwargs) if loss else model(*args, **kwargs)
+                value = loss(model, *given, **named) if loss else model(*given, **named)
                 value = getattr(value, "loss", value)
                 value.backward()
             return value

@@ -9,7 +9,7 @@ from helpers import snapshot
 import trainexport
 from cases.loops import LOOPS, assert_follows_eager, assert_same_objects
 
-QUICK = ("adversaries", "moving_average", "target_network", "trust_region", "hidden_state", "by_hand")
+QUICK = ("adversaries", "target_network", "hidden_state", "by_hand")
 
 
 def each_loop(*marks):

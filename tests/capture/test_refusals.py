@@ -121,6 +121,7 @@ def test_an_observer_that_resizes_its_buffers_must_be_called_first(out):
 
 
 @pytest.mark.filterwarnings("ignore")
+@pytest.mark.slow
 def test_an_observer_that_starts_from_infinities_is_not_refused(out):
     model, x = nn.Sequential(nn.Linear(4, 4), torch.ao.quantization.FakeQuantize()), torch.randn(3, 4)
     trainexport.build(model, out, (x,), loss="mse", optimizer="sgd", dynamic_shapes=(None,))

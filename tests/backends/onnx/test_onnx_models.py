@@ -100,6 +100,7 @@ def test_mixup_draws_from_a_beta_distribution(out):
     assert_follows_eager(Formula(mixed), out, rows(4, 7), draws=True)
 
 
+@pytest.mark.slow
 def test_gradients_pass_through_gamma_and_beta_draws_on_fx(out):
     def drawn(model, y):
         return (distributions.Beta(y.exp(), 2.0).rsample() * distributions.Gamma(y.exp(), 1.0).rsample()).sum()
@@ -115,3 +116,16 @@ def test_gamma_draws_have_the_right_distribution(shape):
         drawn = distributions.Gamma(torch.tensor(shape, dtype=torch.float64), 1.0).sample((40_000,))
     shares = torch.special.gammainc(torch.tensor(shape, dtype=torch.float64), drawn.sort().values)
     assert (shares - torch.linspace(0, 1, 40_000)).abs().max() < 0.01  # Kolmogorov's bound at 0.1% is 0.0098
+
+
+def test_a_determinants_gradient_does_not_depend_on_the_layout(out):
+    def function(model, y, matrices):
+        shifted = matrices + model.shift
+        return shifted.det().tanh().sum() + torch.linalg.slogdet(shifted.mT).logabsdet.sum() + y.sum()
+
+    def batch(count):
+        return torch.randn(count, 5), torch.randn(count, 3, 3) + 3 * torch.eye(3)
+
+    x, matrices = batch(4)
+    model = Formula(function, shift=nn.Parameter(torch.randn(3, 3) / 4))
+    assert_follows_eager(model, out, [batch(3), batch(2), (x, matrices.mT)])

@@ -75,7 +75,7 @@ def follows(trainer, model, batches, **options):
 
 
 @pytest.mark.parametrize("packed", [False, True])
-@pytest.mark.parametrize("kind", LAYERS)
+@pytest.mark.parametrize("kind", [pytest.param(n, marks=() if n == "gru" else pytest.mark.slow) for n in LAYERS])
 def test_a_layer_takes_any_length(kind, packed, out):
     model = Tagger(LAYERS[kind](), packed, total_length=kind == "gru")
     built(model, out, sequences(3, 6), "onnx")
@@ -116,6 +116,7 @@ def test_the_graph_does_not_grow_with_the_example(tmp_path):
     assert counts[0] == counts[1]
 
 
+@pytest.mark.slow
 def test_concatenated_targets_and_impossible_alignments(out):
     def batch(rows, steps):
         counts = torch.randint(1, 4, (rows,))
@@ -179,6 +180,7 @@ def test_a_gradient_penalty_goes_through_a_layer(out):
 
 
 @pytest.mark.parametrize("kind", ["projected", "gru"])
+@pytest.mark.slow
 def test_under_autocast(kind, out):
     model, batch = Tagger(LAYERS[kind](), packed=True), sequences(4, 9)
     trainer = built(model, out, sequences(3, 6), autocast="bfloat16")

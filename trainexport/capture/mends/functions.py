@@ -12,7 +12,7 @@ from torch.overrides import TorchFunctionMode
 
 from trainexport._torch import autograd, dispatch, modules, optim, reading, tracing
 from trainexport.capture import failures
-from trainexport.capture.mends import ctc, loss_scaling, packing, recurrent, size_branches, statistics
+from trainexport.capture.mends import ctc, determinants, loss_scaling, packing, recurrent, size_branches, statistics
 from trainexport.capture.mends.distributions import require
 from trainexport.errors import BuildError
 
@@ -166,6 +166,7 @@ _STAND_INS: dict[Callable, Callable] = {
     aten.embedding_bag.default: _program_embedding_bag,
     aten.embedding_bag.padding_idx: _program_embedding_bag,
     **ctc.STAND_INS,
+    **determinants.STAND_INS,
     **packing.STAND_INS,
     **recurrent.STAND_INS,
     **size_branches.STAND_INS,

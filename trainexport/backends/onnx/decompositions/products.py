@@ -41,6 +41,8 @@ def cdist(first: Tensor, second: Tensor, p: float, mode: int | None = None) -> T
 
 @decomposes("_cdist_backward")
 def cdist_backward(grad: Tensor, first: Tensor, second: Tensor, p: float, distances: Tensor) -> Tensor:
+    if any(isinstance(size, int) and size == 0 for size in (*grad.shape, first.shape[-1])):
+        return torch.zeros_like(first)  # ATen does not broadcast an empty result
     return _along_gaps(grad, first.unsqueeze(-2) - second.unsqueeze(-3), p, distances.unsqueeze(-1))
 
 
