@@ -15,6 +15,7 @@ import trainexport
 from cases.oracle import assert_close, assert_trains_as_eager, weights_of
 from trainexport._torch import running
 from trainexport.artifact.reader import Artifact
+from trainexport.passes.ordering import AFTER, recompute_late
 
 STORAGES = ["bfloat16", "int8", "int4"]
 pytestmark = pytest.mark.filterwarnings("ignore:.*frozen matrices are stored")
@@ -53,9 +54,10 @@ def test_it_trains_as_eager_on_the_rounded_weights(storage, out):
 
 
 @pytest.mark.compiled
-def test_the_native_library_unpacks_and_recomputes(out):
-    options = {"frozen": "int4", "dynamic_shapes": (FREE, FREE), "memory_budget_mb": 0.9}
-    assert_follows_eager(Adapted(), out, [text(4, 40), *texts()], ["native"], **options)
+def test_the_compiling_backends_unpack_and_recompute(out):
+    options = {"frozen": "int4", "dynamic_shapes": (FREE, FREE), "memory_budget_mb": 0.96}
+    assert_follows_eager(Adapted(), out, [text(4, 40), *texts()], ["native", "onnx"], **options)
+    assert AFTER in {node.op for node in recompute_late(Artifact(out).graph("step")).nodes}
 
 
 def test_the_build_says_how_far_rounding_moved_the_loss(out):
