@@ -57,7 +57,7 @@ class _SignAndLogarithm(torch.autograd.Function):
 
 
 def _slogdet(matrix: Tensor) -> tuple[Tensor, ...]:
-    return torch.return_types.linalg_slogdet(_SignAndLogarithm.apply(matrix))
+    return torch.return_types.linalg_slogdet(_SignAndLogarithm.apply(matrix))  # type: ignore[attr-defined]
 
 
 def _logdet(matrix: Tensor) -> Tensor:
