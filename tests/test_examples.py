@@ -1,4 +1,4 @@
-"""The examples of build_step learn what they claim to."""
+"""The examples learn what they claim to."""
 
 import re
 import subprocess
@@ -8,10 +8,12 @@ from pathlib import Path
 import pytest
 
 pytestmark = pytest.mark.slow
+EXAMPLES = Path(__file__).parent.parent / "examples"
+WITHOUT_TORCH = "import runpy, sys; sys.modules['torch'] = None; del sys.argv[0]; runpy.run_path(sys.argv[0])"
 
 
-def printed(name):
-    return subprocess.check_output([sys.executable, Path(__file__).parent.parent / "examples" / name], text=True)
+def printed(name, *arguments, python=()):
+    return subprocess.check_output([sys.executable, *python, EXAMPLES / name, *arguments], text=True)
 
 
 def test_the_gan_draws_every_digit():
@@ -29,3 +31,10 @@ def test_the_lightning_module_learns_the_digits_and_gets_its_state_back():
     in_artifact, in_module = re.findall(r"accuracy ([\d.]+)%", text)
     assert in_artifact == in_module and float(in_artifact) > 95
     assert "learning rate 0.00125" in text
+
+
+def test_the_chat_model_learns_its_answers_without_torch(tmp_path):
+    printed("chat/build.py", "--out", tmp_path)
+    before, after = printed("chat/train.py", "--out", tmp_path, python=("-c", WITHOUT_TORCH)).split("After:")
+    for fact in ("Marigold", "watering can", "Tuesday evening", "one sugar"):
+        assert fact in after and fact not in before

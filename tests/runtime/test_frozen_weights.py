@@ -1,6 +1,7 @@
 """Frozen weights stay in the file, and what training changes goes in and out without them."""
 
 import copy
+import shutil
 import sys
 
 import numpy as np
@@ -87,6 +88,15 @@ def test_replacing_a_mapped_weight_changes_neither_the_file_nor_another_trainer(
     assert float(one.evaluate(*batch).loss) != loss == float(other.evaluate(*batch).loss) and files(out) == before
     build_small(out)  # a new artifact takes the folder's place
     assert float(other.evaluate(*batch).loss) == loss
+
+
+@pytest.mark.parametrize("backend", ["fx", "onnx"])
+def test_a_trainer_holds_no_graph_as_objects_and_needs_no_folder_for_a_first_call(packed, backend, tmp_path):
+    trainer, other = trained(shutil.copytree(packed, tmp_path / "copy"), backend), trained(packed, backend)
+    shutil.rmtree(tmp_path / "copy")
+    ids, _ = text(2, 4)
+    assert np.array_equal(trainer.predict(ids), other.predict(ids))
+    assert not trainer._artifact._graphs
 
 
 _UNMAPPED_GROWTH = """

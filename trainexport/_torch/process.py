@@ -25,6 +25,14 @@ def keep_freed_memory() -> None:
         logging.getLogger(__name__).debug("This process has no C allocator to ask", exc_info=True)
 
 
+def return_freed_memory() -> None:
+    """Give freed memory back to the system, before work that would not use it again. Only glibc can be asked to."""
+    try:
+        ctypes.CDLL(None).malloc_trim(ctypes.c_size_t(0))
+    except (OSError, TypeError, AttributeError):
+        logging.getLogger(__name__).debug("This process has no glibc to ask", exc_info=True)
+
+
 @functools.cache
 def blas_thread_setter(library: str) -> Callable[[int], int] | None:
     """A function that sets MKL's thread count for the calling thread and returns the old one, if there is MKL.

@@ -2,6 +2,7 @@
 
 import hashlib
 import os
+import zlib
 from collections.abc import Sequence
 from pathlib import Path
 from typing import TypeVar
@@ -67,6 +68,8 @@ class Artifact:
         self.folder, self._zipped = self.path.absolute(), None
         self._graphs: dict[str, Graph] = {}
         self._checked: set[str] = set()
+        self._sound_entries: set[str] = set()
+        self._kept: dict[str, bytes] = {}
         remedy = "Expected the folder that `trainexport build` wrote."
         if not os.path.exists(self.folder):
             raise ArtifactError(f"{self.path} does not exist. {remedy}")
@@ -149,8 +152,20 @@ class Artifact:
 
     def read(self, name: str) -> bytes:
         """A listed file's bytes, once it has proved to be whole."""
+        if name in self._kept:
+            return zlib.decompress(self._kept[name])
         self.checked_path(name)
         return self._read(name)
+
+    def keep(self, name: str) -> None:
+        """Hold a file in memory, compressed, so that ``read`` gives it even after the folder has been replaced."""
+        if name not in self._kept:
+            self._kept[name] = zlib.compress(self.read(name), level=1)
+
+    def set_aside(self, entry: str) -> None:
+        """Keep a graph's file in place of its objects, which take far more memory, until it is asked for."""
+        self.keep(graph_path(entry))
+        self._graphs.pop(entry, None)
 
     def graph(self, entry: str) -> Graph:
         """An entry point's graph, upgraded and checked against the manifest."""
@@ -162,9 +177,11 @@ class Artifact:
             self._require_within(name, self.manifest.files[name].size, limits.GRAPH_BYTES)
             graph = self._decode(name, self.read(name), Graph, versions.upgrades_from(self.manifest.version, "graph"))
             try:
-                verifier.check_entry(entry, graph, self.manifest)
+                if entry not in self._sound_entries:
+                    verifier.check_entry(entry, graph, self.manifest)
             except ValueError as error:
                 raise self.damaged(name, str(error)) from error
+            self._sound_entries.add(entry)
             self._graphs[entry] = graph
         return self._graphs[entry]
 

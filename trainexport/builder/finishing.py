@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from trainexport import progress
+from trainexport._torch import process
 from trainexport._torch.building import default_modes
 from trainexport._torch.versions import explaining_missing_names
 from trainexport.artifact import writer
@@ -63,6 +64,7 @@ def finish(
     draft.write(folder, recipe, verification)
     for backend in backends:
         progress.enter(stages.of_backend(backend))
+        process.return_freed_memory()
         backend_check.export_and_check(folder, backend, draft.examples)
     progress.enter("")
     for text in draft.warnings:

@@ -8,6 +8,7 @@ from trainexport.artifact.manifest import SEED, signature_name, takes_batch
 from trainexport.artifact.reader import Artifact
 from trainexport.backends.protocol import Array, Run, Runner
 from trainexport.errors import ArtifactError, Fault, InputError, first_line
+from trainexport.ir.graph import Graph
 from trainexport.runtime.inputs import InputChecker
 from trainexport.runtime.result import Layout
 
@@ -20,8 +21,7 @@ class Entry:
     """
 
     def __init__(self, artifact: Artifact, runner: Runner, name: str) -> None:
-        self.graph = artifact.graph(name)
-        self._runner, self._name = runner, name
+        self._artifact, self._runner, self._name = artifact, runner, name
         self.signature = artifact.manifest.signatures[signature_name(name)]
         self.check = InputChecker(self.signature, runner.accept)
         positions: dict[str, dict[str, int]] = {}
@@ -32,11 +32,17 @@ class Entry:
         self.draws = any(port.role == "state" and port.key == SEED for port in self.graph.inputs)
         self._fault = positions.get("fault", {}).get("fault")
 
+    @property
+    def graph(self) -> Graph:
+        return self._artifact.graph(self._name)
+
     @functools.cached_property
     def run(self) -> Run:
         """Made at the first call. Lowering runs a graph's constant parts, and loading must run nothing."""
         with explaining_missing_names(ArtifactError):
-            return self._runner.entry(self._name)
+            run = self._runner.entry(self._name)
+        self._artifact.set_aside(self._name)
+        return run
 
     def __call__(self, args: Sequence[object], kwargs: Mapping[str, object]) -> Sequence[Array]:
         """Run the graph on a caller's batch."""

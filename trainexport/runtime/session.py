@@ -87,6 +87,7 @@ class Session:
         self._state_of = {name: key for key, weight in self._weights.items() for name in weight.keys}
         for name in self._manifest.entry_points:  # read now: the folder may be replaced while this trains
             self._runner.prepare(name)
+            artifact.set_aside(name)
         artifact.check_files()
 
     def __reduce__(self) -> NoReturn:

@@ -20,7 +20,6 @@ from trainexport.backends.protocol import DeviceLike, Run
 from trainexport.errors import first_line
 from trainexport.execution import operators
 from trainexport.execution.weights import mapped_tensor
-from trainexport.ir.graph import Graph
 
 
 def on_threads(run: Run, small: bool) -> Run:
@@ -56,7 +55,6 @@ class FxRunner:
         self.artifact, self.device = artifact, find_device(device)
         self._on_cpu = self.device.type == "cpu"
         self.state: dict[str, torch.Tensor] = {}
-        self._graphs: dict[str, Graph] = {}
         weights, converted = artifact.weights("pt"), set(self.channels_last_state())
         frozen = frozen_keys(artifact.manifest)
         with torch.inference_mode(False):
@@ -74,7 +72,7 @@ class FxRunner:
         return preferred_channels_last(self.artifact, self.device)
 
     def prepare(self, name: str) -> None:
-        self._graphs[name] = runnable_graph(self.artifact, name)
+        runnable_graph(self.artifact, name)  # it refuses what this torch cannot run
 
     def entry(self, name: str) -> Run:
         run = self.generated(name)
@@ -84,7 +82,7 @@ class FxRunner:
         """The entry point as generated Python that is bound to the state."""
         try:
             with running.kernels_only():
-                function = lowering.lower(self._graphs[name], self.state, self.device)
+                function = lowering.lower(runnable_graph(self.artifact, name), self.state, self.device)
         except (AssertionError, ArithmeticError, LookupError, RuntimeError, TypeError, ValueError) as error:
             raise self.artifact.damaged(graph_path(name), f"it cannot run ({first_line(error)})") from error
 

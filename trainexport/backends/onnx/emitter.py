@@ -96,10 +96,10 @@ class Emitter:
         plain = all(isinstance(value, int | float | str | list) for value in attributes.values())
         key = (op_type, *values, outputs, repr(attributes)) if plain and not fresh else object()
         if key not in self._made:
-            name = f"{self.label}/{op_type}_{next(self._numbers)}"
-            made = ir.node(op_type, values, attributes, num_outputs=outputs, name=name)
+            name = f"{op_type}_{next(self._numbers)}"
+            made = ir.node(op_type, values, attributes, num_outputs=outputs, name=f"{self.label}/{name}")
             for position, value in enumerate(made.outputs):
-                value.name = f"{name}:{position}"
+                value.name = f"{name}:{position}"  # without the label, as a runtime holds many copies of it
             kernels.set_dtype(made.outputs[0], kernels.result_dtype(op_type, values, made.attributes))
             self.nodes.append(made)
             self._made[key] = list(made.outputs)

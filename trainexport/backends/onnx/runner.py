@@ -20,6 +20,7 @@ from trainexport.artifact.weights import frozen_keys
 from trainexport.backends import threads
 from trainexport.backends.protocol import DeviceLike, Run
 from trainexport.errors import ArtifactError, InputError, first_line
+from trainexport.ir.graph import Role
 
 try:
     import onnxruntime as ort
@@ -105,7 +106,6 @@ class OnnxRunner:
         self.artifact, self._device = artifact, _find_device(device)
         assert artifact.manifest.onnx is not None  # the registry has asked ``is_in``
         self._models = {str(entry): model for entry, model in artifact.manifest.onnx.models.items()}
-        self._files: dict[str, bytes] = {}
         self._sides: tuple[dict[str, _Buffer], dict[str, _Buffer]] = ({}, {})
         self._now = 0
         self._doubled = {
@@ -126,7 +126,7 @@ class OnnxRunner:
 
     def prepare(self, name: str) -> None:
         self.artifact.graph(name)
-        self._files[name] = self.artifact.read(self._models[name].file)
+        self.artifact.keep(self._models[name].file)
 
     def _session(self, name: str, small: bool) -> ort.InferenceSession:
         kind, index = self._device
@@ -137,10 +137,9 @@ class OnnxRunner:
             # These keep memory for later: for the next value of the same shape, and for each shape of batch.
             options.enable_mem_reuse = options.enable_mem_pattern = False
         providers = [("CUDAExecutionProvider", {"device_id": index, "use_tf32": 0})] if kind == "cuda" else []
+        data = self.artifact.read(self._models[name].file)
         try:
-            session = ort.InferenceSession(
-                self._files[name], options, [*providers, "CPUExecutionProvider"], enable_fallback=False
-            )
+            session = ort.InferenceSession(data, options, [*providers, "CPUExecutionProvider"], enable_fallback=False)
         except Exception as error:  # the runtime's errors share no narrower base
             raise ArtifactError(
                 f"ONNX Runtime cannot load {self.artifact.path / self._models[name].file}: {first_line(error)}"
@@ -153,11 +152,17 @@ class OnnxRunner:
         return session
 
     def entry(self, name: str) -> Run:
-        bound = functools.cache(functools.partial(self._bound, name))
-        return threads.by_size(self.artifact.graph(name), self._device[0] == "cpu", lambda dims, small: bound(small))
+        graph = self.artifact.graph(name)
+        values = graph.values()
+        declared = {(port.role, port.key): values[port.value].dtype for port in graph.outputs}
+        bound = functools.cache(functools.partial(self._bound, name, declared))
+        return threads.by_size(graph, self._device[0] == "cpu", lambda dims, small: bound(small))
 
-    def _bound(self, name: str, small: bool) -> Run:
-        """The entry point on a session of its own, with one binding for each direction between the two sides."""
+    def _bound(self, name: str, declared: Mapping[tuple[Role, str], str], small: bool) -> Run:
+        """The entry point on a session of its own, with one binding for each direction between the two sides.
+
+        ``declared`` has the dtypes of the stored graph's outputs.
+        """
         model, session = self._models[name], self._session(name, small)
         arguments = [port for port, (role, _) in model.inputs.items() if role != "state"]
         returned = [port for port, (role, _) in model.outputs.items() if role != "state"]
@@ -168,9 +173,6 @@ class OnnxRunner:
             if each.name in returned and each.shape == [] and each.type in _SCALAR_TYPES
         }
         sized = [port for port in returned if port not in scalars]
-        graph = self.artifact.graph(name)
-        values = graph.values()
-        declared = {(port.role, port.key): values[port.value].dtype for port in graph.outputs}
         dtypes = {port: declared[model.outputs[port]] for port in sized}
         handed_on = [port for port in returned if model.outputs[port][0] in _HANDED_ON]
         narrow = {port: dtype for port in handed_on if (dtype := declared[model.outputs[port]]).endswith("float16")}
