@@ -14,10 +14,10 @@ from trainexport.backends.native.passes.tiled_pooling import pool_by_tiles
 from trainexport.ir.graph import Graph
 from trainexport.ir.pipeline import Pass, Pipeline
 from trainexport.passes.dense_operands import dense_operands
-from trainexport.passes.ordering import recompute_late
+from trainexport.passes.ordering import recompute_late, unpack_late
 
 _CPU_FORMS: list[Pass] = [keep_short_attention, *CPU_KERNELS, pool_by_tiles, compiler_forms]
-_LAST: list[Pass] = [recompute_late, own_outputs, python_calls, aten_calls]
+_LAST: list[Pass] = [recompute_late, unpack_late, own_outputs, python_calls, aten_calls]
 PIPELINES = {
     "cpu": Pipeline("native CPU", [*_CPU_FORMS, *_LAST]),
     "cuda": Pipeline("native CUDA", [dense_operands, bind_cuda_attention, *_LAST]),

@@ -1,5 +1,7 @@
 """Pass: kernels that Inductor must not look into are called back in Python."""
 
+from typing import Any
+
 from msgspec.structs import replace
 from torch import Tensor
 
@@ -9,8 +11,9 @@ from trainexport.backends.native import calls
 from trainexport.execution.operators import implements
 from trainexport.ir import edit
 from trainexport.ir.graph import Graph, Node
+from trainexport.ops.definitions.packed import unpack
 from trainexport.passes.chunked_loss import LINEAR_CROSS_ENTROPY, PACKED_CROSS_ENTROPY
-from trainexport.passes.ordering import AFTER, WAIT
+from trainexport.passes.ordering import AFTER, UNPACK_AFTER, WAIT
 
 CALL_PYTHON = ops.declare_kernel("call_python")
 
@@ -19,6 +22,12 @@ CALL_PYTHON = ops.declare_kernel("call_python")
 def call_python(name: str, **given: object) -> Tensor | list[Tensor]:
     found = getattr(calls.operators, name)(**given)
     return found[0] if isinstance(found, list) and len(found) == 1 else found
+
+
+@implements(UNPACK_AFTER)
+def unpack_after(codes: Tensor, signal: Tensor, **rest: Any) -> Tensor:
+    """Inductor cannot know that the signal is 0, so it does not unpack this weight early, in one loop with others."""
+    return unpack(codes - signal, **rest)
 
 
 def python_calls(graph: Graph) -> Graph:
