@@ -152,6 +152,8 @@ def test_weights_that_torchao_has_quantised_are_taken_as_they_are(bits, out):
         trainer = trainexport.load(out, backend=backend)
         assert_close("the weight", trainer.state_dict()["base.weight"], theirs.dequantize(), relative=1e-6)
         assert_close("the loss", trainer.step(*batch).loss, model(*batch), relative=1e-5)
+        with pytest.raises(trainexport.InputError, match=r"torchao has quantised 'base\.weight'.*strict=False"):
+            trainer.load_state_dict(model.state_dict())
     trainer.copy_to(model)
     assert model.base.weight is theirs and torch.equal(model.linear.weight, weights_of(trainer)["linear.weight"])
 
@@ -179,6 +181,21 @@ def test_onnx_takes_16_bit_weights_and_inputs(dtype, out):
         assert float(trainer.step(x.to(dtype), y).loss) == pytest.approx(loss.item(), rel=2 * torch.finfo(dtype).eps)
     trainer.copy_to(trained)
     assert_close("the weight", trained[2].weight.detach(), model[2].weight, relative=2 * torch.finfo(dtype).eps)
+
+
+@pytest.mark.parametrize(("dtype", "autocast"), [(torch.bfloat16, None), (torch.float32, "bfloat16")])
+def test_a_check_that_needs_float64_rounds_neither_side_and_leaves_the_model_as_it_was(dtype, autocast, out):
+    transformers, peft = pytest.importorskip("transformers"), pytest.importorskip("peft")
+    sizes = {"vocab_size": 256, "hidden_size": 64, "intermediate_size": 128, "num_attention_heads": 2}
+    base = transformers.LlamaForCausalLM(transformers.LlamaConfig(num_hidden_layers=1, **sizes)).to(dtype)
+    model, ids = peft.get_peft_model(base, peft.LoraConfig(target_modules=["q_proj"])), torch.randint(256, (2, 16))
+    batch = {"input_ids": ids, "labels": ids}
+    trainexport.build(model, out, kwargs=batch, optimizer="adamw", frozen="int4", autocast=autocast)
+    assert Artifact(out).manifest.verification.needed_float64
+    trainer = trainexport.load(out)
+    trainer.copy_to(model)
+    with torch.autocast("cpu", enabled=bool(autocast)):
+        assert float(trainer.evaluate(**batch).loss) == pytest.approx(model.eval()(**batch).loss.item(), rel=1e-3)
 
 
 @pytest.mark.parametrize("is_fast", [False, True])

@@ -92,9 +92,11 @@ def test_replacing_a_mapped_weight_changes_neither_the_file_nor_another_trainer(
 
 @pytest.mark.parametrize("backend", ["fx", "onnx"])
 def test_a_trainer_holds_no_graph_as_objects_and_needs_no_folder_for_a_first_call(packed, backend, tmp_path):
-    trainer, other = trained(shutil.copytree(packed, tmp_path / "copy"), backend), trained(packed, backend)
+    paths = shutil.copytree(packed, tmp_path / "copy"), packed
+    trainer, other = (trainexport.load(path, backend=backend) for path in paths)
     shutil.rmtree(tmp_path / "copy")
-    ids, _ = text(2, 4)
+    ids, labels = text(2, 4, ignored=0)
+    assert trainer.step(ids, labels[:, 0]).loss == other.step(ids, labels[:, 0]).loss
     assert np.array_equal(trainer.predict(ids), other.predict(ids))
     assert not trainer._artifact._graphs
 
@@ -119,6 +121,27 @@ def test_a_second_trainer_has_no_copy_of_the_frozen_weights(out):
     trainexport.build(model, out, **batch, loss="cross_entropy", optimizer="sgd", onnx=True)
     for backend in ("fx", "onnx"):
         assert int(python(_UNMAPPED_GROWTH, out, backend)) < model[0].weight.nbytes / 4
+
+
+_GROWTH_OVER_LENGTHS = """
+import re, sys, numpy as np, trainexport
+def peak(): return int(re.search(r"VmHWM:\\s*(\\d+)", open("/proc/self/status").read())[1]) * 1024
+def step(length): trainer.step(np.ones((16, length), np.int64), np.ones(16, np.int64))
+trainer = trainexport.load(sys.argv[1], backend="onnx")
+step(8)
+start = peak()
+for length in (160, 159, 99):
+    step(length)
+early = peak()
+for length in np.random.default_rng(0).permutation(np.arange(100, 159)):
+    step(length)
+print((peak() - early) / (early - start))
+"""
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+def test_onnx_runtime_does_not_grow_with_each_new_length(packed):
+    assert float(python(_GROWTH_OVER_LENGTHS, packed)) < 0.1
 
 
 def test_the_command_writes_the_adapter_or_the_whole_rounded_model(packed, cli, tmp_path):

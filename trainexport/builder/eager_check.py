@@ -58,10 +58,11 @@ class EagerCheck:
             subject = replace(subject, trained=tuple(plan.trained), groups=len(plan.groups), accumulate=accumulate)
         draws = any(node.op == "trainexport.random_key" for graph in graphs.values() for node in graph.nodes)
         keys = matching_keys(draft.model, request.checked_call.model, "reference")
-        self._initial = {own: draft.initial[key] for key, own in keys.items() if key in changing}
         self._graphs = GraphSide(subject, frozen | draft.packed_parts())
         if request.checked_call.model is not draft.model:  # another form of the model has copies of its own
             frozen |= {key: draft.model.lent.values(key, frozen[key].dtype) for key in draft.model.lent.packed}
+        start = frozen | changing
+        self._initial = {own: start[key] for key, own in keys.items() if key in start}
         self._eager = EagerSide(
             request.checked_call, routine, keys, frozen, draws, plan, wanted, request.differentiable
         )
@@ -109,7 +110,7 @@ class EagerCheck:
             witness = functools.partial(witnesses.beside_eager, self._graphs, self._eager)
             found = locate.explain(self._comparison, mismatch, witness)
             raise BuildError(f"{opening}: {found} {self._cause(mismatch)}") from mismatch
-        self._eager.model_call.model.load(self._initial)  # the last trial may have left NaN in its buffers
+        self._eager.model_call.model.load(self._initial)  # the last trial may have left NaN or float64 in it
 
     def _require_plain_switch(self, state: StateArrays) -> None:
         """The graph holds what ``eval()`` made of the build's weights. Refuse if it makes something else of others."""

@@ -21,15 +21,16 @@ class Entry:
     """
 
     def __init__(self, artifact: Artifact, runner: Runner, name: str) -> None:
+        graph = artifact.graph(name)  # it says why, if there is none
         self._artifact, self._runner, self._name = artifact, runner, name
         self.signature = artifact.manifest.signatures[signature_name(name)]
         self.check = InputChecker(self.signature, runner.accept)
         positions: dict[str, dict[str, int]] = {}
-        for position, port in enumerate(self.graph.returned()):
+        for position, port in enumerate(graph.returned()):
             positions.setdefault(port.role, {})[port.key] = position
-        writes_state = any(port.role == "state" for port in self.graph.outputs)
+        writes_state = any(port.role == "state" for port in graph.outputs)
         self.layout = Layout(positions, self.signature.outputs, writes_state)
-        self.draws = any(port.role == "state" and port.key == SEED for port in self.graph.inputs)
+        self.draws = any(port.role == "state" and port.key == SEED for port in graph.inputs)
         self._fault = positions.get("fault", {}).get("fault")
 
     @property

@@ -165,6 +165,8 @@ class Session:
         for name, value in weights.items():
             key = self._state_of[name]
             weight = self._weights[key]
+            if type(value).__module__.startswith("torchao."):
+                raise InputError(f"torchao has quantised {name!r}. Leave such weights out, and pass strict=False.")
             try:
                 tensor = self._runner.accept(value, weight.dtype)
             except TypeError as found:

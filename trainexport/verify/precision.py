@@ -25,6 +25,9 @@ class InFloat64(dispatch.OperatorMode):
     """Widens every operand and every dtype that is asked for, so that ``.float()`` and autocast round nothing."""
 
     def intercept(self, operator: dispatch.Overload, args: dispatch.Args, kwargs: dispatch.Kwargs) -> object:
+        if operator.overloadpacket is torch.ops.aten.to:  # a cast without autograd, which counts as a view
+            with self:
+                return operator.decompose(*args, **kwargs)
         if operator.is_view or any(word in str(operator) for word in _AS_THEY_ARE):
             return operator(*args, **kwargs)
         written = 1 if dispatch.is_mutable(operator) else 0  # it must write to the operand itself, not to a wider copy
