@@ -9,8 +9,12 @@ from torch.profiler import ProfilerActivity, profile
 
 import trainexport
 from cases.oracle import assert_close
+from trainexport.artifact.reader import Artifact
+from trainexport.backends.fx import pipeline
+from trainexport.backends.fx.passes import packed_products
+from trainexport.backends.onnx.passes import weight_blocks
 from trainexport.backends.onnx.rules import loss_head
-from trainexport.passes import chunked_loss, weight_blocks
+from trainexport.passes import chunked_loss
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*frozen matrices are stored")
 HEADS = {
@@ -63,10 +67,14 @@ def test_ignored_rows_cost_no_projection(frozen, out):
     assert saved >= 99 * 2 * CLASSES * WIDTH
 
 
-def test_a_large_packed_weight_is_multiplied_in_blocks(out, monkeypatch):
+@pytest.mark.parametrize("backends", [["fx", "onnx"], pytest.param(["native"], marks=pytest.mark.compiled)], ids=str)
+def test_a_large_packed_weight_is_multiplied_in_blocks(backends, out, monkeypatch):
     class Distilled(Adapted):
         def forward(self, ids, labels):
             return self.logits(ids).logsumexp(2).mean()
 
     monkeypatch.setattr(weight_blocks, "_BLOCK", 800 * WIDTH)
-    assert_follows_eager(Distilled(tied=False), out, [text(2, 6), text(3, 6)], frozen="int4")
+    monkeypatch.setattr(packed_products, "BLOCK", 23 * WIDTH)
+    assert_follows_eager(Distilled(tied=False), out, [text(2, 6), text(3, 6)], backends, frozen="int4")
+    nodes = pipeline.schedule(Artifact(out).graph("step")).nodes()
+    assert {node.args["is_transposed"] for node in nodes if node.op == packed_products.PACKED_PRODUCT} == {False, True}

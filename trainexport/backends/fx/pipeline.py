@@ -7,6 +7,7 @@ from trainexport.backends.fx.passes.bind_lstm import bind_onednn_lstm
 from trainexport.backends.fx.passes.channels_last import channels_last
 from trainexport.backends.fx.passes.hoisting import hoist, own_results
 from trainexport.backends.fx.passes.host_reads import gather_host_reads
+from trainexport.backends.fx.passes.packed_products import PACKED_PRODUCT, scratch_bytes, unpack_in_products
 from trainexport.backends.fx.passes.products import keep_rows_on_threads, use_onednn
 from trainexport.backends.fx.passes.raise_early import raise_early
 from trainexport.backends.fx.passes.reuse import results_in_place
@@ -23,7 +24,6 @@ from trainexport.passes.chunked_loss import (
 )
 from trainexport.passes.dense_operands import dense_operands
 from trainexport.passes.tied_embedding import add_rows_directly
-from trainexport.passes.weight_blocks import multiply_in_blocks
 
 CPU_KERNELS: list[Pass] = [  # the native backend runs these too
     dense_operands,
@@ -31,7 +31,7 @@ CPU_KERNELS: list[Pass] = [  # the native backend runs these too
     add_rows_directly,
     channels_last,
     chunk_loss,
-    multiply_in_blocks,
+    unpack_in_products,
     keep_rows_on_threads,
     use_onednn,
 ]
@@ -39,7 +39,7 @@ PIPELINES = {
     "cpu": Pipeline("fx CPU", [*CPU_KERNELS, bind_onednn_lstm, raise_early, own_results]),
     "cuda": Pipeline("fx CUDA", [dense_operands, bind_cuda_attention, chunk_loss, own_results]),
 }
-_SCRATCH = {LINEAR_CROSS_ENTROPY: chunk_bytes, PACKED_CROSS_ENTROPY: block_bytes}
+_SCRATCH = {LINEAR_CROSS_ENTROPY: chunk_bytes, PACKED_CROSS_ENTROPY: block_bytes, PACKED_PRODUCT: scratch_bytes}
 
 
 def schedule(graph: Graph, target: Target = PLAIN_CPU) -> Schedule:

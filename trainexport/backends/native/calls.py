@@ -10,7 +10,7 @@ from torch import Tensor
 
 from trainexport._torch import library
 from trainexport.analysis.loss_head import Gradient
-from trainexport.backends.fx.kernels import loss
+from trainexport.backends.fx.kernels import loss, products
 from trainexport.execution import custom_ops  # noqa: F401 (it registers the opaque operators of stored graphs)
 
 
@@ -42,6 +42,13 @@ def _loss_shapes(hidden: Tensor, weight: Tensor, *rest: Any) -> list[Tensor]:
     return [hidden.new_empty(()), *(hidden.new_empty(shapes[kind]) for kind in rest[-1].split())]
 
 
+def _product_shape(
+    left: Tensor, codes: Tensor, scales: object, minimums: object, bits: int, columns: int, is_transposed: bool,
+    bias: object,
+) -> Tensor:  # fmt: skip
+    return left.new_empty(left.shape[0], codes.shape[0] if is_transposed else columns)
+
+
 def wait(tensors: list[Tensor]) -> Tensor:
     return tensors[0].new_zeros((), dtype=torch.int64)
 
@@ -53,6 +60,7 @@ def after(tensor: Tensor, signal: Tensor) -> Tensor:
 
 library.define("trainexport_calls.linear_cross_entropy", linear_cross_entropy, _loss_shapes)
 library.define("trainexport_calls.packed_cross_entropy", packed_cross_entropy, _loss_shapes)
+library.define("trainexport_calls.packed_product", products.packed_product, _product_shape)
 library.define("trainexport_calls.wait", wait, wait)
 library.define("trainexport_calls.after", after, after)
 

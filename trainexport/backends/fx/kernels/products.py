@@ -2,14 +2,16 @@
 
 import functools
 import logging
+import math
 from pathlib import Path
 
 import torch
 from torch import Tensor
 
 from trainexport._torch import running
-from trainexport.backends.fx.passes import products
+from trainexport.backends.fx.passes import packed_products, products
 from trainexport.execution.operators import implements
+from trainexport.ops.definitions.packed import unpack
 
 MIN_WORK = 1 << 26  # multiplications. Below that, preparing oneDNN's call costs what it gains
 _MAX_COPIED = 1 << 22  # elements: oneDNN needs a copy of a transposed left operand
@@ -47,6 +49,26 @@ def large_product(left: Tensor, right: Tensor, bias: Tensor | None = None) -> Te
 
 def _with_bias(product: Tensor, bias: Tensor | None) -> Tensor:
     return product if bias is None else product.add_(bias)
+
+
+@implements(packed_products.PACKED_PRODUCT)
+def packed_product(
+    left: Tensor, codes: Tensor, scales: Tensor | None, minimums: Tensor | None, bits: int, columns: int,
+    is_transposed: bool, bias: Tensor | None,
+) -> Tensor:  # fmt: skip
+    """``right`` is the unpacked weight, or that transposed. It exists only a block of rows at a time."""
+    blocks = math.ceil(len(codes) * columns / packed_products.BLOCK)
+    step = math.ceil(len(codes) / blocks)
+    result = left.new_empty(len(left), len(codes)) if is_transposed else left.new_zeros(len(left), columns)
+    for start in range(0, len(codes), step):
+        rows = slice(start, start + step)
+        ranges = [None if each is None else each[rows] for each in (scales, minimums)]
+        block = unpack(codes[rows], ranges[0], ranges[1], bits, columns, left.dtype)
+        if is_transposed:
+            result[:, rows] = large_product(left, block.t())
+        else:
+            result += large_product(left[:, rows], block)
+    return _with_bias(result, bias)
 
 
 @implements(products.BLOCKS_OF_OUTPUTS)

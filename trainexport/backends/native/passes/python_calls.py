@@ -7,6 +7,7 @@ from torch import Tensor
 
 from trainexport import ops
 from trainexport.analysis.loss_head import MANY_CLASSES
+from trainexport.backends.fx.passes.packed_products import PACKED_PRODUCT
 from trainexport.backends.native import calls
 from trainexport.execution.operators import implements
 from trainexport.ir import edit
@@ -31,12 +32,12 @@ def unpack_after(codes: Tensor, signal: Tensor, **rest: Any) -> Tensor:
 
 
 def python_calls(graph: Graph) -> Graph:
-    """Ensures that the marks of order are such calls, and so is a large head, whose rows the labels decide."""
+    """Ensures that the marks of order are such calls, and so are a large head and a product that unpacks in blocks."""
     values = graph.values()
 
     def rule(node: Node) -> list[Node] | None:
         is_large = node.op == LINEAR_CROSS_ENTROPY and int(values[node.ref("weight")].dims[1]) >= MANY_CLASSES
-        if not is_large and node.op not in (PACKED_CROSS_ENTROPY, WAIT, AFTER):
+        if not is_large and node.op not in (PACKED_CROSS_ENTROPY, PACKED_PRODUCT, WAIT, AFTER):
             return None
         args = {"name": ops.describe(node.op).name, **node.args}
         if isinstance(wanted := args.get("wanted"), tuple):  # a library cannot pass a list of strings
