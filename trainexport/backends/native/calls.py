@@ -12,6 +12,7 @@ from trainexport._torch import library
 from trainexport.analysis.loss_head import Gradient
 from trainexport.backends.fx.kernels import loss, products
 from trainexport.execution import custom_ops  # noqa: F401 (it registers the opaque operators of stored graphs)
+from trainexport.ops.definitions.packed import unpack
 
 
 def _listed(found: tuple[Tensor, ...] | Tensor) -> list[Tensor]:
@@ -58,10 +59,18 @@ def after(tensor: Tensor, signal: Tensor) -> Tensor:
     return tensor.clone(memory_format=torch.contiguous_format)
 
 
+def unpack_after(
+    codes: Tensor, scales: Tensor | None, minimums: Tensor | None, bits: int, columns: int, dtype: str, signal: Tensor
+) -> Tensor:
+    """Inductor would unpack several weights early, in one loop."""
+    return unpack(codes, scales, minimums, bits, columns, getattr(torch, dtype))
+
+
 library.define("trainexport_calls.linear_cross_entropy", linear_cross_entropy, _loss_shapes)
 library.define("trainexport_calls.packed_cross_entropy", packed_cross_entropy, _loss_shapes)
 library.define("trainexport_calls.packed_product", products.packed_product, _product_shape)
 library.define("trainexport_calls.wait", wait, wait)
 library.define("trainexport_calls.after", after, after)
+library.define("trainexport_calls.unpack_after", unpack_after, unpack_after)
 
 operators: Any = torch.ops.trainexport_calls
