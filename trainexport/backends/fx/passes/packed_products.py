@@ -5,7 +5,7 @@ Besides the weight's own memory, this saves the gaps that glibc leaves where lar
 
 from trainexport import ops
 from trainexport.analysis import costs
-from trainexport.analysis.products import factors, is_plain_product, untransposed
+from trainexport.analysis.products import factors, packed_factor
 from trainexport.ir.builder import Builder
 from trainexport.ir.graph import ITEM_SIZE, Graph, Node
 from trainexport.ir.matcher import Matcher
@@ -20,19 +20,14 @@ def scratch_bytes(node: Node, at: costs.Sizes) -> int:
 
 
 def unpack_in_products(graph: Graph) -> Graph:
-    """Ensures that no float32 product reads an unpacked weight of more than a block. A narrower sum would lose bits."""
+    """Ensures that no float32 product reads an unpacked weight of more than a block."""
     match, build = Matcher(graph), Builder(graph)
 
     def rule(node: Node) -> list[Node] | None:
-        if not is_plain_product(node) or node.result.dtype != "float32":
+        if not (packed := packed_factor(match, node, larger_than=BLOCK)):
             return None
-        left, right, bias = factors(node)
-        name, is_transposed = untransposed(match, right.name)
-        unpack = match.made_by(name, ops.UNPACK)
-        if unpack is None or not all(isinstance(size, int) for size in unpack.result.dims):
-            return None
-        if unpack.result.size({}) <= BLOCK:
-            return None
+        unpack, is_transposed = packed
+        left, _, bias = factors(node)
         weight = {part: unpack.args[part] for part in ("codes", "scales", "minimums", "bits", "columns")}
         return [build.instead(PACKED_PRODUCT, {"left": left, **weight, "is_transposed": is_transposed, "bias": bias})]
 

@@ -3,7 +3,7 @@
 from msgspec.structs import replace
 
 from trainexport import ops
-from trainexport.analysis.products import factors, is_plain_product, untransposed
+from trainexport.analysis.products import factors, packed_factor
 from trainexport.ir.builder import Builder
 from trainexport.ir.graph import Graph, Node, Ref, Value
 from trainexport.ir.matcher import Matcher
@@ -28,7 +28,7 @@ def _block(build: Builder, unpack: Node, start: int, end: int) -> Value:
 
 
 def multiply_in_blocks(graph: Graph) -> Graph:
-    """Ensures that no float32 product unpacks much more than one block at once. A narrower sum would lose bits."""
+    """Ensures that no float32 product unpacks much more than one block at once."""
     match, build = Matcher(graph), Builder(graph)
 
     def product(left: Value, right: Value) -> Value:
@@ -36,16 +36,11 @@ def multiply_in_blocks(graph: Graph) -> Graph:
         return build.value("aten.mm.default", {"self": left, "mat2": right}, like)
 
     def rule(node: Node) -> list[Node] | None:
-        if not is_plain_product(node):
+        if not (packed := packed_factor(match, node, larger_than=2 * _BLOCK)):
             return None
-        left, right, bias = factors(node)
-        name, is_transposed = untransposed(match, right.name)
-        unpack = match.made_by(name, ops.UNPACK)
-        if unpack is None or not all(isinstance(size, int) for size in unpack.result.dims):
-            return None
+        unpack, is_transposed = packed
+        left, _, bias = factors(node)
         rows, columns = map(int, unpack.result.dims)
-        if rows * columns <= 2 * _BLOCK or node.result.dtype != "float32":
-            return None
         step, found = max(_BLOCK // columns, 1), list[Value]()
         for start in range(0, rows, step):
             end = min(start + step, rows)
