@@ -43,6 +43,7 @@ class State(Record, frozen=True):
         trained: Whether it is a parameter that an optimizer updates.
         why_untrained: For a parameter that is not trained, the reason in words.
         reached: For a parameter that gets no gradient on some paths, the key of the "gradient" that is 0 there.
+        restarts: For a variable, whether a reset of the optimizer puts it back to its first value.
     """
 
     role: StateRole
@@ -54,6 +55,7 @@ class State(Record, frozen=True):
     trained: bool = False
     why_untrained: str = ""
     reached: str = ""
+    restarts: bool = False
 
     @property
     def size(self) -> int:

@@ -70,6 +70,7 @@ class Artifact:
         self._checked: set[str] = set()
         self._sound_entries: set[str] = set()
         self._kept: dict[str, bytes] = {}
+        self._weights: dict[str, TensorFile] = {}
         remedy = "Expected the folder that `trainexport build` wrote."
         if not os.path.exists(self.folder):
             raise ArtifactError(f"{self.path} does not exist. {remedy}")
@@ -186,8 +187,9 @@ class Artifact:
         return self._graphs[entry]
 
     def weights(self, framework: str) -> TensorFile:
-        """The weights file, with every stored tensor known to be there and of the manifest's type."""
-        self.checked_path(WEIGHTS)
-        file = TensorFile(self.folder / WEIGHTS, framework)
-        file.expect({key: state for key, state in self.manifest.state.items() if state.stored})
-        return file
+        """The weights file, with every stored tensor known to be there and of the manifest's type. It stays open."""
+        if framework not in self._weights:
+            file = TensorFile(self.checked_path(WEIGHTS), framework)
+            file.expect({key: state for key, state in self.manifest.state.items() if state.stored})
+            self._weights[framework] = file
+        return self._weights[framework]

@@ -7,8 +7,10 @@ from typing import Any
 from trainexport.ir import conditions
 from trainexport.ir.graph import Count, DType, Int64, Name, Record, Shape
 
-# How the problem of a guard starts that holds a first step to the weights of the build.
 UNFIT_PACKING = "the batch_sizes do not fit the packed data"  # eager would leave the rest of the data out
+# How the problem of a guard starts that an ONNX model has for the batch's sizes.
+WRONG_SIZES = "The model does not take these sizes:"
+# The same for one that holds a first step to the weights of the build.
 OTHER_WEIGHTS = "The first step was traced for the build's own weights, and these take another branch at"
 
 
@@ -119,7 +121,7 @@ class Signature(Record, frozen=True):
         tensors: The type of each tensor in them, by key, in the order of the graph's inputs.
         dims: The dynamic dimensions, by name.
         constraints: Expressions on the dimensions, which must all be true.
-        guards: The checks that the graph makes on the batch's values.
+        guards: The checks that the graph makes on the batch's values, and then those that its ONNX model makes on sizes.
         target: The argument that goes to the loss, and not to the model.
         outputs: The structure of the model's outputs, if they are returned.
         static_note: What to tell a caller who passes another size where the artifact takes only one.

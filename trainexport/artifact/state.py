@@ -39,6 +39,11 @@ def typed_state(manifest: Manifest) -> dict[str, TypedState]:
     return {key: typed(key, stored) for key, stored in manifest.state.items()}
 
 
+def restarting_keys(manifest: Manifest) -> list[str]:
+    """The state that a reset of the optimizer puts back to its first values."""
+    return [key for key, each in manifest.state.items() if each.restarts or each.role in ("optimizer", "accumulator")]
+
+
 def is_added_by_training(key: str) -> bool:
     """Whether a tensor is not the model's own. It is for a checkpoint whose manifest is not at hand."""
     return key.startswith(("optimizer/", "accumulation/", "random/", "python/"))

@@ -153,6 +153,7 @@ class ArtifactDraft:
         read, written = _state_keys(self.graphs.values())
         keys = self.model.state_dict_keys()
         trained = set(self.trained)
+        restarting = {key for group in self.groups for key in group.restarting_keys()}
         found = {key: State("constant", dtype_name(t.dtype), tuple(t.shape)) for key, t in self.packed_parts().items()}
         for key, tensor in (self.initial | self.constants.tensors).items():
             if key in self.model.lent.packed:
@@ -170,6 +171,7 @@ class ArtifactDraft:
                 found[key] = State(
                     role, dtype_name(tensor.dtype), tuple(tensor.shape), tuple(keys.get(key, ())),
                     stored, key in written, key in trained, self.untrained.get(key, ""), self.reached.get(key, ""),
+                    restarts=role == "variable" and key in restarting,
                 )  # fmt: skip
         return found
 

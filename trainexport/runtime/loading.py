@@ -16,7 +16,7 @@ def load(
     path: StrPath,
     device: DeviceLike = "cpu",
     backend: str = registry.DEFAULT,
-    seed: int = 0,
+    seed: int | None = 0,
     *,
     process_group: "ProcessGroup | None" = None,
 ) -> Trainer:
@@ -32,7 +32,8 @@ def load(
             that ``native=True`` or ``trainexport compile`` added, and is the only one that runs code from the
             artifact. "onnx" runs the graphs that ``onnx=True`` or ``trainexport onnx`` added on ONNX Runtime. It
             needs no torch, and gives NumPy arrays where the others give tensors.
-        seed: Starts the trainer's own random stream, which dropout and all other draws come from.
+        seed: Starts the trainer's own random stream, which dropout and all other draws come from. None takes one from
+            the operating system, so that many clients of one artifact draw different numbers.
         process_group: A ``torch.distributed`` process group, such as ``torch.distributed.group.WORLD``. Each step
             then averages the gradients of all its ranks, and every rank must call ``load``.
 

@@ -98,7 +98,7 @@ class ParallelTrainer(Trainer):
     _STEP = "gradients"
 
     def __init__(
-        self, artifact: Artifact, device: DeviceLike, backend: Backend, seed: int, group: dist.ProcessGroup
+        self, artifact: Artifact, device: DeviceLike, backend: Backend, seed: int | None, group: dist.ProcessGroup
     ) -> None:
         if not isinstance(group, dist.ProcessGroup):
             raise InputError(f"Expected a torch.distributed process group, and found a {type(group).__name__}.")
@@ -120,11 +120,13 @@ class ParallelTrainer(Trainer):
         self._arguments = [held[port.role][port.key] for port in ports]
         self._layout = _step_layout(self._step.layout, self._update.layout)
         self._unfinished = False  # whether the other ranks may be at another point of a step than this one
-        self._runner.write(SEED, self._own_seed(seed_bits(seed)))
         own_id = int(artifact.manifest.id[:15], 16)
         ids = torch.tensor([own_id, -own_id], device=device)  # their maxima cancel only if all ranks have the same
+        first_seed = torch.tensor(seed_bits(seed), device=device)
         with explaining_lost_ranks():
             dist.all_reduce(ids, dist.ReduceOp.MAX, group)
+            dist.broadcast(first_seed, dist.get_global_rank(group, 0), group)
+        self._runner.write(SEED, self._own_seed(int(first_seed) if seed is None else seed_bits(seed)))
         if ids.sum().item():
             raise ArtifactError(f"The ranks have different artifacts at {artifact.path}. Copy one to all of them.")
 

@@ -3,6 +3,7 @@
 import functools
 import math
 import operator
+import os
 import threading
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
@@ -14,6 +15,7 @@ from trainexport.artifact import checkpoint
 from trainexport.artifact.manifest import SEED, UPDATES, group_state
 from trainexport.artifact.packed import unpacked
 from trainexport.artifact.reader import Artifact, StrPath
+from trainexport.artifact.state import restarting_keys
 from trainexport.artifact.weights import named_weights
 from trainexport.backends import registry
 from trainexport.backends.protocol import Array, Backend, DeviceLike
@@ -25,12 +27,14 @@ if TYPE_CHECKING:
     from torch import nn, optim
 
 
-def seed_bits(seed: int) -> int:
-    """Any integer, wrapped into the int64 that the graphs take as their seed."""
+def seed_bits(seed: int | None) -> int:
+    """Any integer, wrapped into the int64 that the graphs take as their seed. None asks the operating system."""
+    if seed is None:
+        return int.from_bytes(os.urandom(8), signed=True)
     try:
         return (operator.index(seed) + 2**63) % 2**64 - 2**63
     except TypeError:
-        raise InputError(f"Expected the seed to be an integer, and found {seed!r}.") from None
+        raise InputError(f"Expected the seed to be an integer or None, and found {seed!r}.") from None
 
 
 def _same(first: Array, second: Array) -> bool:
@@ -73,7 +77,7 @@ class NotCopyable(InputError, TypeError):
 class Session:
     """An artifact's state on one backend, and the calls that read or replace it. Threads take turns."""
 
-    def __init__(self, artifact: Artifact, device: DeviceLike, backend: Backend, seed: int) -> None:
+    def __init__(self, artifact: Artifact, device: DeviceLike, backend: Backend, seed: int | None) -> None:
         self._artifact, self._manifest = artifact, artifact.manifest
         self._runner, self._framework = registry.open_runner(backend, artifact, device), backend.framework
         self._runner.write(SEED, seed_bits(seed))
@@ -192,9 +196,23 @@ class Session:
 
         interrupts.write_all(self._runner, values, record)
 
+    def reset_optimizer(self) -> None:
+        """Put the optimizer, the schedule and any accumulated gradients back as they are in a new trainer.
+
+        That includes ``lr`` and ``updates``. The weights and buffers stay, and the random stream goes on. A federated
+        client calls this at the start of each round.
+
+        After ``build_step``, the rest of your ``state`` starts again too, since counters are how a loop keeps its own
+        schedule. Only the floating-point tensors that it held at the build stay, such as a moving average.
+        """
+        with self._lock:
+            weights, state = self._artifact.weights(self._framework), self._manifest.state
+            first = {key: weights.read(key) if state[key].stored else 0 for key in restarting_keys(self._manifest)}
+            self._load(first, self._replaced)
+
     @property
     def updates(self) -> int:
-        """The number of optimizer updates since the build. Loading a checkpoint restores it.
+        """The number of optimizer updates since the build or ``reset_optimizer``. Loading a checkpoint restores it.
 
         It is less than the number of steps if gradients are accumulated or a batch was skipped.
         """

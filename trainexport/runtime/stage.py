@@ -73,7 +73,7 @@ class Stage(Session):
     and several backward passes may come before one update.
     """
 
-    def __init__(self, artifact: Artifact, device: DeviceLike, seed: int) -> None:
+    def __init__(self, artifact: Artifact, device: DeviceLike, seed: int | None) -> None:
         super().__init__(artifact, device, registry.find(registry.DEFAULT), seed)
         self._forward, self._backward = self._entry("forward"), self._entry("backward")
         self._tangents = {port.key: port.value for port in self._backward.graph.inputs if port.role == "tangent"}
@@ -206,13 +206,14 @@ class Stage(Session):
         return tensor
 
 
-def load_stage(path: StrPath, device: DeviceLike = "cpu", seed: int = 0) -> Stage:
+def load_stage(path: StrPath, device: DeviceLike = "cpu", seed: int | None = 0) -> Stage:
     """Open an artifact that ``build_stage`` wrote. It runs on the fx backend, and does not need the model's code.
 
     Args:
         path: The artifact's folder, or a zip of it.
         device: "cpu", "cuda" or "cuda:N".
-        seed: Starts the stage's own random stream, which dropout and all other draws come from.
+        seed: Starts the stage's own random stream, which dropout and all other draws come from. None takes one from
+            the operating system.
 
     Returns:
         A new ``Stage``, with the weights and the optimizer's state as they were at the build.

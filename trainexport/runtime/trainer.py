@@ -30,7 +30,7 @@ class Trainer(Session):
 
     _STEP = "step"  # the entry point that takes a training batch
 
-    def __init__(self, artifact: Artifact, device: DeviceLike, backend: Backend, seed: int) -> None:
+    def __init__(self, artifact: Artifact, device: DeviceLike, backend: Backend, seed: int | None) -> None:
         super().__init__(artifact, device, backend, seed)
         self._step = self._entry(self._STEP)
         self._evaluated_at: tuple[int, int] | None = None

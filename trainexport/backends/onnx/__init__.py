@@ -7,6 +7,8 @@ from trainexport.artifact.reader import Artifact
 from trainexport.backends.protocol import Backend, DeviceLike, Runner
 from trainexport.errors import BuildError
 
+SIZE_CHECK = "size check"  # the nodes that check a batch's sizes have this in place of a layer's name
+
 
 class OnnxBackend(Backend):
     """Its graphs suit every device, and running them needs no torch."""

@@ -8,6 +8,7 @@ import onnx
 
 from trainexport.artifact import atomic
 from trainexport.artifact.reader import Artifact
+from trainexport.backends.onnx import SIZE_CHECK
 from trainexport.errors import ArtifactError, first_line
 
 _MOST_INSIDE = 1 << 30  # bytes of weights. A whole file must stay under 2 GiB
@@ -26,12 +27,27 @@ def _beside(name: str, array: np.ndarray, file: Path, offset: int) -> onnx.Tenso
     return tensor
 
 
+def _run_on_any_sizes(graph: onnx.GraphProto) -> None:
+    """Who runs an inference model may not read its fault, and must not get the results of zeros for their own."""
+    nodes = []
+    for node in graph.node:
+        if node.op_type == "If" and node.name.startswith(f"{SIZE_CHECK}/"):
+            passing_on = onnx.helper.get_node_attr_value(node, "then_branch").node
+            pairs = zip(passing_on, node.output, strict=True)
+            nodes += [onnx.helper.make_node("Identity", each.input, [output]) for each, output in pairs]
+        else:
+            nodes.append(node)
+    del graph.node[:]
+    graph.node.extend(nodes)
+
+
 def write_inference_model(artifact: Artifact, read: Callable[[str], np.ndarray], out: Path) -> list[Path]:
     """``read`` gives a piece of state. Returns the files: large weights stand beside the model, in ``NAME.data``."""
     artifact.graph("predict")  # it says why, if there is none
     assert artifact.manifest.onnx is not None
     listing = artifact.manifest.onnx.models["predict"]
     model = onnx.load_from_string(artifact.read(listing.file))
+    _run_on_any_sizes(model.graph)
     state = {name: _as_reals(read(key)) for name, (role, key) in listing.inputs.items() if role == "state"}
     inputs = [each for each in model.graph.input if each.name not in state]
     del model.graph.input[:]

@@ -11,12 +11,13 @@ import onnx
 from onnxscript import ir
 
 from trainexport.analysis.schedule import Block, sink
-from trainexport.artifact.manifest import OnnxModel
+from trainexport.artifact.manifest import OnnxModel, takes_batch
 from trainexport.artifact.signature import Signature
-from trainexport.backends.onnx.emitter import IR_VERSION, Emitter, typed
+from trainexport.backends.onnx.emitter import IR_VERSION, Emitter, Tensor, typed
 from trainexport.backends.onnx.expansion import Expander
 from trainexport.backends.onnx.kernels import onnx_type, set_dtype
 from trainexport.backends.onnx.pipeline import ONNX
+from trainexport.backends.onnx.size_checks import CheckedBatch, check_sizes
 from trainexport.backends.onnx.translator import Translator, as_tensor
 from trainexport.capture.source_lines import place_of
 from trainexport.errors import BuildError, first_line
@@ -27,7 +28,7 @@ _NARROW = ("float16", "bfloat16")
 _NAMED_BY_KEY = ("batch", "loss", "fault", "output", "metric")
 
 
-def _commit(translator: Translator, flag: str, work: list[Node], commits: list[Node]) -> list[Node]:
+def _commit(translator: Translator, flag: Tensor | ir.Value, work: list[Node], commits: list[Node]) -> list[Node]:
     """Write the If for the commits under one flag, and return the nodes of ``work`` that have no translation."""
     e, failed = translator.e, []
 
@@ -36,13 +37,14 @@ def _commit(translator: Translator, flag: str, work: list[Node], commits: list[N
         return [inner.tensor(commit.ref("new")).value for commit in commits]
 
     old = [e.tensor(commit.ref("old")) for commit in commits]
-    found = e.branch(e.tensor(flag), new, lambda _: [each.value for each in old], old)
+    found = e.branch(flag, new, lambda _: [each.value for each in old], old)
     for commit, made in zip(commits, found, strict=True):
         translator.bind(commit.result, as_tensor(commit.result, made))
     return failed
 
 
-def _write_nodes(translator: Translator, graph: Graph) -> None:
+def _write_nodes(translator: Translator, graph: Graph, checked: CheckedBatch | None) -> None:
+    e = translator.e
     body: list[Node] = []
     commits: dict[str, list[Node]] = defaultdict(list)
     for node in graph.nodes:
@@ -54,7 +56,8 @@ def _write_nodes(translator: Translator, graph: Graph) -> None:
     first, *conditional = sink(body, always, [Block(flag, nodes) for flag, nodes in commits.items()])
     failed = translator.translate(first.nodes)
     for flag, block in zip(commits, conditional, strict=True):
-        failed += _commit(translator, flag, block.nodes, commits[flag])
+        when = e.And(checked.fit, e.tensor(flag)) if checked else e.tensor(flag)
+        failed += _commit(translator, when, block.nodes, commits[flag])
     places: dict[str, str] = {}
     for node in failed:
         places.setdefault(node.op.removesuffix(".default"), place_of(node.op, node.layer))
@@ -87,19 +90,31 @@ def _port(value: ir.Value, dtype: str, shape: Shape) -> ir.Value:
     return value
 
 
+def _returned(e: Emitter, port: Output, checked: CheckedBatch | None) -> Tensor:
+    found = e.tensor(port.value)
+    if checked and port.role == "fault":
+        return Tensor(found.dtype, found.shape, e.Where(checked.fit, found, checked.fault))
+    return found
+
+
 def translate(entry: str, graph: Graph, signature: Signature) -> tuple[bytes, OnnxModel]:
     """The ONNX file of an entry point, and its description for the manifest."""
     graph = ONNX.run(graph)
     taken = _named(graph.inputs, "state")
     given = _named(graph.outputs, "next", taken)
-    e, inputs = Emitter(), []
+    e, inputs, held = Emitter(), [], {}
     translator = Translator(e, Expander(graph, signature))
     for name, port in zip(taken, graph.inputs, strict=True):
         inputs.append(_port(ir.Value(name=name), port.value.dtype, port.value.dims))
-        held = e.cast(inputs[-1], port.value.dtype) if port.value.dtype in _NARROW else inputs[-1]
-        translator.bind(port.value, as_tensor(port.value, held))
-    _write_nodes(translator, graph)
-    returned = [e.tensor(port.value) for port in graph.outputs]
+        widened = e.cast(inputs[-1], port.value.dtype) if port.value.dtype in _NARROW else inputs[-1]
+        held[port.role, port.key] = as_tensor(port.value, widened)
+    batch = {key: tensor for (role, key), tensor in held.items() if role == "batch"}
+    checked = check_sizes(e, signature, batch) if takes_batch(entry) else None
+    for port in graph.inputs:
+        harmless = checked.tensors.get(port.key) if checked and port.role == "batch" else None
+        translator.bind(port.value, held[port.role, port.key] if harmless is None else as_tensor(port.value, harmless))
+    _write_nodes(translator, graph, checked)
+    returned = [_returned(e, port, checked) for port in graph.outputs]
     narrow = [
         port.role == "state" and like.dtype in _NARROW for port, like in zip(graph.outputs, returned, strict=True)
     ]

@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
+from torch.optim.lr_scheduler import LRScheduler
 
 from trainexport._torch import fakes, reading
 from trainexport.artifact.manifest import python_state
@@ -75,6 +76,7 @@ class ObjectGroup:
         names: The key of each of the modules' tensors, by id.
         closed: The ids of objects that are not this group's business.
         has_gradients: Whether the tensors' ``grad`` and ``requires_grad`` are part of its forms.
+        is_models: Whether it is what a model keeps for itself, apart from any optimizer.
         numbers: The routes at which a number changes, with its dtype in the state.
         unkept: The routes at which a call leaves something that an artifact cannot hold.
         rebound: The routes at which a call puts another tensor, so that a closure's is no longer the state's.
@@ -92,6 +94,7 @@ class ObjectGroup:
         has_gradients: bool = True,
     ) -> None:
         self.roots, self.names, self.closed, self.has_gradients = roots, names, set(closed), has_gradients
+        self.is_models = name == "model"
         self.form_key = python_state(f"{name}/form")
         self.base = Tree.of(roots, names, closed)
         self.optimizers = optimizers_in(self.base)
@@ -252,6 +255,23 @@ class ObjectGroup:
             for route, content, form in pairs
             if isinstance(content, KeptTensor) and route[-1] == "grad" and isinstance(form.get(route[:-1]), Weight)
         }
+
+    def restarting_keys(self) -> set[str]:
+        """What a reset of the optimizer puts back: all but the floating-point tensors that are the user's own.
+
+        A loop's counters start again too. Otherwise a call could find a state that no path was traced for.
+        """
+        if self.is_models:
+            return set()
+        tensors = {route: each.key for route, each in self.forms[0].items() if isinstance(each, KeptTensor)}
+        weights = {key for route, key in tensors.items() if self._is_weight(route)}
+        return {self.form_key, *self.keys.kinds} - weights
+
+    def _is_weight(self, route: Route) -> bool:
+        tensor, owners = self.base.values[route], [self.base.values[route[:end]] for end in range(1, len(route))]
+        is_optimizers = any(is_optimizer(each) or isinstance(each, LRScheduler) for each in owners)
+        is_counter = not (tensor.is_floating_point() or tensor.is_complex())
+        return not is_counter and route[-1] != "grad" and not is_optimizers
 
     def _varying(self) -> list[Route]:
         routes = dict.fromkeys(route for form in self.forms for route in form)
