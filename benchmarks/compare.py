@@ -26,8 +26,8 @@ _MIN_ROUNDS, _ENOUGH_SECONDS = 7, 180
 _STOLEN_SHARE, _ATTEMPTS = 0.05, 3
 # Left out unless they are asked for by name, as they would double the length of a run, or its memory.
 _LEFT_OUT = {
-    "distilgpt2": {"executorch", "onnx"},
-    "lora": {"executorch", "onnx", "torch.compile, optimizer too"},
+    "distilgpt2": {"executorch", "onnx", "onnx, from C"},
+    "lora": {"executorch", "onnx", "onnx, from C", "torch.compile, optimizer too"},
     "gpt_dropout": {"executorch", "onnxruntime-training", "torch.compile, optimizer too"},
 }
 
@@ -65,6 +65,8 @@ class Worker:
             job.device,
             str(job.threads),
         ]
+        if mode != "build" and name in CONTENDERS and CONTENDERS[name].command:
+            command = CONTENDERS[name].command(mode, job)
         with self.log.open("w") as log:
             pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": log}
             self.process = subprocess.Popen(command, cwd=root, env=os.environ | environment, text=True, **pipes)

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
-from benchmarks import peers
+from benchmarks import from_c, peers
 
 LR = 1e-3
 
@@ -115,6 +115,11 @@ def ours(backend, job):
     return lambda x, y: trainer.step(x, y).loss
 
 
+def c_worker(mode, job):
+    x, y = zip(*job.batches(as_numpy=True), strict=True)
+    return from_c.command(mode, job.folder / "onnx", [x, y])
+
+
 @dataclass(frozen=True)
 class Contender:
     """``build`` returns its seconds, less imports and making the model. ``like`` is whose losses it must repeat."""
@@ -124,6 +129,7 @@ class Contender:
     like: str | None = "eager"
     takes_numpy: bool = False
     own_environment: bool = False
+    command: Callable | None = None  # for a program that takes worker.py's place, given its mode and the job
 
 
 CONTENDERS = {
@@ -137,6 +143,7 @@ CONTENDERS = {
         name: Contender(partial(ours, name), partial(build_ours, name), takes_numpy=name == "onnx")
         for name in ("fx", "native", "onnx")
     },
+    "onnx, from C": Contender(None, partial(build_ours, "onnx"), command=c_worker),
     "floor": Contender(floor, like=None),
 }
 REFERENCES = {"eager SGD": Contender(partial(eager, kind="SGD"), like=None)}

@@ -18,6 +18,7 @@ from pathlib import Path
 import numpy as np
 
 import trainexport
+from benchmarks import from_c
 from benchmarks.worker import megabytes
 
 HELD_OUT, RATE = 8, 1e-3  # rows, and AdamW's
@@ -124,6 +125,10 @@ def compare(options):
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
         workers = {name: stack.enter_context(subprocess.Popen([*command, "--serve", name], **pipes)) for name in names}
         before = {name: ask(worker, "evaluate") for name, worker in workers.items() if options.held_out}
+        if options.from_c:
+            rows = np.load(options.keep / "rows.npy")[:-HELD_OUT]
+            in_c = from_c.command("serve", options.keep / "int4", [rows, rows])
+            workers["int4/from C"] = stack.enter_context(subprocess.Popen(in_c, **pipes))
         rounds = [{name: ask(worker, "step") for name, worker in workers.items()} for _ in range(options.steps)]
         print(f"{'':18}{'peak MB':>9}{'not mapped':>12}{'seconds':>9}{'over eager':>12}{'first loss':>12}")
         for name, last in rounds[-1].items():
@@ -143,6 +148,7 @@ def main():
     parser.add_argument("--budget", type=float, default=80, help="memory_budget_mb of the int4 build")
     parser.add_argument("--storages", nargs="+", default=["int4", "bfloat16"])
     parser.add_argument("--backends", nargs="+", default=["fx", "native", "onnx"])
+    parser.add_argument("--from-c", action="store_true", help="also run int4 from C. It needs scripts/setup-loaders")
     parser.add_argument("--steps", type=int, default=8, help="the first of them is not timed")
     parser.add_argument("--held-out", action="store_true", help="also measure a held-out loss, before and after")
     parser.add_argument("--keep", type=Path, help="a folder for the builds, which a later run uses as they are")

@@ -63,7 +63,7 @@ def test_the_api_reference_is_current_and_complete():
 
 def test_links_lead_somewhere():
     broken = []
-    for page in [ROOT / "README.md", *(ROOT / "docs").rglob("*.md")]:
+    for page in [ROOT / "README.md", *(ROOT / "docs").rglob("*.md"), *ROOT.glob("loaders/*/README.md")]:
         for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", prose(page)):
             target = page.parent / path if path else page
             if not target.exists() or (anchor and anchor not in anchors(target)):

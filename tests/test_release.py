@@ -22,7 +22,7 @@ from trainexport.ops.definitions import DEFINITIONS
 
 ROOT = Path(__file__).parent.parent
 GOLDEN = ROOT / "tests/golden/format-1"
-SHARED = "copy_to load_checkpoint load_state_dict lr save_checkpoint state_dict updates"
+SHARED = "copy_to load_checkpoint load_state_dict lr reset_optimizer save_checkpoint state_dict updates"
 RECIPE = "optimizer scheduler total_steps clip_grad_norm clip_grad_value"
 PUBLIC = {
     "build": f"source out args kwargs loss target {RECIPE} accumulate autocast skip_nonfinite outputs "

@@ -27,7 +27,7 @@ def write_data(folder):
     )
     for name, arrays in (("train", {"x": x, "y": y}), ("test", {"x": x_test, "y": y_test})):
         np.savez(folder / f"{name}.npz", **arrays)
-        save_file(arrays, folder / f"{name}.safetensors")  # for the browser and C++ examples
+        save_file(arrays, folder / f"{name}.safetensors")  # for the examples in C and JavaScript
     return torch.from_numpy(x_test), torch.from_numpy(y_test)
 
 

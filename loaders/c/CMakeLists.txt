@@ -39,6 +39,10 @@ target_include_directories(trainexport PUBLIC
 set_target_properties(trainexport PROPERTIES
   VERSION ${PROJECT_VERSION} SOVERSION ${PROJECT_VERSION_MAJOR} INSTALL_RPATH_USE_LINK_PATH ON)
 
+if(NOT APPLE)  # the C++ library's own templates would be exported too
+  target_link_options(trainexport PRIVATE LINKER:--version-script=${PROJECT_SOURCE_DIR}/src/exports.map)
+endif()
+
 set(package_folder ${CMAKE_INSTALL_LIBDIR}/cmake/trainexport)
 install(TARGETS trainexport EXPORT trainexport)
 install(FILES include/trainexport.h TYPE INCLUDE)
@@ -57,6 +61,7 @@ if(TRAINEXPORT_TESTS)
   target_link_libraries(replay PRIVATE trainexport nlohmann_json::nlohmann_json)
   add_executable(misuse tests/misuse.c)
   target_link_libraries(misuse PRIVATE trainexport)
+  set_target_properties(misuse PROPERTIES LINKER_LANGUAGE CXX)  # for the sanitizers' C++ parts
 endif()
 
 if(TRAINEXPORT_FUZZER)

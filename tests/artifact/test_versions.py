@@ -17,6 +17,7 @@ from trainexport import ArtifactError, ops
 from trainexport.artifact import checkpoint, versions
 from trainexport.artifact.manifest import Manifest
 from trainexport.artifact.reader import Artifact
+from trainexport.artifact.signature import WRONG_SIZES
 from trainexport.artifact.versions import Upgrade
 
 
@@ -69,6 +70,8 @@ def test_a_backend_added_to_an_older_artifact_keeps_its_version_id_and_checkpoin
     assert code == 0, text
     new = json.loads((out / "manifest.json").read_text())
     assert new.pop("onnx") and new.pop("files").items() > old.pop("files").items()
+    for signature in new["signatures"].values():
+        signature["guards"] = [each for each in signature["guards"] if not each["problem"].startswith(WRONG_SIZES)]
     assert new == old
     assert Artifact(out).manifest.recipe.loss == old["recipe"]["objective"]
     trainer = trainexport.load(out, backend="onnx")

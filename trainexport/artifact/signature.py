@@ -121,7 +121,7 @@ class Signature(Record, frozen=True):
         tensors: The type of each tensor in them, by key, in the order of the graph's inputs.
         dims: The dynamic dimensions, by name.
         constraints: Expressions on the dimensions, which must all be true.
-        guards: The checks that the graph makes on the batch's values, and then those that its ONNX model makes on sizes.
+        guards: The checks that the graph makes on the batch's values, and then those of its ONNX model on sizes.
         target: The argument that goes to the loss, and not to the model.
         outputs: The structure of the model's outputs, if they are returned.
         static_note: What to tell a caller who passes another size where the artifact takes only one.

@@ -39,6 +39,8 @@ def print_size(expression: sympy.Basic, names: Mapping[sympy.Symbol, str]) -> st
         return repr(float(expression))
     if kind == "Mul" and parts[0].is_Rational and not parts[0].is_Integer:  # a third has no exact float
         return f"{inner(expression * parts[0].q)} {'//' if expression.is_integer else '/'} {parts[0].q}"
+    if kind == "Add" and parts[0].is_Integer and parts[0] < 0:  # users read shapes such as length - 1
+        return f"{inner(expression - parts[0])} - {-parts[0]}"
     if kind in _INFIX:
         return f" {_INFIX[kind]} ".join(map(inner, parts))
     if kind in _CALLS:

@@ -33,7 +33,8 @@ def load(
             artifact. "onnx" runs the graphs that ``onnx=True`` or ``trainexport onnx`` added on ONNX Runtime. It
             needs no torch, and gives NumPy arrays where the others give tensors.
         seed: Starts the trainer's own random stream, which dropout and all other draws come from. None takes one from
-            the operating system, so that many clients of one artifact draw different numbers.
+            the operating system, so that many clients of one artifact draw different numbers. The stream is not
+            cryptographic, so it is not fit for privacy noise.
         process_group: A ``torch.distributed`` process group, such as ``torch.distributed.group.WORLD``. Each step
             then averages the gradients of all its ranks, and every rank must call ``load``.
 

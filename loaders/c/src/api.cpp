@@ -126,7 +126,8 @@ trainexport_status trainexport_load(const char* folder, const trainexport_option
                                     trainexport_trainer** trainer) {
   return guarded([&] {
     trainexport_trainer*& made = place_for(trainer);
-    made = new trainexport_trainer(given(folder, "the path of an artifact"), options ? *options : trainexport_options{});
+    made =
+        new trainexport_trainer(given(folder, "the path of an artifact"), options ? *options : trainexport_options{});
   });
 }
 
@@ -195,13 +196,13 @@ trainexport_status trainexport_state_dict(trainexport_trainer* trainer, bool tra
 
 trainexport_status trainexport_load_state_dict(trainexport_trainer* trainer, const trainexport_tensor* weights,
                                                size_t count, bool strict) {
-  return with_trainer(trainer, [&](Trainer& own) { own.weights().load_state_dict(from_caller(weights, count), strict); });
+  return with_trainer(trainer,
+                      [&](Trainer& own) { own.weights().load_state_dict(from_caller(weights, count), strict); });
 }
 
 trainexport_status trainexport_save_checkpoint(trainexport_trainer* trainer, const char* path, const char* notes) {
-  return with_trainer(trainer, [&](Trainer& own) {
-    own.weights().save_checkpoint(given(path, "a path"), notes ? notes : "{}");
-  });
+  return with_trainer(
+      trainer, [&](Trainer& own) { own.weights().save_checkpoint(given(path, "a path"), notes ? notes : "{}"); });
 }
 
 trainexport_status trainexport_load_checkpoint(trainexport_trainer* trainer, const char* path, const char** notes) {

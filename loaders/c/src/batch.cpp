@@ -79,11 +79,12 @@ void check_shape(const Signature& signature, const BatchTensor& expected, const 
   for (size_t axis = 0; axis < expected.shape.size(); ++axis) {
     const Size& size = expected.shape[axis];
     if (size.fixed && *size.fixed != given.type.shape[axis]) {
-      throw InputError(wrong_shape(expected, given) + (signature.static_note.empty() ? "" : " " + signature.static_note));
+      throw InputError(wrong_shape(expected, given) +
+                       (signature.static_note.empty() ? "" : " " + signature.static_note));
     }
     if (const Found* dim = find_dim(dims, size.text); dim && dim->size != given.type.shape[axis]) {
-      throw InputError(wrong_shape(expected, given) + " Here " + size.text + " is " + std::to_string(dim->size) + " in " +
-                       quote(*dim->key) + ".");
+      throw InputError(wrong_shape(expected, given) + " Here " + size.text + " is " + std::to_string(dim->size) +
+                       " in " + quote(*dim->key) + ".");
     }
   }
 }

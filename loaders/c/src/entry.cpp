@@ -25,7 +25,10 @@ std::optional<double> Returned::number(const std::string& role, const std::strin
 }
 
 Entry::Entry(const Artifact& artifact, const std::string& name, const ort::Runtime& runtime, State& state, int threads)
-    : info_(artifact.manifest.entries.at(name)), model_(artifact.models.at(name)), runtime_(runtime), threads_(threads) {
+    : info_(artifact.manifest.entries.at(name)),
+      model_(artifact.models.at(name)),
+      runtime_(runtime),
+      threads_(threads) {
   for (const Port& port : info_.inputs) {
     Slot* slot = port.role == "state" ? &state.slot(port.key) : nullptr;
     input_names_.push_back(port.name.c_str());

@@ -71,7 +71,8 @@ void check_destination(const fs::path& path) {
   }
   const bool has_artifacts_name = path.filename() == "weights.safetensors" || path.filename() == "manifest.json";
   if (has_artifacts_name && fs::exists(path.parent_path() / "manifest.json")) {
-    throw InputError(path.string() + " is part of an artifact, which writing there would destroy. Choose another path.");
+    throw InputError(path.string() +
+                     " is part of an artifact, which writing there would destroy. Choose another path.");
   }
 }
 
@@ -120,7 +121,8 @@ void replace_file(const std::string& path, const std::vector<std::string_view>& 
   } catch (const std::system_error& error) {
     std::error_code ignored;
     fs::remove(partial, ignored);
-    throw ArtifactError("Cannot write " + path + ": " + error.code().message() + ". What was there before is unchanged.");
+    throw ArtifactError("Cannot write " + path + ": " + error.code().message() +
+                        ". What was there before is unchanged.");
   }
 }
 

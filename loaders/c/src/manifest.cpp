@@ -53,14 +53,17 @@ void read_state(const Json& json, Manifest& manifest) {
   const double allowed = kZerosPerStoredByte * static_cast<double>(manifest.weights_file.size) + kZerosAllowance;
   require(zeros <= allowed, "its state starts with more bytes of zeros than the limit");
   for (const char* key : {kSeed, kCounter, kUpdates}) require_scalar(manifest, key, TRAINEXPORT_INT64);
-  for (size_t group = 0; group < manifest.groups; ++group) require_scalar(manifest, rate_key(group), TRAINEXPORT_FLOAT64);
+  for (size_t group = 0; group < manifest.groups; ++group)
+    require_scalar(manifest, rate_key(group), TRAINEXPORT_FLOAT64);
 }
 
 Weight read_packed(const std::string& key, const Json& entry, const Manifest& manifest) {
   const std::string problem = "the parts of " + quote(key) + " do not fit it";
   const int64_t bits = count_of(entry.at("bits"));
   Weight weight{key, type_of(key, dtype_by_name(entry.at("dtype")), entry.at("shape")), entry.value("keys", Strings{})};
-  const auto is_float = [](const Type& type) { return std::string(type.dtype->name).find("float") != std::string::npos; };
+  const auto is_float = [](const Type& type) {
+    return std::string(type.dtype->name).find("float") != std::string::npos;
+  };
   require(bits == 4 || bits == 8 || bits == 16, problem);
   require(is_float(weight.type) && weight.type.shape.size() >= 2 && weight.type.elements() > 0, problem);
   require(!manifest.state.count(key), problem);
@@ -176,8 +179,9 @@ Manifest read_manifest(const std::string& folder, const Json& json) {
   const Json& version = json.at("version");
   require(version.is_number_unsigned() && version >= 1, version.dump() + " is not a format version");
   if (count_of(version) > kNewestVersion) {
-    throw ArtifactError(path + " has format version " + version.dump() + ", and this trainexport reads versions up to " +
-                        std::to_string(kNewestVersion) + ". Upgrade trainexport.");
+    throw ArtifactError(path + " has format version " + version.dump() +
+                        ", and this trainexport reads versions up to " + std::to_string(kNewestVersion) +
+                        ". Upgrade trainexport.");
   }
   if (json.at("kind") == "stage") throw ArtifactError(folder + " is a stage, which runs only in Python.");
   if (json.value("onnx", Json()).is_null()) {

@@ -65,11 +65,13 @@ void TensorFile::expect(const std::map<std::string, Type>& types) const {
     if (!types.count(key)) extra.push_back(key);
   }
   if (!missing.empty()) throw ArtifactError(path + " lacks the tensors " + some(missing) + ".");
-  if (!extra.empty()) throw ArtifactError(path + " holds tensors that the artifact does not have: " + some(extra) + ".");
+  if (!extra.empty())
+    throw ArtifactError(path + " holds tensors that the artifact does not have: " + some(extra) + ".");
   for (const auto& [key, type] : types) {
     const Type& found = tensors.at(key).type;
     if (found == type) continue;
-    throw ArtifactError(path + ": expected " + quote(key) + " to be " + type.text() + ", and found " + found.text() + ".");
+    throw ArtifactError(path + ": expected " + quote(key) + " to be " + type.text() + ", and found " + found.text() +
+                        ".");
   }
 }
 
@@ -82,7 +84,8 @@ FileParts::FileParts(std::vector<View> tensors, const Metadata& metadata) : tens
   for (const View& tensor : tensors_) {
     const std::string dtype = tensor.type.dtype->in_safetensors;
     if (dtype.empty() || tensor.name == kMetadata) {
-      throw InputError("A safetensors file cannot hold " + quote(tensor.name) + ", which is " + tensor.type.text() + ".");
+      throw InputError("A safetensors file cannot hold " + quote(tensor.name) + ", which is " + tensor.type.text() +
+                       ".");
     }
     const uint64_t end = start + tensor.type.bytes();
     header[tensor.name] = {{"dtype", dtype}, {"shape", tensor.type.shape}, {"data_offsets", {start, end}}};

@@ -10,7 +10,8 @@ State::State(const Artifact& artifact, const ort::Runtime& runtime) : artifact_(
     if (first && !info.changes && reinterpret_cast<uintptr_t>(first) % info.type.dtype->size == 0) {
       slot.now = {Buffer(), first, runtime.wrap(info.type, first)};
     } else {
-      slot.now = bind(info.type, first ? Buffer::copy_of(artifact.weights.tensors.at(key).bytes()) : Buffer(info.type.bytes()));
+      slot.now = bind(info.type,
+                      first ? Buffer::copy_of(artifact.weights.tensors.at(key).bytes()) : Buffer(info.type.bytes()));
     }
     if (info.written) slot.next = bind(info.type, Buffer(info.type.bytes()));
   }

@@ -18,12 +18,18 @@ constexpr size_t kMaxRank = 64;
 constexpr size_t kMaxElements = std::numeric_limits<size_t>::max() >> 8;
 
 const Dtype kDtypes[] = {
-    {TRAINEXPORT_BOOL, "bool", "BOOL", 9, 1},          {TRAINEXPORT_UINT8, "uint8", "U8", 2, 1},
-    {TRAINEXPORT_INT8, "int8", "I8", 3, 1},            {TRAINEXPORT_INT16, "int16", "I16", 5, 2},
-    {TRAINEXPORT_INT32, "int32", "I32", 6, 4},         {TRAINEXPORT_INT64, "int64", "I64", 7, 8},
-    {TRAINEXPORT_FLOAT16, "float16", "F16", 10, 2},    {TRAINEXPORT_BFLOAT16, "bfloat16", "BF16", 16, 2},
-    {TRAINEXPORT_FLOAT32, "float32", "F32", 1, 4},     {TRAINEXPORT_FLOAT64, "float64", "F64", 11, 8},
-    {TRAINEXPORT_COMPLEX64, "complex64", "C64", 1, 8}, {TRAINEXPORT_COMPLEX128, "complex128", "", 11, 16},
+    {TRAINEXPORT_BOOL, "bool", "BOOL", 9, 1},
+    {TRAINEXPORT_UINT8, "uint8", "U8", 2, 1},
+    {TRAINEXPORT_INT8, "int8", "I8", 3, 1},
+    {TRAINEXPORT_INT16, "int16", "I16", 5, 2},
+    {TRAINEXPORT_INT32, "int32", "I32", 6, 4},
+    {TRAINEXPORT_INT64, "int64", "I64", 7, 8},
+    {TRAINEXPORT_FLOAT16, "float16", "F16", 10, 2},
+    {TRAINEXPORT_BFLOAT16, "bfloat16", "BF16", 16, 2},
+    {TRAINEXPORT_FLOAT32, "float32", "F32", 1, 4},
+    {TRAINEXPORT_FLOAT64, "float64", "F64", 11, 8},
+    {TRAINEXPORT_COMPLEX64, "complex64", "C64", 1, 8},
+    {TRAINEXPORT_COMPLEX128, "complex128", "", 11, 16},
 };
 
 template <typename Test>

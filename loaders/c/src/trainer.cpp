@@ -34,7 +34,8 @@ bool is_reached(const Manifest& manifest, const Returned& returned, const std::s
 
 Trainer::Trainer(const std::string& folder, const trainexport_options& options)
     : artifact_(folder), state_(artifact_, runtime_), weights_(artifact_, state_), threads_(options.threads) {
-  if (threads_ < 0) throw InputError("Expected threads not to be negative, and found " + std::to_string(threads_) + ".");
+  if (threads_ < 0)
+    throw InputError("Expected threads not to be negative, and found " + std::to_string(threads_) + ".");
   const int64_t seed = options.seed_from_system ? seed_from_system() : options.seed;
   state_.write({{kSeed, &seed}});
 }
@@ -43,7 +44,8 @@ Entry& Trainer::entry(const std::string& name) {
   if (!artifact_.manifest.entries.count(name)) {
     const auto why = artifact_.manifest.unavailable.find(name);
     const bool is_known = why != artifact_.manifest.unavailable.end();
-    throw ArtifactError(artifact_.folder + " cannot " + name + ": " + (is_known ? why->second : "it has no such graph."));
+    throw ArtifactError(artifact_.folder + " cannot " + name + ": " +
+                        (is_known ? why->second : "it has no such graph."));
   }
   return entries_.try_emplace(name, artifact_, name, runtime_, state_, threads_).first->second;
 }
@@ -105,8 +107,8 @@ void Trainer::set_rates(const std::vector<double>& rates) {
                      number_text(rate) + ".");
   }
   if (rates.size() != 1 && rates.size() != groups) {
-    throw InputError("Expected one learning rate, or one for each of " + std::to_string(groups) + " groups, and found " +
-                     std::to_string(rates.size()) + ".");
+    throw InputError("Expected one learning rate, or one for each of " + std::to_string(groups) +
+                     " groups, and found " + std::to_string(rates.size()) + ".");
   }
   std::map<std::string, const void*> values;
   for (size_t group = 0; group < groups; ++group) values[rate_key(group)] = &rates[rates.size() == 1 ? 0 : group];

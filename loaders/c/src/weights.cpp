@@ -61,7 +61,8 @@ Tensors Weights::state_dict(bool trainable) const {
     if (trainable && (weight.bits || !artifact_.manifest.state.at(weight.key).written)) continue;
     copies.buffers.push_back(weight.bits ? unpack(weight, artifact_.weights)
                                          : Buffer::copy_of(state_.view(weight.key).bytes()));
-    for (const std::string& name : weight.names) copies.views.push_back({name, weight.type, copies.buffers.back().data()});
+    for (const std::string& name : weight.names)
+      copies.views.push_back({name, weight.type, copies.buffers.back().data()});
   }
   return copies;
 }

@@ -1,10 +1,7 @@
 import json
-import os
-import runpy
 import shutil
 import subprocess
 import sys
-import threading
 from pathlib import Path
 
 import numpy as np
@@ -124,7 +121,6 @@ def accuracy(folder, checkpoint):
 
 
 @pytest.mark.slow
-@pytest.mark.xdist_group("digits")
 def test_the_slim_install_trains_the_digits(digits, tmp_path):
     subprocess.run([sys.executable, "-m", "venv", tmp_path / "slim"], check=True)
     pip = [tmp_path / "slim/bin/pip", "install", "--quiet"]
@@ -134,47 +130,6 @@ def test_the_slim_install_trains_the_digits(digits, tmp_path):
     command = f"train digits --data train.npz --epochs 15 --backend onnx --checkpoint {tmp_path / 'run'}"
     subprocess.run([tmp_path / "slim/bin/trainexport", *command.split()], cwd=digits, check=True)
     assert accuracy(digits, tmp_path / "run") >= 0.97
-
-
-@pytest.mark.slow
-@pytest.mark.xdist_group("digits")
-@pytest.mark.skipif(not shutil.which("npm"), reason="needs npm")
-def test_the_browser_trains_the_digits_and_python_loads_its_checkpoint(digits, page, tmp_path):
-    subprocess.run(["npm", "ci", "--ignore-scripts"], cwd=ROOT / "examples/browser", check=True)
-    with runpy.run_path(ROOT / "examples/browser/serve.py")["server"](digits, 0) as server:
-        threading.Thread(target=server.serve_forever, daemon=True).start()
-        page.goto(f"http://127.0.0.1:{server.server_port}/")
-        page.click("#train")
-        status = page.wait_for_selector("text=/Done|Failed/", timeout=300_000).inner_text()
-        server.shutdown()
-    page.screenshot(path=tmp_path / "page.png")
-    assert status.startswith("Done") and len(page.get_attribute("#curve", "points").split()) == 675
-    with page.expect_download() as download:
-        page.click("#save")
-    found = accuracy(digits, download.value.path())
-    assert found >= 0.97 and f"{found:.1%}" in status
-
-
-@pytest.mark.slow
-@pytest.mark.xdist_group("digits")
-@pytest.mark.skipif("ONNXRUNTIME_PREFIX" not in os.environ, reason="needs onnxruntime-cpp at $ONNXRUNTIME_PREFIX")
-def test_the_cpp_program_takes_the_same_steps(digits, tmp_path, cli):
-    subprocess.run([ROOT / "examples/cpp/build", os.environ["ONNXRUNTIME_PREFIX"], tmp_path / "train"], check=True)
-    printed = subprocess.check_output(
-        [tmp_path / "train", "digits", "train.safetensors", "2", "x=x", "target=y"], cwd=digits
-    )
-    assert (
-        cli("train", digits / "digits", "--data", digits / "train.npz", "--no-shuffle", "--epochs", 2, "--log", "log")[
-            0
-        ]
-        == 0
-    )
-    expected = [
-        record["train_loss"]
-        for record in map(json.loads, Path("log").read_text().splitlines())
-        if "train_loss" in record
-    ]
-    assert [float(line.split()[-1]) for line in printed.splitlines()] == pytest.approx(expected, rel=0.03)
 
 
 @pytest.mark.parametrize("optimizer", [{"name": "adamw", "amsgrad": True}, {"name": "sgd", "momentum": 0.9}])

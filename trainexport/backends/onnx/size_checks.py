@@ -27,7 +27,7 @@ class _Rule:
 
 @dataclass(frozen=True)
 class CheckedBatch:
-    """``fault`` is the number of the first rule's guard that failed, or 0. Unless they ``fit``, the tensors are zeros."""
+    """``fault`` is the number of the first guard that failed, or 0. Unless the sizes ``fit``, the tensors are zeros."""
 
     tensors: dict[str, ir.Value]
     fit: ir.Value

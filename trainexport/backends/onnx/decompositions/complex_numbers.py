@@ -50,6 +50,16 @@ def addmm(bias: Tensor, first: Tensor, second: Tensor, beta: float, alpha: float
     return first @ second * alpha + bias * beta
 
 
+@_decomposes("addcmul")
+def addcmul(z: Tensor, first: Tensor, second: Tensor, value: float) -> Tensor:
+    return z + first * second * value
+
+
+@_decomposes("addcdiv")
+def addcdiv(z: Tensor, first: Tensor, second: Tensor, value: float) -> Tensor:
+    return z + first / second * value
+
+
 @_decomposes("abs")
 def magnitude(z: Tensor) -> Tensor:
     return (z.real.double().square() + z.imag.double().square()).sqrt().to(z.dtype.to_real())

@@ -5,12 +5,12 @@ from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
 
-def server(data, port):
+def server(data, port, site=Path(__file__).parent):
     class Handler(SimpleHTTPRequestHandler):
         extensions_map = {".mjs": "text/javascript", ".wasm": "application/wasm"}
 
         def translate_path(self, path):
-            self.directory = str(data if path.startswith("/data/") else Path(__file__).parent)
+            self.directory = str(data if path.startswith("/data/") else site)
             return super().translate_path(path.removeprefix("/data"))
 
     return ThreadingHTTPServer(("127.0.0.1", port), Handler)
