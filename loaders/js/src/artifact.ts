@@ -1,13 +1,12 @@
 // An artifact's files, once each has proved to be what the manifest says. Only those that JavaScript needs are read.
+
 import { sha256 } from "@noble/hashes/sha2.js";
 import { bytesToHex } from "@noble/hashes/utils.js";
 import { ArtifactError, damaged, firstLine, TrainexportError } from "./errors.js";
 import { MANIFEST, type Manifest, parseManifest, WEIGHTS } from "./manifest.js";
-import { asBytes, type Bytes, expectTensors, parseFile } from "./safetensors.js";
+import { asBytes, expectTensors, parseFile } from "./safetensors.js";
 import type { Tensor } from "./tensor.js";
-
-/** Gives a file by its path in the artifact, or nothing if there is none. The trainer keeps the bytes. */
-export type ReadFile = (name: string) => Promise<Bytes | undefined> | Bytes | undefined;
+import type { ReadFile } from "./types.js";
 
 export interface Artifact {
   folder: string;

@@ -1,4 +1,5 @@
 // A checkpoint: one safetensors file with the state that training changes, and a header in its metadata.
+
 import { sha256 } from "@noble/hashes/sha2.js";
 import { bytesToHex, utf8ToBytes } from "@noble/hashes/utils.js";
 import * as v from "valibot";
@@ -7,6 +8,7 @@ import { Count, checked, PlainObject } from "./json.js";
 import type { Manifest } from "./manifest.js";
 import { expectTensors, parseFile, serialize, type TensorFile } from "./safetensors.js";
 import type { Tensor } from "./tensor.js";
+import type { Notes } from "./types.js";
 
 /** Of the header, in the file's metadata. */
 const KEY = "trainexport";
@@ -22,8 +24,6 @@ const Header = v.object({
   sha256: v.string(),
   notes: v.optional(PlainObject, {}),
 });
-
-export type Notes = Record<string, unknown>;
 
 function find(bytes: Uint8Array, text: string, from: number): number {
   const wanted = utf8ToBytes(text);

@@ -3,10 +3,10 @@ import { existsSync, statSync } from "node:fs";
 import { mkdir, open, readdir, readFile, realpath, rename, rm, writeFile } from "node:fs/promises";
 import { basename, dirname, join } from "node:path";
 import { fileURLToPath } from "node:url";
-import type { ReadFile } from "./artifact.js";
 import { ArtifactError, firstLine, InputError } from "./errors.js";
 import { MANIFEST, WEIGHTS } from "./manifest.js";
 import type { Disk } from "./trainer.js";
+import type { ReadFile } from "./types.js";
 
 const pathOf = (place: string | URL): string =>
   String(place).startsWith("file:") ? fileURLToPath(place) : String(place);

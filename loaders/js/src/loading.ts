@@ -1,6 +1,7 @@
-import { openArtifact, overHttp, type ReadFile } from "./artifact.js";
+import { openArtifact, overHttp } from "./artifact.js";
 import { InputError, kindOf } from "./errors.js";
 import { type Disk, type Options, Trainer } from "./trainer.js";
+import type { ReadFile } from "./types.js";
 
 /** The URL of an artifact's folder, its path under Node, or a function that gives its files. */
 export type Source = string | URL | ReadFile;

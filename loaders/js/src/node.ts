@@ -1,8 +1,10 @@
 // The package as Node imports it: the same, with files.
-import { overHttp, type ReadFile } from "./artifact.js";
+
+import { overHttp } from "./artifact.js";
 import { disk, inFolder } from "./disk.js";
 import { loadFrom, type Source } from "./loading.js";
 import type { Options, Trainer } from "./trainer.js";
+import type { ReadFile } from "./types.js";
 
 export * from "./index.js";
 

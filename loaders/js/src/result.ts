@@ -19,7 +19,7 @@ export interface Result {
   skipped: boolean;
 }
 
-/** A model's outputs by role, and then by key. */
+/** @internal A model's outputs by role, and then by key. */
 export class Returned {
   private readonly roles = new Map<string, Map<string, Tensor>>();
 

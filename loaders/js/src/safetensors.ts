@@ -1,4 +1,5 @@
 // The safetensors format: the length of a header, the header as JSON, and then the tensors' bytes.
+
 import * as v from "valibot";
 import { ArtifactError, ensure, firstLine, InputError, kindOf, some } from "./errors.js";
 import { Count, checked, Dims, mapOf, parseJson } from "./json.js";
@@ -17,12 +18,11 @@ import {
   type TensorType,
   typeText,
 } from "./tensor.js";
+import type { Bytes } from "./types.js";
 
 const LENGTH_BYTES = 8;
 const METADATA = "__metadata__";
 const Entry = v.object({ dtype: v.string(), shape: Dims, data_offsets: v.strictTuple([Count, Count]) });
-
-export type Bytes = Uint8Array | ArrayBuffer;
 
 export interface TensorFile {
   /** The file's start, up to its first tensor. */

@@ -1,10 +1,12 @@
 // The tensors that live between calls. None is ever written to: a change puts another tensor under its key.
+
 import type { Artifact } from "./artifact.js";
-import { type Notes, readCheckpoint, writeCheckpoint } from "./checkpoint.js";
+import { readCheckpoint, writeCheckpoint } from "./checkpoint.js";
 import { InputError, some } from "./errors.js";
 import type { Packed, State as StateInfo } from "./manifest.js";
 import { unpack } from "./packed.js";
 import { accept, copyOf, sameValues, shapeText, type Tensor, type TensorLike, zeros } from "./tensor.js";
+import type { Notes } from "./types.js";
 
 export class State {
   private readonly tensors = new Map<string, Tensor>();

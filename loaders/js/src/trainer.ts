@@ -1,14 +1,15 @@
 import type { Artifact } from "./artifact.js";
 import { checkedBatch } from "./batch.js";
-import { checkedNotes, type Notes } from "./checkpoint.js";
+import { checkedNotes } from "./checkpoint.js";
 import { Entry } from "./entry.js";
 import { ArtifactError, InputError, kindOf, some } from "./errors.js";
 import { COUNTER, METHOD, rateKeys, SEED, UPDATES } from "./manifest.js";
 import type { Outputs, Result, Returned } from "./result.js";
 import type { OnnxRuntime } from "./runtime.js";
-import { asBytes, type Bytes } from "./safetensors.js";
+import { asBytes } from "./safetensors.js";
 import { State } from "./state.js";
 import { type Named, named, type Tensor, type TensorLike } from "./tensor.js";
+import type { Bytes, Notes } from "./types.js";
 
 /** As docs/format.md gives it. */
 const EVALUATION_STRIDE = 0xd1b54a32d192ed03n;

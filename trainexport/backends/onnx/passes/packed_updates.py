@@ -15,7 +15,7 @@ from trainexport.ir.matcher import Matcher
 from trainexport.ops.definitions.optimizers import OPTIMIZERS
 
 _BY_ELEMENT = {op for op, optimizer in OPTIMIZERS.items() if optimizer.is_elementwise}
-_SMALL = 4096  # elements
+_SMALL = 1024  # elements. For more, joining and cutting cost what the nodes would
 _COMMIT = "trainexport.commit"
 
 
