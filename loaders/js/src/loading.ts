@@ -7,7 +7,12 @@ import type { ReadFile } from "./types.js";
 export type Source = string | URL | ReadFile;
 
 /** `filesAt` gives the files of the folder at a path or a URL. */
-export async function loadFrom(source: Source, options: Options, filesAt = overHttp, disk?: Disk): Promise<Trainer> {
+export async function loadFrom(
+  source: Source,
+  options: Options,
+  filesAt: (place: string | URL) => ReadFile = overHttp,
+  disk?: Disk,
+): Promise<Trainer> {
   const isPlace = typeof source === "string" || source instanceof URL;
   if (!isPlace && typeof source !== "function") {
     throw new InputError(`Expected the URL or path of an artifact, and found ${kindOf(source)}.`);

@@ -1,6 +1,8 @@
 """From a stored graph to a function that runs it on one of this machine's devices."""
 
-from collections.abc import Mapping
+import contextlib
+import contextvars
+from collections.abc import Iterator, Mapping
 
 import torch
 
@@ -9,6 +11,18 @@ from trainexport.backends.fx.kernels import products
 from trainexport.backends.fx.target import Target
 from trainexport.execution import interpreter
 from trainexport.ir.graph import Graph
+
+_OWN_MASKS = contextvars.ContextVar("own_masks", default=True)
+
+
+@contextlib.contextmanager
+def same_masks_as_cpu() -> Iterator[None]:
+    """Graphs that are lowered in this context leave attention with dropout unfused, so that a check can compare them."""
+    token = _OWN_MASKS.set(False)
+    try:
+        yield
+    finally:
+        _OWN_MASKS.reset(token)
 
 
 def target_of(device: torch.device, state: Mapping[str, torch.Tensor]) -> Target:

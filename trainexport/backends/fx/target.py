@@ -14,6 +14,13 @@ class Target:
     strided_state: frozenset[str] = frozenset()
     """The keys of the state that is not contiguous."""
     has_onednn: bool = False
+    capability: tuple[int, int] = (0, 0)
+    """A GPU's compute capability."""
+    has_cudnn: bool = False
+    own_masks: bool = False
+    """Whether an attention kernel may draw its own dropout masks, which are not those of the other backends."""
+    waits_for_host: bool = True
+    """Whether a step on a GPU may read its flags on the host before it writes. One in a CUDA graph may not."""
 
 
 PLAIN_CPU = Target()  # the same on every machine, so estimates use it
