@@ -24,6 +24,11 @@ def was_written(tensor: Tensor) -> bool:
     return tensor._version > 0
 
 
+def base_of(tensor: Tensor) -> Tensor:
+    """The tensor that it is a view of, or else itself."""
+    return tensor if tensor._base is None else tensor._base
+
+
 def running_sequence_number() -> int | None:
     """The sequence number of the autograd node whose backward is running."""
     node = _C._current_autograd_node()

@@ -11,7 +11,7 @@ from msgspec.structs import replace
 from trainexport import progress
 from trainexport.artifact.manifest import Recipe, Verification
 from trainexport.artifact.reader import StrPath
-from trainexport.builder import advice, freezing, stages
+from trainexport.builder import advice, cuda_code, freezing, stages
 from trainexport.builder.draft import ArtifactDraft
 from trainexport.builder.evaluation import add_evaluation
 from trainexport.builder.finishing import backends_asked_for, finish, staging
@@ -159,8 +159,13 @@ def _build(
         reference = opened.reference(options["reference"])
         plan = make_plan(opened.model, reference, options, is_program=opened.program is not None, is_stage=is_stage)
         capture = functools.partial(_capture, opened, reference, plan, options, methods, loss_name, loss)
+        given = [opened.model.tensors(), opened.args, opened.kwargs]
         draft, recipe, verification = freezing.with_frozen_weights(
-            opened.model, plan.trained, options["frozen"], quantised, capture
+            opened.model,
+            plan.trained,
+            options["frozen"],
+            quantised,
+            lambda: cuda_code.capture_for_its_device(capture, given),
         )
         finish(folder, draft, recipe, verification, added_backends, callers=2)
     return Path(out)

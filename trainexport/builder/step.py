@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from trainexport import progress
 from trainexport.artifact.manifest import Group, Recipe, Verification
 from trainexport.artifact.reader import StrPath
-from trainexport.builder import entries, freezing, methods, stages
+from trainexport.builder import cuda_code, entries, freezing, methods, stages
 from trainexport.builder.attempts import best_attempt
 from trainexport.builder.draft import ArtifactDraft
 from trainexport.builder.finishing import backends_asked_for, finish, staging
@@ -90,9 +90,9 @@ def build_step(
                     lambda found: found[0].signatures.values(),
                 )
 
-        optimized = _optimized(model, state)
+        optimized, given = _optimized(model, state), [model.tensors(), args, kwargs]
         draft, recipe, verification = freezing.with_frozen_weights(
-            model, optimized, chosen["frozen"], quantised, capture
+            model, optimized, chosen["frozen"], quantised, lambda: cuda_code.capture_for_its_device(capture, given)
         )
         finish(folder, draft, recipe, verification, added_backends)
     return Path(out)

@@ -40,6 +40,7 @@ SPARSE_GRADIENTS = (
     "Use one of those, or make the embedding with sparse=False and use any optimizer."
 )
 _NOT_DENSE = "does not support dense gradients"  # as SparseAdam says
+_NO_GPU = re.compile("not compiled with CUDA|no NVIDIA driver|No CUDA GPUs|CUDA driver|ATen_cuda|dummy base class")
 _WHILE_TRACED = (
     "A traced tensor has no values, and a dynamic size is no int, so remove that check or make the size static."
 )
@@ -63,6 +64,12 @@ def fails_in_eager(title: str, error: BaseException, when: str = "") -> BuildErr
     """The refusal of a routine whose own code raises on the example, with no trace involved."""
     if _NOT_DENSE in str(error):
         return BuildError(f"{title.capitalize()} needs sparse gradients. {SPARSE_GRADIENTS}")
+    if _NO_GPU.search(str(error)):
+        return BuildError(
+            f"{title.capitalize()} needs a GPU itself{source_line(error)}, and a build runs on the CPU: "
+            f"{first_line(error).rstrip('.')}. Make tensors with device=, and leave streams, events, generators and "
+            "kernels that only CUDA has out of the step."
+        )
     return BuildError(
         f"{title.capitalize()} fails on the example in eager PyTorch{when}{source_line(error)}: "
         f"{type(error).__name__}: {first_line(error)}"

@@ -11,6 +11,7 @@ from torch import nn
 from trainexport._torch import modules
 from trainexport.artifact.tensors import STORABLE
 from trainexport.capture.batch import cpu_copy
+from trainexport.capture.cuda.devices import attributes_on_the_cpu, on_the_cpu
 from trainexport.capture.frozen.lending import LentWeights, NotFrozen
 from trainexport.capture.python_state.reachable import Root
 from trainexport.capture.python_state.snapshot import Snapshot, restoring
@@ -71,6 +72,7 @@ class Model:
     ) -> None:
         self.module = module
         self.lent = LentWeights({}, {})
+        self.left_on_the_cpu = attributes_on_the_cpu(module)
         self._loaded: dict[str, int] = {}  # the address that each lent weight was given
         self._trains_in_train_mode = module.training
         found: dict[Hashable, ModelTensor] = {}
@@ -152,7 +154,7 @@ class Model:
     @contextlib.contextmanager
     def guarded(self) -> Iterator[None]:
         """A context for all eager code that may use the borrowed module. Raises NotFrozen if a lent weight changes."""
-        with self.lent.guarded():
+        with self.lent.guarded(), on_the_cpu(self.left_on_the_cpu):
             yield
         moved = [
             key

@@ -21,6 +21,7 @@ from trainexport.artifact.manifest import COUNTER, SEED
 from trainexport.artifact.signature import Signature, TensorType, Tree
 from trainexport.capture import failures, shapes
 from trainexport.capture.canonical import canonicalise
+from trainexport.capture.cuda.devices import CpuForCuda
 from trainexport.capture.decisions.decider import Decider, Decision, Lessons, Site
 from trainexport.capture.decisions.samples import Condition, Range
 from trainexport.capture.decisions.terms import Term, Terms
@@ -135,7 +136,7 @@ class _TracedFunction:
                 stack.enter_context(self.layers.watching(model.module))
                 stack.enter_context(standing_in_for_steps(optimizers, self.layers))
                 stack.enter_context(questions.answering(stand_ins.swap))
-                on_functions = [stand_ins, Squeezes(), NumberCalls()]
+                on_functions = [stand_ins, Squeezes(), NumberCalls(), CpuForCuda(model.left_on_the_cpu)]
                 stack.enter_context(failures.no_hidden_branch())
                 for mode in (self.layers, draws, ForeignOperators(on_functions), *on_functions):
                     stack.enter_context(mode)  # type: ignore[arg-type]

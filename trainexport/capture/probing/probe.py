@@ -18,7 +18,7 @@ from trainexport.capture.model_call import ModelCall
 from trainexport.capture.probing import carried_state, safeguards
 from trainexport.capture.python_state.data import GeneratorState
 from trainexport.capture.python_state.snapshot import Snapshot
-from trainexport.errors import BuildError, first_line, some
+from trainexport.errors import BuildError, some
 
 
 @dataclass
@@ -60,10 +60,7 @@ def explained() -> Iterator[None]:
     except Exception as error:
         if tracing.is_from_control_flow(error):
             raise failures.explain_trace(error, "") from error
-        raise BuildError(
-            f"The model fails on the example in eager PyTorch{failures.source_line(error)}: "
-            f"{type(error).__name__}: {first_line(error)}"
-        ) from error
+        raise failures.fails_in_eager("the model", error) from error
 
 
 def _forward(model_call: ModelCall, batch: Tensors, differentiable: Collection[str]) -> tuple[Tensor | None, object]:

@@ -62,7 +62,7 @@ def as_module(program: ExportedProgram) -> fx.GraphModule:
         current = None
         for node in list(part.graph.nodes):
             node.args, node.kwargs = fx.node.map_aggregate((node.args, node.kwargs), _on_cpu)
-            if exported.is_autocast_region(node):
+            if exported.is_autocast_region(node) and node.args[0] != "cuda":
                 node.update_arg(0, "cpu")
             if exported.is_metadata_check(node):
                 part.graph.erase_node(node)
