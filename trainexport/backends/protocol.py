@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, Literal, Protocol, TypeAlias
 
 from trainexport.artifact.manifest import Manifest
 from trainexport.artifact.reader import Artifact
+from trainexport.errors import Error
 
 if TYPE_CHECKING:
     import torch
@@ -17,6 +18,10 @@ if TYPE_CHECKING:
 Array = Any  # a torch.Tensor, or a NumPy array for a backend without torch
 Run = Callable[..., Sequence[Array]]
 DeviceLike: TypeAlias = "str | torch.device"
+
+
+class StateInDoubt(Error):
+    """A call failed where it may have written a part of the state. Such a state is never saved."""
 
 
 class Runner(Protocol):
@@ -29,6 +34,7 @@ class Runner(Protocol):
         """The entry point as a function of its arguments. It updates the state and returns its other outputs.
 
         A call that fails or is interrupted must leave the state as it was before the call, or as it is after it.
+        Where it cannot know that, it raises StateInDoubt.
         """
 
     def accept(self, value: object, dtype: str) -> Array:
@@ -90,6 +96,9 @@ class Backend(ABC):
 
     def require_tools(self) -> None:  # noqa: B027  (most exporters need nothing)
         """Raise BuildError if ``export`` needs something that this machine lacks. It is asked before any work."""
+
+    def require_cuda_tools(self) -> None:  # noqa: B027
+        """As ``require_tools``, for what an export for CUDA needs on top of those."""
 
     def export_folder(self, device: str) -> str:
         """The folder in an artifact that an export for this device fills. It is removed first."""

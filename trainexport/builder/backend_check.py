@@ -31,6 +31,8 @@ def add_backend(path: StrPath, name: str, device: DeviceLike = "cpu", parallel: 
     """Add a backend to an existing artifact, which is unchanged if that fails. This needs no model."""
     backend, device, artifact = registry.find(name), str(find_device(device)), Artifact(path)
     backend.require_tools()
+    if device != "cpu":
+        backend.require_cuda_tools()
     with writer.amending(artifact) as folder:
         export_and_check(folder, backend, {}, device, parallel)
 

@@ -58,5 +58,9 @@ def joined(device: str) -> Iterator[Ranks]:
         raise Error(f"WORLD_SIZE is set, but the ranks cannot meet: {first_line(error)}") from error
     try:
         yield Ranks(str(found), dist.group.WORLD, dist.get_rank(), dist.get_world_size())
-    finally:
-        dist.destroy_process_group()
+    except BaseException:
+        # NCCL would wait for exchanges that may never end, and the error would go unseen. The process ends anyway.
+        if found.type != "cuda":
+            dist.destroy_process_group()
+        raise
+    dist.destroy_process_group()

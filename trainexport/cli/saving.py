@@ -1,4 +1,4 @@
-"""A training run's checkpoint, which is never replaced by a state that has stopped being finite."""
+"""A training run's checkpoint, which is never replaced by a state that is not finite, or may be half updated."""
 
 import math
 import time
@@ -8,6 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from trainexport.artifact import checkpoint
+from trainexport.backends.protocol import StateInDoubt
 from trainexport.cli.terminal import say
 from trainexport.errors import InputError, some
 from trainexport.runtime.trainer import Trainer
@@ -77,6 +78,8 @@ class Saver:
         self._owns_file = True
 
     def save(self, step: int, notes: Mapping[str, object]) -> None:
+        if self._trainer._is_in_doubt():  # first, as a device that has failed cannot even be read
+            raise StateInDoubt(f"This state was not saved. {self.on_disk()}")
         if spoilt := self._spoilt():
             raise InputError(
                 f"After step {step} there are values that are not finite in {some(spoilt, 3)}, so this state was "

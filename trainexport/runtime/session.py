@@ -18,7 +18,7 @@ from trainexport.artifact.reader import Artifact, StrPath
 from trainexport.artifact.state import restarting_keys
 from trainexport.artifact.weights import named_weights
 from trainexport.backends import registry
-from trainexport.backends.protocol import Array, Backend, DeviceLike
+from trainexport.backends.protocol import Array, Backend, DeviceLike, StateInDoubt
 from trainexport.errors import InputError, some, suggest
 from trainexport.runtime import interrupts
 from trainexport.runtime.entry import Entry
@@ -105,6 +105,10 @@ class Session:
         if name not in self._entries:
             self._entries[name] = Entry(self._artifact, self._runner, name)
         return self._entries[name]
+
+    def _is_in_doubt(self) -> bool:
+        """Whether a call has failed that may have half updated the state, since the last ``load_checkpoint``."""
+        return any(entry.left_in_doubt for entry in self._entries.values())
 
     def state_dict(self, trainable: bool = False) -> dict[str, Array]:
         """Copy out the model's parameters and buffers, as ``nn.Module.state_dict`` names them.
@@ -260,6 +264,11 @@ class Session:
             InputError: JSON cannot hold the notes.
         """
         with self._lock:
+            if self._is_in_doubt():
+                raise StateInDoubt(
+                    f"An earlier call failed and may have half updated the state, so it was not saved to {path}. "
+                    "Call load_checkpoint, or load the artifact again."
+                )
             keys = {key: key for key in self._manifest.state if key in self._changing or key in self._replaced}
             checkpoint.write(Path(path), self._manifest, notes or {}, functools.partial(self._runner.save, keys))
 
@@ -287,6 +296,8 @@ class Session:
             values[SEED] = self._own_seed(int(values[SEED]))
             self._load(values, set(file.keys) - self._changing)
             self._checkpoints_loaded += 1
+            for entry in self._entries.values():
+                entry.left_in_doubt = False
             return header.notes
 
     def _own_seed(self, saved: int) -> int:

@@ -96,6 +96,8 @@ def check_backend(
             later = check_whole(comparison, "step", start, rows, _as_batch(comparison, rows).dims)
     else:
         later = trials.check_training(comparison, [_as_batch(comparison, rows) for rows in examples], fewest_rows=True)
+    with contextlib.suppress(Refused):
+        comparison.compare_in_a_row(start, _as_batch(comparison, examples[0]))
     check_listed_paths(comparison, "step", manifest, later, examples[0])
     for entry in method_entries(manifest).values():
         signature, graphs = manifest.signatures[entry], {entry: comparison.subject.graphs[entry]}

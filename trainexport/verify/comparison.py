@@ -26,6 +26,8 @@ from trainexport.verify.sides import (
 )
 from trainexport.verify.tolerances import TOLERANCES
 
+_STEPS_IN_A_ROW = 3  # a backend with two buffers for its state is then back at the first
+
 
 class Mismatch(Exception):
     """The sides disagree in ``call``.
@@ -151,6 +153,32 @@ class Comparison:
                     self._require_match(call, expected)
                 state = state | with_role(expected, "state")
         return state
+
+    def compare_in_a_row(self, state: StateArrays, batch: TrialBatch) -> None:
+        """Compare the last of a few steps between which nothing writes the tested side's state, as in training.
+
+        An attempt to explain a difference takes all the steps again: writing the state could hide the error.
+        """
+        outcome = self._last_in_a_row(state, batch)
+        suspects = self._beyond_own_rounding(outcome, {each.port for each in outcome.differences})
+        for attempt in range(TOLERANCES.nudges):
+            if suspects:
+                with contextlib.suppress(Refused):
+                    again = self._last_in_a_row(states.nudged(self.subject, state, attempt), batch)
+                    suspects = self._beyond_own_rounding(again, suspects)
+        if errors := [each for each in outcome.differences if each.certain or each.port in suspects]:
+            problem = f"in the last of {_STEPS_IN_A_ROW} steps in a row, {errors[0]}"
+            raise Mismatch(problem, replace(outcome.call, continues=False), errors[0].port, outcome.agreeing())
+
+    def _last_in_a_row(self, state: StateArrays, batch: TrialBatch) -> _Outcome:
+        progress.count_trial()
+        for number in range(_STEPS_IN_A_ROW - 1):
+            state = state | with_role(self.tested.run(Call("step", state, batch.values, number > 0)), "state")
+        call = Call("step", state, batch.values)
+        expected = self.expected(self.reference, call)
+        if not _all_finite(with_role(expected, "loss")) or not _all_finite(with_role(expected, "gradient")):
+            raise Refused("training on this batch does not stay finite")
+        return self._outcome(self.tested, self.reference, replace(call, continues=True), expected)
 
     def _outcome(self, tested: Side, reference: Side, call: Call, expected: Values) -> _Outcome:
         try:

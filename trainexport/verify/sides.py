@@ -25,11 +25,15 @@ class RefusedOnPurpose(Refused):
 
 @dataclass(frozen=True)
 class Call:
-    """An entry point, the state to start from, and its other inputs."""
+    """An entry point, the state to start from, and its other inputs.
+
+    A call that ``continues`` starts from the state that its side's last call left, which need not be written again.
+    """
 
     entry: str
     state: StateArrays
     given: Values
+    continues: bool = False
 
 
 class Side(Protocol):

@@ -40,6 +40,10 @@ class NativeBackend(Backend):
                 "The fx backend needs none."
             )
 
+    def require_cuda_tools(self) -> None:
+        if missing := machine.missing_for_cuda():
+            raise BuildError(f"The native library for CUDA needs {', and '.join(missing)}. The fx backend does not.")
+
     def export_folder(self, device: str) -> str:
         return f"native/{device.partition(':')[0]}/"
 

@@ -17,12 +17,34 @@ _INSTRUCTION_SETS = re.compile(
     r"sse.*|ssse3|pni|avx.*|amx.*|fma4?|f16c|bmi\d|abm|popcnt|movbe|adx|gfni|apx.*"
     r"|asimd.*|sve.*|sme.*|fp|fphp|bf16|i8mm|atomics|lrcpc|ilrcpc|fcma|jscvt|flagm2?|frint|sha3"
 )
+_USUAL_CUDA_HOME = "/usr/local/cuda"
 
 
 def has_compiler() -> bool:
     """Whether the C++ compiler that Inductor would call is there."""
     usual = {"darwin": "clang++", "win32": "cl"}.get(sys.platform, "g++")
     return shutil.which(os.environ.get("CXX") or usual) is not None
+
+
+def _has_cuda_toolkit() -> bool:
+    """Whether CUDA's headers are where torch will look for the toolkit."""
+    nvcc = shutil.which("nvcc")
+    named = os.environ.get("CUDA_HOME") or os.environ.get("CUDA_PATH")
+    home = Path(named or (Path(nvcc).parent.parent if nvcc else _USUAL_CUDA_HOME))
+    folders = [home / "include", *home.glob("targets/*/include")]
+    if extra := os.environ.get("CUDA_INC_PATH"):
+        folders.append(Path(extra))
+    return home.is_dir() and any((folder / "cuda_runtime.h").is_file() for folder in folders)
+
+
+def missing_for_cuda() -> list[str]:
+    """What Inductor needs to compile for a GPU and this machine lacks, each with its remedy."""
+    missing = []
+    if not _has_cuda_toolkit():
+        missing.append("the CUDA toolkit, which was not found (install it, and set CUDA_HOME to its folder)")
+    if find_spec("triton") is None:
+        missing.append("Triton, which is not installed (install the version that your torch asks for)")
+    return missing
 
 
 def torch_version() -> str | None:

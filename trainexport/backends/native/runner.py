@@ -4,7 +4,10 @@ Entry points that were not compiled, and sizes that the compiler assumed away, r
 over the same state.
 """
 
+import contextlib
 import functools
+import signal
+import threading
 from collections.abc import Callable, Sequence
 
 import torch
@@ -13,14 +16,47 @@ from trainexport._torch import running
 from trainexport.artifact.reader import Artifact
 from trainexport.backends import threads
 from trainexport.backends.devices import find_device, gpu_capability
+from trainexport.backends.fx import lowering
 from trainexport.backends.fx.runner import FxRunner, on_threads
+from trainexport.backends.graphs import runnable_graph
 from trainexport.backends.native import calls, machine  # noqa: F401 (calls registers what a library calls back)
-from trainexport.backends.protocol import DeviceLike, Run
-from trainexport.errors import ArtifactError, first_line
+from trainexport.backends.protocol import DeviceLike, Run, StateInDoubt
+from trainexport.errors import ArtifactError, Fault, first_line
+
+
+def _on_gpu(run: Run, device: torch.device) -> Run:
+    """A library launches its kernels on the stream of the current device, whichever one holds its tensors."""
+
+    def guarded(*tensors: torch.Tensor) -> Sequence[torch.Tensor]:
+        with torch.cuda.device(device):
+            return run(*tensors)
+
+    return guarded
+
+
+def _holding_ctrl_c(run: Run) -> Run:
+    """Ctrl-C waits for the call's end. Raised in a kernel that is called back in Python, it would fail the library."""
+
+    def held(*tensors: torch.Tensor) -> Sequence[torch.Tensor]:
+        handler, pressed = signal.getsignal(signal.SIGINT), []
+        if not callable(handler) or threading.current_thread() is not threading.main_thread():
+            return run(*tensors)
+        try:
+            signal.signal(signal.SIGINT, lambda number, frame: pressed.append(frame))
+            results = run(*tensors)
+        finally:
+            signal.signal(signal.SIGINT, handler)
+        if pressed:
+            handler(signal.SIGINT, pressed[0])
+        return results
+
+    return held
 
 
 class NativeRunner(FxRunner):
     """The fx backend's state, with a compiled library for each entry point and size that has one."""
+
+    keeps_scalars_on_host = False  # a library is compiled for inputs that are all on its device
 
     def __init__(self, artifact: Artifact, device: DeviceLike) -> None:
         device = find_device(device)
@@ -45,10 +81,39 @@ class NativeRunner(FxRunner):
         for library in (library for library in self._native.libraries if library.entry == name):
             path = self.artifact.checked_path(library.file)
             try:
-                index = self.device.index if self.device.type == "cuda" else -1
-                self._loaded[library.file] = running.load_native(str(path), index).boxed_run
+                self._loaded[library.file] = self._load(str(path))
             except RuntimeError as error:
                 raise ArtifactError(f"Cannot load {path}: {first_line(error)}. {self._remedy}") from error
+
+    def _load(self, path: str) -> Callable[[list[torch.Tensor]], Sequence[torch.Tensor]]:
+        if self._on_cpu:
+            return running.load_native(path, -1).boxed_run
+        with torch.cuda.device(self.device):  # a library makes its device the current one as it loads
+            return running.load_native(path, self.device.index).boxed_run
+
+    def _failing_guard(self, name: str, tensors: Sequence[torch.Tensor]) -> int:
+        """The number of the guard that refuses these arguments, or 0. It runs as on fx, on a copy of the state."""
+        graph = runnable_graph(self.artifact, name)
+        written = {port.key for port in graph.outputs if port.role == "state"}
+        try:
+            with running.kernels_only():
+                copies = self.state | {key: self.state[key].clone() for key in written}
+                results = lowering.lower(graph, copies, self.device)(*tensors)
+        except Fault as fault:
+            return fault.number
+        return next(
+            (int(each) for port, each in zip(graph.returned(), results, strict=True) if port.role == "fault"), 0
+        )
+
+    def _explain(self, error: RuntimeError, name: str, tensors: Sequence[torch.Tensor]) -> Exception:
+        """A library does not say why it failed, or how far it came. But it writes nothing if a guard fails."""
+        with contextlib.suppress(Exception, KeyboardInterrupt):  # whatever ends the search, the doubt remains
+            if number := self._failing_guard(name, tensors):
+                return Fault(number)
+        return StateInDoubt(
+            f"The native library failed, perhaps for lack of memory ({first_line(error)}). "
+            "The fx backend would name the cause."
+        )
 
     def entry(self, name: str) -> Run:
         if not any(library.entry == name for library in self._native.libraries):
@@ -65,11 +130,16 @@ class NativeRunner(FxRunner):
             compiled = self._loaded[library.file]
 
             def run(*tensors: torch.Tensor) -> Sequence[torch.Tensor]:
-                if not autocast_is_on():  # no input needs a gradient, so autograd records nothing either
-                    return compiled([*state, *tensors])
-                with running.kernels_only():
-                    return compiled([*state, *tensors])
+                try:
+                    if not autocast_is_on():  # no input needs a gradient, so autograd records nothing either
+                        return compiled([*state, *tensors])
+                    with running.kernels_only():
+                        return compiled([*state, *tensors])
+                except RuntimeError as error:
+                    raise self._explain(error, name, tensors) from error
 
-            return on_threads(run, small)
+            if small:  # such a step would feel the cost of holding Ctrl-C
+                return on_threads(run, small)
+            return _holding_ctrl_c(run if self._on_cpu else _on_gpu(run, self.device))
 
         return threads.by_size(graph, self._on_cpu, choose)

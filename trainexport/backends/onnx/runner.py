@@ -1,8 +1,11 @@
 """The onnx backend: stock ONNX Runtime on NumPy arrays. It never imports torch.
 
 A graph cannot write to its inputs, so each piece of state that changes has two buffers. A step reads one and
-writes the other, and then they swap. Both are allocated and bound once. The swap is one assignment, so an interrupt
+writes the other, and then they swap. Both are allocated once. The swap is one assignment, so an interrupt
 finds the state as it was before the call or after it.
+
+On the CPU they are also bound once. On CUDA the runtime copies an input as it is bound, if a node on the CPU reads it,
+so there every call binds the state again.
 """
 
 import functools
@@ -34,12 +37,21 @@ _BFLOAT16 = 16  # in ONNX's list of types
 _FATAL_ONLY = 4  # the runtime's own log would repeat the errors that it raises
 
 
+@functools.cache
+def _load_cuda_libraries() -> None:
+    """pip puts CUDA and cuDNN where the runtime does not look, and no torch may have loaded them."""
+    ort.preload_dlls()
+
+
 def _find_device(name: DeviceLike) -> tuple[str, int]:
     if not (found := re.fullmatch(r"cpu|cuda(?::(\d+))?", str(name))):
         raise InputError(f"Expected the device to be 'cpu', 'cuda' or 'cuda:N', and found {name!r}.")
-    if found[0] != "cpu" and "CUDAExecutionProvider" not in ort.get_available_providers():
+    if found[0] == "cpu":
+        return "cpu", 0
+    _load_cuda_libraries()
+    if "CUDAExecutionProvider" not in ort.get_available_providers():
         raise ArtifactError(f"Cannot use the device {name!r}: this ONNX Runtime has no CUDA. Install onnxruntime-gpu.")
-    return found[0].partition(":")[0], int(found[1] or 0)
+    return "cuda", int(found[1] or 0)
 
 
 def _aligned(shape: Sequence[int], dtype: str) -> np.ndarray:
@@ -179,6 +191,13 @@ class OnnxRunner:
         bfloat16 = {each.name for each in session.get_inputs() if each.type == "tensor(bfloat16)"}
         untouched = self._doubled - set(written.values())
         bindings = [session.io_binding(), session.io_binding()]
+        read = {port: key for port, (role, key) in model.inputs.items() if role == "state"}
+        on_cuda = self._device[0] == "cuda"
+
+        def bind_state(side: int) -> None:
+            for port, key in read.items():
+                bindings[side].bind_ortvalue_input(port, self._sides[side][key].value)
+
         for side, binding in enumerate(bindings):
             for port in sized:
                 binding.bind_output(port)
@@ -186,12 +205,12 @@ class OnnxRunner:
                 binding.bind_ortvalue_output(port, buffer.value)
             for port, key in written.items():
                 binding.bind_ortvalue_output(port, self._sides[1 - side][key].value)
-            for port, (role, key) in model.inputs.items():
-                if role == "state":
-                    binding.bind_ortvalue_input(port, self._sides[side][key].value)
+            bind_state(side)
 
         def run(*arrays: np.ndarray) -> Sequence[np.ndarray]:
             binding = bindings[self._now]
+            if on_cuda:
+                bind_state(self._now)
             for port, array in zip(arguments, arrays, strict=True):
                 if port in bfloat16:
                     binding.bind_ortvalue_input(port, _as_value(array))
