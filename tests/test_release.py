@@ -50,6 +50,7 @@ FLAGS = {
     "weights": "out checkpoint trainable",
     "inference": "out checkpoint",
     "onnx": "",
+    "doctor": "device out part case backend minutes",
 }
 
 
@@ -62,7 +63,8 @@ def test_public_names():
         else:
             assert list(inspect.signature(found).parameters) == expected.split()
     commands = typer.main.get_command(app).commands
-    assert {name: " ".join(p.opts[0][2:] for p in command.params[1:]) for name, command in commands.items()} == FLAGS
+    options = {name: [p for p in each.params if p.param_type_name == "option"] for name, each in commands.items()}
+    assert {name: " ".join(p.opts[0][2:] for p in params) for name, params in options.items()} == FLAGS
 
 
 def replay_training(folder, backends):

@@ -9,13 +9,14 @@ import trainexport
 from trainexport._torch.process import showing_warnings
 from trainexport._torch.versions import explaining_missing_names
 from trainexport.backends import registry
-from trainexport.cli import add_backend, build, inference, inspect, train, verify, weights
+from trainexport.cli import add_backend, build, doctor, inference, inspect, train, verify, weights
 from trainexport.cli.terminal import say
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 for _command in (build.build, train.train, inspect.inspect, verify.verify, add_backend.compile, weights.weights):
     app.command()(_command)
 app.command()(inference.inference)
+app.command()(doctor.doctor)
 for _backend in registry.all_backends():
     if _backend.adds:
         app.command(_backend.name)(add_backend.command_for(_backend))
