@@ -44,7 +44,7 @@ def test_from_the_module(name, out):
     model, example, shapes, batches = make(name)
     trainexport.build(model, out, kwargs=example, optimizer="adamw", dynamic_shapes=shapes)
     compare(out, model, batches)
-    assert run_on_fake_cuda(out).synchronisations == 1 or name == "mixtral"  # each group's rows are counted there
+    assert run_on_fake_cuda(out).synchronisations <= 1 or name == "mixtral"  # each group's rows are counted there
 
 
 @pytest.mark.filterwarnings("error:torch.export seems to have met")

@@ -24,7 +24,7 @@ def test_module_matches_eager_or_is_refused(name, out):
         assert found.verdict.startswith("refused") and REFUSED[name] in found.detail, found
         return
     assert found.verdict == "matches", found
-    assert run_on_fake_cuda(out).synchronisations == 1 or name in SYNCHRONISING
+    assert run_on_fake_cuda(out).synchronisations <= 1 or name in SYNCHRONISING
 
 
 @pytest.mark.slow

@@ -30,7 +30,7 @@ PUBLIC = {
     "build_step": "step out args kwargs state methods frozen dynamic_shapes onnx native",
     "Method": "args dynamic_shapes kwargs",
     "build_stage": f"source out args kwargs {RECIPE} autocast skip_nonfinite recompute dynamic_shapes reference",
-    "load": "path device backend seed process_group",
+    "load": "path device backend seed process_group cuda_graph",
     "load_stage": "path device seed",
     "graphs": "path device",
     "inspect": "path checkpoint batch_size",

@@ -14,8 +14,10 @@ import torch.distributed as dist
 from helpers import build_small, cross_entropy, labelled, small_model
 from lion_pytorch import Lion
 from torch import nn
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import trainexport
+from trainexport.runtime import buckets
 
 TORCHRUN = [
     sys.executable,
@@ -116,3 +118,50 @@ def test_two_ranks_take_their_own_paths_and_one_update_of_any_optimizer(out):
     model = SometimesDeeper(nn.Linear(5, 5), nn.Linear(5, 3))
     build_small(out, model, optimizer=Lion(model.parameters(), 0.01, weight_decay=0.5))
     torch.multiprocessing.spawn(with_own_paths, (out.parent, model), nprocs=2)
+
+
+def overlapping(rank, folder, model):
+    """Its four large layers fill several buckets."""
+    torch.set_num_threads(1)
+    dist.init_process_group("gloo", f"file://{folder}/meeting", rank=rank, world_size=2)
+    buckets._BYTES, events, all_reduce = 1 << 20, [], dist.all_reduce
+    trainer, model = trainexport.load(folder / "artifact", process_group=dist.group.WORLD), copy.deepcopy(model)
+    dist.all_reduce = lambda *args, **options: events.append("sent") or all_reduce(*args, **options)
+
+    class Products(TorchDispatchMode):
+        def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+            events.extend(["backward"] if "tanh_backward" in str(func) else [])
+            return func(*args, **(kwargs or {}))
+
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    for step in range(3):
+        batches = [labelled(seed=2 * step + each) for each in range(2)]
+        trainer.gradients(*batches[rank])
+        with pytest.raises(trainexport.InputError):
+            trainer.step(batches[rank][0], batches[rank][1] + 9 * rank)
+        events.clear()
+        with Products():
+            trainer.step(*batches[rank])
+        assert events.count("sent") > 2 and events.index("sent") < len(events) - events[::-1].index("backward")
+        optimizer.zero_grad()
+        sum(cross_entropy(model, *batch) / 2 for batch in batches).backward()
+        optimizer.step()
+    torch.testing.assert_close(trainer.state_dict(), dict(model.state_dict()))
+
+    trainer.save_checkpoint(folder / f"rank{rank}")
+    if rank:
+        trainer.load_state_dict({"0.bias": torch.zeros(600)}, strict=False)
+    for _ in range(2):
+        with pytest.raises(trainexport.ArtifactError, match="ranks have different weights"):
+            trainer.step(*batches[rank])
+    if rank:
+        trainer.load_checkpoint(folder / "rank1")
+    assert trainer.step(*batches[rank]).updated and trainer.updates == 4
+    dist.destroy_process_group()
+
+
+def test_gradients_travel_during_the_backward_pass_and_ranks_must_load_the_same(out):
+    hidden = [layer for _ in range(4) for layer in (nn.Linear(600, 600), nn.Tanh())]
+    model = nn.Sequential(nn.Linear(5, 600), nn.Tanh(), *hidden, nn.Linear(600, 3))
+    build_small(out, model, optimizer={"name": "sgd", "lr": 0.1})
+    torch.multiprocessing.spawn(overlapping, (out.parent, model), nprocs=2)

@@ -72,7 +72,7 @@ def test_recomputing_saves_less_and_forward_computes_no_gradient(built):
     assert lean < plain / 2
     for path in paths:
         assert not [node for node in Artifact(path).graph("forward").nodes if "backward" in node.phase + node.op]
-        assert run_on_fake_cuda(path, "forward").synchronisations == 1
+        assert run_on_fake_cuda(path, "forward").synchronisations <= 1
         assert list(trainexport.graphs(path)) == ["forward", "backward", "joint", "update"]
 
 

@@ -24,8 +24,6 @@ no_function_modes: Callable[[], AbstractContextManager[None]] = _C.DisableTorchF
 copy_each: Callable[..., object] = torch._foreach_copy_
 cpu_attention = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu.default
 cpu_attention_backward = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward.default
-cuda_attention = torch.ops.aten._scaled_dot_product_efficient_attention.default
-cuda_attention_backward = torch.ops.aten._scaled_dot_product_efficient_attention_backward.default
 
 
 def kernels_only() -> AbstractContextManager[None]:

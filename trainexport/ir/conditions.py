@@ -96,15 +96,17 @@ def _failing_point(condition: str, least: Dims, usual: Dims) -> Dims | None:
     return next((at for at in points if all(at[n] >= least[n] for n in at) and not holds(condition, at)), None)
 
 
-def in_words(condition: str, least: Dims, at: Dims) -> str:
-    """``least`` has each dimension's smallest size. The words are best if the condition fails ``at`` the given ones."""
+def in_words(condition: str, least: Dims, at: Dims, general: bool = False) -> str:
+    """``least`` has each dimension's smallest size. The words are best if the condition fails ``at`` the given ones.
+
+    If they must be ``general``, they do not speak of those sizes.
+    """
     given = {name: size for name, size in at.items() if name in sizes.names(condition)}
     failing = _failing_point(condition, least, given) if holds(condition, given) else given
     lines = [_Line(condition, name, failing, least[name]) for name in failing] if failing and len(given) <= 4 else []
+    vague = f"{_listed(list(given) or ['the sizes'], 'and')} must fit the model together"
     if not (deciding := [line for line in lines if line.good and line.bad]):
-        return (
-            _as_comparison(condition) or f"{_listed(list(given) or ['the sizes'], 'and')} must fit the model together"
-        )
+        return _as_comparison(condition) or vague
     if len(lines) == 1:
         return lines[0].in_words()
     assert failing is not None
@@ -112,5 +114,5 @@ def in_words(condition: str, least: Dims, at: Dims) -> str:
     return (
         _as_box(condition, lines)
         or _as_comparison(condition)
-        or f"where {_listed(others, 'and')}, {deciding[0].in_words()}"
+        or (vague if general else f"where {_listed(others, 'and')}, {deciding[0].in_words()}")
     )

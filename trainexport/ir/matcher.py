@@ -25,6 +25,11 @@ class Matcher:
     def users(self) -> dict[str, list[Node]]:
         return edit.users(self.graph)
 
+    @functools.cached_property
+    def positions(self) -> dict[int, int]:
+        """Each node's place in the graph, by its id."""
+        return {id(node): position for position, node in enumerate(self.graph.nodes)}
+
     def nodes(self, *ops: str) -> list[Node]:
         """The nodes of these operators, in order."""
         return [node for node in self.graph.nodes if node.op in ops]
@@ -47,6 +52,11 @@ class Matcher:
         """The nodes that read a value, if they are of just these operators in this order, and it is no output."""
         found = self.users[name]
         return found if name not in self.returned and tuple(node.op for node in found) == ops else None
+
+    def only_readers(self, names: list[str], op: str) -> list[Node] | None:
+        """The nodes that read any of these values, each once, if all are of this operator and no value is an output."""
+        found = list({id(user): user for name in names for user in self.users[name]}.values())
+        return found if self.returned.isdisjoint(names) and all(node.op == op for node in found) else None
 
     def read_only_by(self, name: str, *nodes: Node) -> bool:
         """Whether just these nodes read a value, in this order, and it is no output."""

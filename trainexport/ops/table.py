@@ -38,11 +38,13 @@ def lowest_version(ops: Iterable[str]) -> int:
     return max((describe(op).since for op in ops), default=1)
 
 
-def declare_kernel(name: str, *, view_of: str | None = None, fresh: bool = False, cost: Cost = "elements") -> str:
+def declare_kernel(
+    name: str, *, view_of: str | None = None, fresh: bool = False, factory: bool = False, cost: Cost = "elements"
+) -> str:
     """Declare an operator that a backend's passes may put into a graph, and give its name in nodes.
 
     ``execution.operators.implements`` gives it its function. The traits mean what they do in the table.
     """
     op = f"kernel.{name}"
-    _KERNELS[op] = Operator(op, cost=cost, view_of=view_of, fresh=fresh)
+    _KERNELS[op] = Operator(op, cost=cost, view_of=view_of, fresh=fresh, factory=factory)
     return op

@@ -21,9 +21,9 @@ MIN_ROWS = 64  # each chunk reads the whole weight, and adds to its whole gradie
 BLOCK_CLASSES = 1024
 
 
-def chunk_rows(rows: int, row_bytes: int) -> int:
+def chunk_rows(rows: int, row_bytes: int, budget: int | None = None) -> int:
     """The rows in a chunk, for chunks that are equal and each within the budget."""
-    chunks = math.ceil(rows / max(CHUNK_BYTES // row_bytes, MIN_ROWS))
+    chunks = math.ceil(rows / max((budget or CHUNK_BYTES) // row_bytes, MIN_ROWS))
     return math.ceil(rows / chunks) if rows else 1
 
 

@@ -1,7 +1,8 @@
-"""Data parallelism on ``torch.distributed``: gradients are averaged between the backward pass and the update."""
+"""Data parallelism on ``torch.distributed``: gradients are averaged during the backward pass, before the update."""
 
 import contextlib
 import functools
+import hashlib
 from collections.abc import Iterator, Mapping, Sequence
 
 import torch
@@ -13,18 +14,19 @@ from trainexport.artifact.manifest import SEED
 from trainexport.artifact.reader import Artifact, StrPath
 from trainexport.backends import registry
 from trainexport.backends.devices import find_device
+from trainexport.backends.fx.runner import FxRunner
 from trainexport.backends.protocol import Backend, DeviceLike
 from trainexport.errors import ArtifactError, Error, InputError, first_line
-from trainexport.ir.graph import Input
+from trainexport.ir.graph import Graph, Input
 from trainexport.runtime import interrupts
+from trainexport.runtime.buckets import Buckets, packed
 from trainexport.runtime.result import Layout, Result
 from trainexport.runtime.session import seed_bits
 from trainexport.runtime.trainer import Trainer
 
-_BUCKET_BYTES = 25 << 20
-_ALIGNMENT = 64
 _SEED_STRIDE = 0x9E3779B97F4A7C15
 _JOINED, _ACTIVE, _FAILED = 0, 1, 2  # a rank's status in a step: out of batches, with gradients, or with a bad batch
+_HAS_LOADED = 4  # it is added to the status if the rank has loaded state since the ranks last compared theirs
 
 
 @contextlib.contextmanager
@@ -36,53 +38,10 @@ def explaining_lost_ranks() -> Iterator[None]:
         raise Error(f"Lost contact with another rank ({first_line(error)}). This step changed nothing.") from error
 
 
-def _packed(ports: Sequence[Input], device: torch.device, spare: int = 0) -> tuple[Tensor, dict[str, Tensor]]:
-    """One buffer of bytes, which starts with ``spare`` of them, and a view of it for each port, by key."""
-    starts, end = [], spare
-    for port in ports:
-        starts.append(end + -end % _ALIGNMENT)
-        end = starts[-1] + port.value.bytes({})
-    flat, views = torch.zeros(end, dtype=torch.uint8, device=device), {}
-    for start, port in zip(starts, ports, strict=True):
-        part = flat[start : start + port.value.bytes({})]
-        views[port.key] = part.view(getattr(torch, port.value.dtype)).view([int(size) for size in port.value.dims])
-    return flat, views
-
-
-class _Buckets:
-    """Flat buffers of gradients, one dtype each. The first also carries each rank's status, to save a round trip."""
-
-    def __init__(self, ports: Sequence[Input], ranks: int, device: torch.device) -> None:
-        groups: list[tuple[str, list[Input]]] = [("float32", [])]
-        filled = 0
-        for port in sorted(ports, key=lambda port: (port.value.dtype != "float32", port.value.dtype)):
-            if port.value.dtype != groups[-1][0] or filled >= _BUCKET_BYTES:
-                groups.append((port.value.dtype, []))
-                filled = 0
-            groups[-1][1].append(port)
-            filled += port.value.bytes({})
-        self.buckets: list[tuple[Tensor, dict[str, Tensor]]] = []
-        for dtype, group in groups:
-            flat, views = _packed(group, device, 0 if self.buckets else ranks * torch.float32.itemsize)
-            self.buckets.append((flat.view(getattr(torch, dtype)), views))
-        self.statuses = self.buckets[0][0][:ranks]
-
-    def average(self, gradients: Mapping[str, Tensor] | None, status: int, group: dist.ProcessGroup) -> list[int]:
-        """Each bucket travels while the next is filled. Returns every rank's status."""
-        ranks, works = len(self.statuses), list[dist.Work]()
-        self.statuses.zero_()
-        for flat, views in self.buckets:
-            if gradients is None:
-                flat.zero_()
-            else:
-                for key, view in views.items():
-                    torch.div(gradients[key], ranks, out=view)
-            if not works:
-                self.statuses[group.rank()] = status
-            works.append(dist.all_reduce(flat, group=group, async_op=True))
-        for work in works:
-            work.wait()
-        return [round(each) for each in self.statuses.tolist()]
+def _in_order_of_making(ports: Sequence[Input], gradients: Graph) -> list[Input]:
+    made_at = {value.name: position for position, node in enumerate(gradients.nodes) for value in node.values()}
+    order = {port.key: made_at.get(port.value, 0) for port in gradients.outputs if port.role == "gradient"}
+    return sorted((port for port in ports if port.role == "gradient"), key=lambda port: order[port.key])
 
 
 def _step_layout(gradients: Layout, update: Layout) -> Layout:
@@ -113,38 +72,73 @@ class ParallelTrainer(Trainer):
         super().__init__(artifact, device, backend, seed)
         self._group, self._update, device = group, self._entry("update"), find_device(device)
         ports = self._update.graph.arguments()
-        self._buckets = _Buckets([port for port in ports if port.role == "gradient"], group.size(), device)
-        self._buffers, self._pending = _packed([port for port in ports if port.role == "pending"], device)
+        self._device, self._buckets = device, Buckets(_in_order_of_making(ports, self._step.graph), group, device)
+        self._buffers, self._pending = packed([port for port in ports if port.role == "pending"], device)
         held = {"pending": self._pending, "fault": {"fault": torch.zeros((), dtype=torch.int64, device=device)}}
-        held["gradient"] = {key: view for _, views in self._buckets.buckets for key, view in views.items()}
+        held["gradient"] = self._buckets.views
         self._arguments = [held[port.role][port.key] for port in ports]
         self._layout = _step_layout(self._step.layout, self._update.layout)
         self._unfinished = False  # whether the other ranks may be at another point of a step than this one
-        own_id = int(artifact.manifest.id[:15], 16)
-        ids = torch.tensor([own_id, -own_id], device=device)  # their maxima cancel only if all ranks have the same
+        self._is_stepping = False
+        self._loads_compared = self._loads
+        if isinstance(self._runner, FxRunner):
+            self._runner.on_gradient = self._send_early
+        if not self._is_everyones(artifact.manifest.id):
+            raise ArtifactError(f"The ranks have different artifacts at {artifact.path}. Copy one to all of them.")
         first_seed = torch.tensor(seed_bits(seed), device=device)
         with explaining_lost_ranks():
-            dist.all_reduce(ids, dist.ReduceOp.MAX, group)
             dist.broadcast(first_seed, dist.get_global_rank(group, 0), group)
         self._runner.write(SEED, self._own_seed(int(first_seed) if seed is None else seed_bits(seed)))
-        if ids.sum().item():
-            raise ArtifactError(f"The ranks have different artifacts at {artifact.path}. Copy one to all of them.")
+
+    def _is_everyones(self, digest: str) -> bool:
+        own = int(digest[:15], 16)
+        both = torch.tensor([own, -own], device=self._device)  # their maxima cancel only if all ranks have the same
+        with explaining_lost_ranks():
+            dist.all_reduce(both, dist.ReduceOp.MAX, self._group)
+        return not both.sum().item()
+
+    def _require_same_state(self) -> None:
+        """Ranks on other disks may have loaded other files of one name. Buffers are the first rank's anyway."""
+        digest = hashlib.sha256()
+        for key, state in self._manifest.state.items():
+            is_loadable = key in self._changing or key in self._replaced
+            if is_loadable and state.role in ("parameter", "optimizer", "accumulator"):
+                digest.update(self._runner.read(key).reshape(-1).view(torch.uint8).numpy())
+        if not self._is_everyones(digest.hexdigest()):
+            self._unfinished = False
+            raise ArtifactError(
+                "The ranks have different weights or optimizer state. Load the same checkpoint or state dict on all of "
+                "them. This step changed nothing."
+            )
+        self._loads_compared = self._loads
+
+    def _send_early(self, key: str, gradient: Tensor) -> None:
+        if self._is_stepping:
+            with explaining_lost_ranks():
+                self._buckets.add(key, gradient)
 
     def _own_seed(self, saved: int) -> int:
         """Each rank has a random stream of its own. A checkpoint holds the first rank's."""
         return seed_bits(saved + self._group.rank() * _SEED_STRIDE)
 
-    def _exchange(self, results: Sequence[Tensor] | None, status: int) -> list[int]:
-        """Average the gradients, share the buffers, and return each rank's status. ``_finish`` must follow."""
-        if self._unfinished:
+    def _begin(self) -> None:
+        if self._unfinished or (self._buckets.has_sent and self._group.size() > 1):
             raise Error(
                 "An earlier step was cut short while the ranks were exchanging gradients, so they may be out of step. "
                 "This rank's state is whole: save a checkpoint, and start the job again from it."
             )
+        self._buckets.begin()
+
+    def _exchange(self, results: Sequence[Tensor] | None, status: int) -> list[int]:
+        """Average the gradients, share the buffers, and return each rank's status. ``_finish`` must follow."""
         self._unfinished = self._group.size() > 1
+        has_loaded = self._loads != self._loads_compared
         with explaining_lost_ranks(), running.kernels_only():
             gradients = None if results is None else self._step.layout.by_role(results, "gradient")
-            statuses = self._buckets.average(gradients, status, self._group)
+            statuses = self._buckets.finish(gradients, status + _HAS_LOADED * has_loaded)
+            if max(statuses) >= _HAS_LOADED:
+                self._require_same_state()
+            statuses = [each % _HAS_LOADED for each in statuses]
             if self._pending and _ACTIVE in statuses and _FAILED not in statuses:
                 if results is not None:
                     for key, tensor in self._step.layout.by_role(results, "pending").items():
@@ -166,11 +160,15 @@ class ParallelTrainer(Trainer):
 
     def step(self, /, *args: object, **kwargs: object) -> Result:
         with self._lock:
+            self._begin()
             try:
+                self._is_stepping = True
                 results = self._step(args, kwargs)
             except InputError:
                 self._finish(self._exchange(None, _FAILED))
                 raise
+            finally:
+                self._is_stepping = False
             statuses = self._exchange(results, _ACTIVE)
             metrics = self._finish(statuses)
             if _FAILED in statuses:
@@ -182,6 +180,7 @@ class ParallelTrainer(Trainer):
     def join(self) -> None:
         with self._lock:
             while True:
+                self._begin()
                 statuses = self._exchange(None, _JOINED)
                 self._finish(statuses)
                 if all(status == _JOINED for status in statuses):

@@ -95,6 +95,10 @@ View checked_view(const trainexport_tensor& tensor) {
     refuse(std::to_string(type.bytes()) + " bytes for " + type.text() + ", and found " + std::to_string(tensor.bytes));
   }
   if (tensor.bytes && !tensor.data) refuse("data, and found NULL");
+  const auto* bytes = static_cast<const uint8_t*>(tensor.data);
+  if (tensor.dtype == TRAINEXPORT_BOOL && std::any_of(bytes, bytes + tensor.bytes, [](int byte) { return byte > 1; })) {
+    refuse("only 0 and 1 as its bools");  // ONNX Runtime would compute with any other byte as a number
+  }
   return {tensor.name, std::move(type), tensor.bytes ? tensor.data : ""};
 }
 

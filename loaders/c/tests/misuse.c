@@ -42,6 +42,7 @@ static void bad_arguments(trainexport_trainer* trainer) {
   REFUSED(step_with(trainer, (trainexport_tensor){"input", float32, 1, (int64_t[]){-1}, images, 400}), "negative");
   REFUSED(step_with(trainer, (trainexport_tensor){"input", float32, 2, (int64_t[]){INT64_MAX, 4}, images, 0}), "huge");
   REFUSED(trainexport_call(trainer, "\033[2J", NULL, 0, NULL), "'?[2J'");
+  REFUSED(step_with(trainer, (trainexport_tensor){"input", TRAINEXPORT_BOOL, 0, NULL, "\377", 1}), "0 and 1");
   REFUSED(trainexport_call(trainer, NULL, NULL, 0, NULL), "NULL");
   REFUSED(trainexport_set_lr(trainer, (double[]){NAN}, 1), "finite");
   REFUSED(trainexport_set_lr(trainer, NULL, 1), "NULL");

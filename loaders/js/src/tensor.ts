@@ -108,6 +108,9 @@ export function accept(name: string, value: TensorLike, expected?: Dtype): Tenso
     const wanted = `${lengthOf({ type, dims })} elements for the dims ${shapeText(dims)}`;
     throw new InputError(`Expected '${name}' to have ${wanted}, and found ${length}.`);
   }
+  if (type === "bool" && (data as Uint8Array).some((byte) => byte > 1)) {
+    throw new InputError(`Expected '${name}' to have only 0 and 1 as its bools.`); // ONNX Runtime would compute with it
+  }
   return copyOf({ type, dims, data: data as Data });
 }
 

@@ -38,6 +38,12 @@ function firstSeed(seed: Options["seed"] = 0): Tensor {
   throw new InputError(`Expected the seed to be an integer or null, and found ${kindOf(seed)}.`);
 }
 
+/** Python's calls take these by position, which must not pass here for no options at all. */
+function checkedOptions<T extends object>(options: T, ...names: string[]): T {
+  if (kindOf(options) === "an Object" && Object.keys(options).every((name) => names.includes(name))) return options;
+  throw new InputError(`Expected the options to be { ${names.join(", ")} }, and found ${kindOf(options)}.`);
+}
+
 /**
  * A model, its optimizer and its schedule, ready to train. `load` makes one.
  *
@@ -190,12 +196,14 @@ export class Trainer {
   }
 
   /** Copy out the parameters and buffers under PyTorch's names. With `trainable`, only those that training changes. */
-  stateDict({ trainable = false } = {}): Promise<Record<string, Tensor>> {
+  async stateDict(options: { trainable?: boolean } = {}): Promise<Record<string, Tensor>> {
+    const { trainable = false } = checkedOptions(options, "trainable");
     return this.#inTurn(() => this.#state.stateDict(trainable));
   }
 
   /** Replace parameters and buffers. Unless `strict`, names may be left out. The optimizer's state stays. */
-  async loadStateDict(weights: Named<TensorLike>, { strict = true } = {}): Promise<void> {
+  async loadStateDict(weights: Named<TensorLike>, options: { strict?: boolean } = {}): Promise<void> {
+    const { strict = true } = checkedOptions(options, "strict");
     const accepted = this.#state.acceptWeights(named(weights, "the state dict"), strict);
     return this.#inTurn(() => this.#state.loadWeights(accepted));
   }
@@ -210,10 +218,7 @@ export class Trainer {
    * Under Node, they also replace the file at `path` in one move, so that a kill leaves the earlier one whole.
    */
   async saveCheckpoint(options: { path?: string | URL; notes?: Notes } = {}): Promise<Uint8Array<ArrayBuffer>> {
-    const { path, notes = {}, ...others } = options;
-    if (Object.keys(others).length || options instanceof URL) {
-      throw new InputError(`Expected saveCheckpoint's argument to be { path, notes }, and found ${kindOf(options)}.`);
-    }
+    const { path, notes = {} } = checkedOptions(options, "path", "notes");
     const ownNotes = checkedNotes(notes);
     return this.#inTurn(async () => {
       const bytes = this.#state.toCheckpoint(ownNotes);

@@ -49,6 +49,8 @@ test("a batch may hold ONNX Runtime's tensors, and nothing that is not a whole t
   await refused(trainer.step({ input, target: { ...target, type: "float64" } }), /'target'.*'float64'/);
   await refused(trainer.step({ input: { ...input, dims: [5, 1, 5, 5] }, target }), /125 elements.*found 100/);
   await refused(trainer.step({ input: { ...input, dims: [-1, 1, 5, 5] }, target }), /the dims \[-1, 1, 5, 5\]/);
+  await refused(trainer.stateDict(true), /\{ trainable \}/);
+  assert.throws(() => writeTensors({ mask: { type: "bool", data: Uint8Array.of(255), dims: [1] } }), /0 and 1/);
   await refused(trainer.call("\x1b[2J"), /'\?\[2J'/);
   assert.throws(() => Object.assign(trainer, { lr: "0.1" }), InputError);
   assert.throws(() => Object.assign(trainer.lr, [0.1]), TypeError);

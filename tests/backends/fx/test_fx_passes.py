@@ -1,5 +1,7 @@
 """Each pass of the fx backend applies where it should, and leaves every result as it was."""
 
+import functools
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -40,12 +42,12 @@ def test_attention_runs_on_the_cpu_kernel():
 
 def test_the_cuda_kernel_takes_only_widths_that_it_can_align():
     graph = traced_graph(*attention(5, width=3))
-    assert bind_cuda_attention(graph) == graph
+    assert bind_cuda_attention(graph, Target("cuda")) == graph
 
 
 def test_the_log_sum_exp_of_the_cuda_kernel_is_cut_to_size_only_between_graphs():
     graph = traced_graph(*attention(5))
-    bind = Pipeline("test", [bind_cuda_attention]).run
+    bind = functools.partial(Pipeline("test", [bind_cuda_attention]).run, target=Target("cuda"))
     forward, backward = (node for node in bind(graph).nodes if "cuda_attention" in node.op)
     assert backward.ref("logsumexp") == forward.results[1].name
     assert sizes.evaluate(forward.results[1].dims[2], {}) == 32

@@ -9,13 +9,14 @@ from torch import nn
 from trainexport import ops
 from trainexport.artifact.reader import Artifact
 from trainexport.backends.fx.lowering import lower
-from trainexport.backends.fx.passes.fused_update import FUSED_ADAM, host_scalars
+from trainexport.backends.fx.passes.fused_update import FUSED_ADAM
 from trainexport.backends.fx.passes.hoisting import hoist, own_results
-from trainexport.backends.fx.passes.host_reads import TO_HOST
+from trainexport.backends.fx.passes.host_scalars import TO_HOST, state_for_host
 from trainexport.backends.fx.passes.writes import ASSIGN
 from trainexport.backends.fx.pipeline import schedule
 from trainexport.backends.fx.target import Target
 from trainexport.execution import interpreter
+from trainexport.ir import edit
 from trainexport.ir.graph import Graph, Input, Node, Output, Ref, Value
 
 CPU = torch.device("cpu")
@@ -93,12 +94,13 @@ def test_all_parameters_share_one_fused_update(workload):
     assert not {"trainexport.adam", "trainexport.commit"} & {each.op for each in planned.nodes()}
 
 
-def test_a_gpu_sends_every_flag_and_scalar_to_the_host_at_once(small):
-    planned = schedule(Artifact(small).graph("step"), Target("cuda"))
+def test_a_gpu_sends_only_its_guards_to_the_host_which_decides_on_each_write(small):
+    artifact = Artifact(small)
+    planned = schedule(artifact.graph("step"), Target("cuda", host_state=state_for_host(artifact.manifest)))
     (fetch,) = (each for each in planned.nodes() if each.op == TO_HOST)
+    assert [value.dtype for value in fetch.values()] == ["bool"]
     flags = {block.when for block in planned.blocks if block.when}
-    scalars = {name for block in planned.blocks for write in block.writes for name in host_scalars(write).values()}
-    assert flags and scalars and flags | scalars <= {value.name for value in fetch.values()}
+    assert len(flags) == 2 and flags <= edit.dependents(planned.graph, [fetch.result.name])
 
 
 def test_a_schedule_needs_no_torch():

@@ -73,6 +73,22 @@ def test_it_agrees_with_python_on_ranges_constraints_and_computed_sizes(out):
     assert taken == 6
 
 
+class Narrow(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.weight = nn.Parameter(torch.ones(3, dtype=torch.float16))
+
+    def forward(self, x, y):
+        hidden = x * self.weight
+        return (hidden + y).square().mean(), hidden, x
+
+
+def test_a_16_bit_input_that_is_returned_gives_a_fault_too(out):
+    x, y = torch.ones(4, 3, dtype=torch.float16), torch.ones(4, 3)
+    bare = Bare(trainexport.build(Narrow(), out, (x, y), optimizer="sgd", outputs=True, onnx=True))
+    assert bare.problem(x=x[:2].numpy(), y=y[:3].numpy()) == f"{WRONG_SIZES} 'y' must have shape [batch, 3]."
+
+
 def test_exporting_again_adds_no_guards(out):
     before = (build_small(out, onnx=True) / "manifest.json").read_bytes()
     add_backend(out, "onnx")

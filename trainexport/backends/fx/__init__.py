@@ -17,4 +17,13 @@ class FxBackend(Backend):
         return FxRunner(artifact, device)
 
 
+class CudaGraphBackend(FxBackend):
+    """The same, with each step replayed as a CUDA graph."""
+
+    def open(self, artifact: Artifact, device: DeviceLike) -> Runner:
+        from trainexport.backends.fx.cuda_graphs import CudaGraphRunner
+
+        return CudaGraphRunner(artifact, device)
+
+
 BACKEND = FxBackend()

@@ -22,6 +22,7 @@ from trainexport.ir.graph import Constant, Node, Ref, Size, Special
 from trainexport.ir.walker import Walker
 
 Function = Callable[..., tuple[torch.Tensor, ...]]
+OnGradient = Callable[[str, torch.Tensor], None]  # it gets each gradient, with its key, as soon as that is computed
 
 # Operators whose Python binding takes the schema's arguments in the schema's order.
 _BOUND = """
@@ -93,7 +94,13 @@ class _Writer(Walker[str]):
         self.lines.append(self.indent + text)
         return targets
 
-    def source(self) -> str:
+    def report(self, node: Node, gradients: Mapping[str, str], on_gradient: OnGradient) -> None:
+        for value in (value for value in node.values() if value.name in gradients):
+            callee = self.refer_to(functools.partial(on_gradient, gradients[value.name]), "on_gradient_")
+            self.lines.append(f"{self.indent}{callee}({self.scope[value.name]})")
+
+    def source(self, on_gradient: OnGradient | None) -> str:
+        gradients = {port.value: port.key for port in self.schedule.graph.outputs if port.role == "gradient"}
         parameters = [(port.value, next(self.variables)) for port in self.schedule.graph.arguments()]
         self.lines.append(f"def run({', '.join(variable for _, variable in parameters)}):")
         for value, variable in parameters:
@@ -108,6 +115,8 @@ class _Writer(Walker[str]):
                 self.lines.append(f" if {self.scope[block.when]}:")
             for node in block.nodes:
                 self.visit(node)
+                if on_gradient:
+                    self.report(node, gradients, on_gradient)
                 self.free(next(freed))
             for node in block.writes:
                 arguments = {name: self.argument(argument) for name, argument in node.args.items()}
@@ -127,10 +136,12 @@ def _number_first(node: Node) -> bool:
     return "self" in node.args and not isinstance(node.args["self"], Ref)
 
 
-def generate(schedule: Schedule, bound: Mapping[str, object], device: torch.device) -> Function:
+def generate(
+    schedule: Schedule, bound: Mapping[str, object], device: torch.device, on_gradient: OnGradient | None = None
+) -> Function:
     """A function of the graph's arguments that runs the schedule. ``bound`` has the state and the hoisted values."""
     writer = _Writer(schedule, bound, device)
-    source = writer.source()
+    source = writer.source(on_gradient)
     logging.getLogger("trainexport.passes").debug("fx: the generated code\n%s", source)
     exec(compile(source, "<trainexport graph>", "exec"), writer.objects)
     return cast(Function, writer.objects.pop("run"))

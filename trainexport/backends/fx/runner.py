@@ -13,8 +13,9 @@ from trainexport.artifact.reader import Artifact
 from trainexport.artifact.weights import frozen_keys
 from trainexport.backends import threads
 from trainexport.backends.devices import find_device
-from trainexport.backends.fx import lowering
-from trainexport.backends.fx.passes import channels_last
+from trainexport.backends.fx import codegen, lowering
+from trainexport.backends.fx.passes import channels_last, host_scalars
+from trainexport.backends.fx.target import Target
 from trainexport.backends.graphs import runnable_graph
 from trainexport.backends.protocol import DeviceLike, Run
 from trainexport.errors import first_line
@@ -51,18 +52,26 @@ def preferred_channels_last(artifact: Artifact, device: torch.device) -> tuple[s
 class FxRunner:
     """The state as torch's tensors, updated in place. A runner that differs only in ``entry`` can inherit the rest."""
 
+    keeps_scalars_on_host = True
+    on_gradient: codegen.OnGradient | None = None
+    """If it is set before the first call of ``gradients``, that entry point tells it of each as soon as it can."""
+
     def __init__(self, artifact: Artifact, device: DeviceLike) -> None:
         self.artifact, self.device = artifact, find_device(device)
         self._on_cpu = self.device.type == "cpu"
         self.state: dict[str, torch.Tensor] = {}
         weights, converted = artifact.weights("pt"), set(self.channels_last_state())
         frozen = frozen_keys(artifact.manifest)
+        on_host = (
+            () if self._on_cpu or not self.keeps_scalars_on_host else host_scalars.state_for_host(artifact.manifest)
+        )
         with torch.inference_mode(False):
             for key, state in artifact.manifest.state.items():
+                home = "cpu" if key in on_host else self.device
                 if state.stored:
-                    tensor = (mapped_tensor(weights, key) if key in frozen else weights.read(key)).to(self.device)
+                    tensor = (mapped_tensor(weights, key) if key in frozen else weights.read(key)).to(home)
                 else:
-                    tensor = self.zeros(state.shape, state.dtype)
+                    tensor = torch.zeros(state.shape, dtype=getattr(torch, state.dtype), device=home)
                 self.state[key] = tensor.clone(memory_format=torch.channels_last) if key in converted else tensor
 
         process.keep_freed_memory()
@@ -78,11 +87,15 @@ class FxRunner:
         run = self.generated(name)
         return threads.by_size(self.artifact.graph(name), self._on_cpu, lambda dims, small: on_threads(run, small))
 
-    def generated(self, name: str) -> Run:
+    def generated(self, name: str, target: Target | None = None) -> Run:
         """The entry point as generated Python that is bound to the state."""
+        on_gradient = self.on_gradient if name == "gradients" else None
         try:
             with running.kernels_only():
-                function = lowering.lower(runnable_graph(self.artifact, name), self.state, self.device)
+                graph = runnable_graph(self.artifact, name)
+                function = lowering.lower(graph, self.state, self.device, target, on_gradient)
+        except torch.OutOfMemoryError:
+            raise
         except (AssertionError, ArithmeticError, LookupError, RuntimeError, TypeError, ValueError) as error:
             raise self.artifact.damaged(graph_path(name), f"it cannot run ({first_line(error)})") from error
 
@@ -90,7 +103,11 @@ class FxRunner:
             with running.kernels_only():
                 return function(*tensors)
 
-        return run
+        def run_on_gpu(*tensors: torch.Tensor) -> Sequence[torch.Tensor]:
+            with torch.cuda.device(self.device):  # compiled kernels are launched on the current device
+                return run(*tensors)
+
+        return run if self._on_cpu else run_on_gpu
 
     def accept(self, value: object, dtype: str) -> torch.Tensor:
         wanted = getattr(torch, dtype)

@@ -17,6 +17,9 @@ class Target:
     capability: tuple[int, int] = (0, 0)
     """A GPU's compute capability."""
     has_cudnn: bool = False
+    has_flash_attention: bool = False
+    host_state: frozenset[str] = frozenset()
+    """The keys of the state that stays on the host while the rest is on a GPU."""
     own_masks: bool = False
     """Whether an attention kernel may draw its own dropout masks, which are not those of the other backends."""
     waits_for_host: bool = True

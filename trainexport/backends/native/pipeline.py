@@ -4,8 +4,7 @@ import torch
 
 from trainexport.analysis.aliasing import own_outputs
 from trainexport.backends.fx.lowering import target_of
-from trainexport.backends.fx.passes.bind_attention import bind_cuda_attention
-from trainexport.backends.fx.pipeline import CPU_KERNELS
+from trainexport.backends.fx.pipeline import CPU_KERNELS, CUDA_KERNELS
 from trainexport.backends.native.passes.aten_calls import aten_calls
 from trainexport.backends.native.passes.compiler_forms import compiler_forms
 from trainexport.backends.native.passes.python_calls import python_calls
@@ -13,14 +12,13 @@ from trainexport.backends.native.passes.short_attention import keep_short_attent
 from trainexport.backends.native.passes.tiled_pooling import pool_by_tiles
 from trainexport.ir.graph import Graph
 from trainexport.ir.pipeline import Pass, Pipeline
-from trainexport.passes.dense_operands import dense_operands
 from trainexport.passes.ordering import recompute_late, unpack_late
 
 _CPU_FORMS: list[Pass] = [keep_short_attention, *CPU_KERNELS, pool_by_tiles, compiler_forms]
 _LAST: list[Pass] = [recompute_late, unpack_late, own_outputs, python_calls, aten_calls]
 PIPELINES = {
     "cpu": Pipeline("native CPU", [*_CPU_FORMS, *_LAST]),
-    "cuda": Pipeline("native CUDA", [dense_operands, bind_cuda_attention, *_LAST]),
+    "cuda": Pipeline("native CUDA", [*CUDA_KERNELS, *_LAST]),
 }
 
 

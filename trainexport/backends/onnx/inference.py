@@ -32,9 +32,9 @@ def _run_on_any_sizes(graph: onnx.GraphProto) -> None:
     nodes = []
     for node in graph.node:
         if node.op_type == "If" and node.name.startswith(f"{SIZE_CHECK}/"):
-            passing_on = onnx.helper.get_node_attr_value(node, "then_branch").node
-            pairs = zip(passing_on, node.output, strict=True)
-            nodes += [onnx.helper.make_node("Identity", each.input, [output]) for each, output in pairs]
+            branch = onnx.helper.get_node_attr_value(node, "then_branch")
+            pairs = zip(branch.output, node.output, strict=True)
+            nodes += [*branch.node, *(onnx.helper.make_node("Identity", [own.name], [name]) for own, name in pairs)]
         else:
             nodes.append(node)
     del graph.node[:]

@@ -15,7 +15,7 @@ from trainexport.artifact.manifest import OnnxModel, takes_batch
 from trainexport.artifact.signature import Signature
 from trainexport.backends.onnx.emitter import IR_VERSION, Emitter, Tensor, typed
 from trainexport.backends.onnx.expansion import Expander
-from trainexport.backends.onnx.kernels import onnx_type, set_dtype
+from trainexport.backends.onnx.kernels import held_as, onnx_type, set_dtype
 from trainexport.backends.onnx.pipeline import ONNX
 from trainexport.backends.onnx.size_checks import CheckedBatch, check_sizes
 from trainexport.backends.onnx.translator import Translator, as_tensor
@@ -83,7 +83,7 @@ def _named(ports: Iterable[Input | Output], state: str, taken: Collection[str] =
 
 def _port(value: ir.Value, dtype: str, shape: Shape) -> ir.Value:
     """Inputs and new state have their own 16-bit dtype. Inside the model, and in other outputs, that is float32."""
-    typed(value, dtype, shape)
+    set_dtype(typed(value, dtype, shape), held_as(dtype))
     if dtype in _NARROW:
         value.type = ir.TensorType(onnx_type(dtype))
         set_dtype(value, dtype)
@@ -102,17 +102,16 @@ def translate(entry: str, graph: Graph, signature: Signature) -> tuple[bytes, On
     graph = ONNX.run(graph)
     taken = _named(graph.inputs, "state")
     given = _named(graph.outputs, "next", taken)
-    e, inputs, held = Emitter(), [], {}
+    e, inputs = Emitter(), []
     translator = Translator(e, Expander(graph, signature))
     for name, port in zip(taken, graph.inputs, strict=True):
         inputs.append(_port(ir.Value(name=name), port.value.dtype, port.value.dims))
-        widened = e.cast(inputs[-1], port.value.dtype) if port.value.dtype in _NARROW else inputs[-1]
-        held[port.role, port.key] = as_tensor(port.value, widened)
-    batch = {key: tensor for (role, key), tensor in held.items() if role == "batch"}
+    pairs = list(zip(graph.inputs, inputs, strict=True))
+    batch = {port.key: Tensor(port.value.dtype, port.value.dims, made) for port, made in pairs if port.role == "batch"}
     checked = check_sizes(e, signature, batch) if takes_batch(entry) else None
-    for port in graph.inputs:
-        harmless = checked.tensors.get(port.key) if checked and port.role == "batch" else None
-        translator.bind(port.value, held[port.role, port.key] if harmless is None else as_tensor(port.value, harmless))
+    for port, made in pairs:
+        harmless = checked.tensors.get(port.key, made) if checked and port.role == "batch" else made
+        translator.bind(port.value, as_tensor(port.value, e.cast(harmless, port.value.dtype)))
     _write_nodes(translator, graph, checked)
     returned = [_returned(e, port, checked) for port in graph.outputs]
     narrow = [

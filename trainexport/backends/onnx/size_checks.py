@@ -4,18 +4,18 @@ ONNX Runtime refuses a wrong dtype, rank or fixed size. Each other rule becomes 
 values. As with a bad index, the graph then goes on with something harmless: zeros of the example's sizes.
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 from msgspec.structs import replace
 from onnxscript import ir
 
-from trainexport.artifact.signature import WRONG_SIZES, Guard, Signature, constraint_in_words, example_dims
+from trainexport.artifact.signature import WRONG_SIZES, Guard, Signature, example_dims
 from trainexport.backends.onnx import SIZE_CHECK
-from trainexport.backends.onnx.emitter import Axis, Emitter, Tensor
+from trainexport.backends.onnx.emitter import Axis, Emitter, Side, Tensor
 from trainexport.backends.onnx.kernels import Untranslatable
 from trainexport.errors import BuildError
-from trainexport.ir import sizes
+from trainexport.ir import conditions, sizes
 from trainexport.ir.graph import shape_text
 
 
@@ -47,6 +47,15 @@ def _axes(signature: Signature) -> dict[str, tuple[str, int]]:
     return found
 
 
+def _in_words(signature: Signature, constraint: str) -> str:
+    """For any batch. With several dimensions, it says where they stand."""
+    least = {name: dim.min for name, dim in signature.dims.items()}
+    words = conditions.in_words(constraint, least, example_dims(signature), general=True)
+    keys = dict.fromkeys(key for name, (key, _) in _axes(signature).items() if name in sizes.names(constraint))
+    places = " and ".join(f"{key!r} is {shape_text(signature.tensors[key].shape)}" for key in keys)
+    return f"{words}, where {places}." if len(signature.dims) > 1 and places else f"{words}."
+
+
 def _rules(signature: Signature) -> list[_Rule]:
     """In the order in which Python's loader tests them. The conditions are on the names of ``_axes``."""
     rules = []
@@ -56,7 +65,7 @@ def _rules(signature: Signature) -> list[_Rule]:
             rules.append(_Rule(f"{name} >= {dim.min}", f"{name} must be at least {dim.min}.{note}"))
         if dim.max is not None:
             rules.append(_Rule(f"{name} <= {dim.max}", f"{name} cannot be more than {dim.max}."))
-    rules += [_Rule(each, f"{constraint_in_words(signature.dims, each)}.") for each in signature.constraints]
+    rules += [_Rule(each, _in_words(signature, each)) for each in signature.constraints]
     for name, (key, axis) in _axes(signature).items():
         shape = signature.tensors[key].shape
         if name not in signature.dims:
@@ -71,7 +80,12 @@ def with_size_guards(signature: Signature) -> Signature:
     return replace(signature, guards=(*on_values, *on_sizes))
 
 
-def _zeros(signature: Signature, batch: Mapping[str, Tensor]) -> Callable[[Emitter], list[ir.Value]]:
+def _as_given(batch: Mapping[str, Tensor]) -> Side:
+    """16 bits are widened only here. Outside, ONNX Runtime would reuse that memory for a value of the other sizes."""
+    return lambda e: [e.cast(tensor.value, tensor.dtype) for tensor in batch.values()]
+
+
+def _zeros(signature: Signature, batch: Mapping[str, Tensor]) -> Side:
     def side(e: Emitter) -> list[ir.Value]:
         made = []
         for tensor in batch.values():
@@ -99,6 +113,5 @@ def check_sizes(e: Emitter, signature: Signature, batch: Mapping[str, Tensor]) -
         del e.scope[name]
     fit = e.Equal(fault, e.constant(0))
     dynamic = {key: batch[key] for key, _ in axes.values()}
-    given = [tensor.value for tensor in dynamic.values()]
-    harmless = e.branch(fit, lambda _: given, _zeros(signature, dynamic), list(dynamic.values()))
+    harmless = e.branch(fit, _as_given(dynamic), _zeros(signature, dynamic), list(dynamic.values()))
     return CheckedBatch(dict(zip(dynamic, harmless, strict=True)), fit, fault)

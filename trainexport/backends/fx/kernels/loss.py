@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from trainexport.analysis.loss_head import MANY_CLASSES, Gradient
+from trainexport.backends.fx.kernels.cuda import loss as gpu_loss
 from trainexport.backends.fx.kernels.products import large_product
 from trainexport.execution.operators import implements
 from trainexport.ops.definitions.packed import unpack
@@ -48,6 +49,9 @@ def linear_cross_entropy(
     def kernel(rows: Tensor, labels: Tensor) -> Results:
         return _by_rows(rows, weight, bias, labels, ignore_index, wanted)
 
+    if not hidden.is_cpu:
+        found = gpu_loss.by_rows(hidden, weight, bias, target, ignore_index, wanted)
+        return found if wanted else found[0]
     if weight.shape[1] < MANY_CLASSES:
         return kernel(hidden, target)
     found = _on_counted_rows(kernel, hidden, target, ignore_index, wanted)

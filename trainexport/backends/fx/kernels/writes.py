@@ -14,15 +14,16 @@ import torch
 from torch import Tensor
 
 from trainexport._torch import running
+from trainexport.backends.fx.kernels import gpu_constants
 from trainexport.backends.fx.passes import fused_update
 from trainexport.backends.fx.passes.in_place import OVERWRITE_IF
-from trainexport.backends.fx.passes.writes import ASSIGN
+from trainexport.backends.fx.passes.writes import ASSIGN, ASSIGN_IF
 from trainexport.execution.operators import implements, resolve
 
 Writes = list[Callable[[], object]]  # calls of torch's own functions, with no Python in them
 
 
-def _in_layout(grads: Sequence[Tensor], params: Sequence[Tensor]) -> list[Tensor]:
+def in_layout(grads: Sequence[Tensor], params: Sequence[Tensor]) -> list[Tensor]:
     """Fused kernels pair elements by their order in memory, so other strides would give a wrong update silently."""
     return [g if g.stride() == p.stride() else torch.empty_like(p).copy_(g) for g, p in zip(grads, params, strict=True)]
 
@@ -33,10 +34,10 @@ def fused_adam(
     max_exp_avg_sq: Sequence[Tensor] | None, step: Tensor, lr: Tensor, momentum: Tensor,
     beta2: float, eps: float, weight_decay: float, decoupled_weight_decay: bool, maximize: bool, writes: Writes,
 ) -> None:  # fmt: skip
-    steps = [step if step.is_cpu else step.float()] * len(param)
+    steps = [step if param[0].is_cpu else gpu_constants.number(int(step), param[0].device)] * len(param)
     write = functools.partial(
         running.fused_adamw if decoupled_weight_decay else running.fused_adam,
-        param, _in_layout(grad, param), exp_avg, exp_avg_sq, max_exp_avg_sq or (), steps,
+        param, in_layout(grad, param), exp_avg, exp_avg_sq, max_exp_avg_sq or (), steps,
         lr=lr.item(), beta1=momentum.item(), beta2=beta2, weight_decay=weight_decay, eps=eps,
         amsgrad=max_exp_avg_sq is not None, maximize=maximize,
     )  # fmt: skip
@@ -51,8 +52,9 @@ def fused_sgd(
     beta = momentum.item() if momentum_buffer else 0.0
     write = functools.partial(
         running.fused_sgd,
-        param, _in_layout(grad, param), momentum_buffer if beta else (), weight_decay=weight_decay, momentum=beta,
-        lr=lr.item(), dampening=dampening, nesterov=nesterov, maximize=maximize, is_first_step=step.item() == 1,
+        param, in_layout(grad, param), momentum_buffer if beta else (), weight_decay=weight_decay, momentum=beta,
+        lr=lr.item(), dampening=dampening, nesterov=nesterov, maximize=maximize,
+        is_first_step=bool(beta) and step.item() == 1,
     )  # fmt: skip
     writes.append(write)
 
@@ -81,6 +83,12 @@ def overwrite_if(target: Tensor, source: Tensor, condition: Tensor, wanted: bool
 @implements(ASSIGN)
 def assign(targets: Sequence[Tensor], sources: Sequence[Tensor], writes: Writes) -> None:
     writes.append(functools.partial(running.copy_each, targets, sources))
+
+
+@implements(ASSIGN_IF)
+def assign_if(targets: Sequence[Tensor], sources: Sequence[Tensor], when: Tensor, writes: Writes) -> None:
+    pairs = zip(targets, sources, strict=True)
+    writes += [functools.partial(torch.where, when, source, target, out=target) for target, source in pairs]
 
 
 def make_writes(writes: Writes) -> None:

@@ -6,6 +6,7 @@ from trainexport import ops
 from trainexport.backends.fx.target import Target
 from trainexport.ir import edit
 from trainexport.ir.graph import Graph, Node
+from trainexport.ir.matcher import Matcher
 
 FORWARD, BACKWARD = "trainexport.recurrent", "trainexport.recurrent_backward"
 ONEDNN_FORWARD = ops.declare_kernel("onednn_lstm", cost="recurrent")
@@ -22,12 +23,11 @@ def _suits_onednn(node: Node) -> bool:
 
 def bind_onednn_lstm(graph: Graph, target: Target) -> Graph:
     """Ensures that such an LSTM calls the kernel, unless what it saves leaves the graph, as a stage's does."""
-    users, returned, changes = edit.users(graph), {port.value for port in graph.outputs}, []
+    match, changes = Matcher(graph), []
     for node in graph.nodes:
         if target.has_onednn and node.op == FORWARD and _suits_onednn(node):
             saved = [value.name for value in node.values()[_FIRST_SAVED:]]
-            readers = {id(user): user for name in saved for user in users[name]}.values()
-            if returned.isdisjoint(saved) and all(reader.op == BACKWARD for reader in readers):
+            if (readers := match.only_readers(saved, BACKWARD)) is not None:
                 changes.append((node, [replace(node, op=ONEDNN_FORWARD, args=node.args | {"trains": bool(readers)})]))
                 changes += [(reader, [replace(reader, op=ONEDNN_BACKWARD)]) for reader in readers]
     return edit.splice(graph, changes)

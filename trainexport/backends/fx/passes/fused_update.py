@@ -12,9 +12,8 @@ FUSED_SGD = ops.declare_kernel("fused_sgd")
 ON_COPIES = ops.declare_kernel("fused_on_copies", fresh=True)
 
 _KERNELS = {"trainexport.adam": FUSED_ADAM, "trainexport.sgd": FUSED_SGD}
-# For each kernel, the arguments that it updates, and those that it reads as Python numbers.
+# For each kernel, the arguments that it updates.
 _UPDATED = {FUSED_ADAM: ("param", "exp_avg", "exp_avg_sq", "max_exp_avg_sq"), FUSED_SGD: ("param", "momentum_buffer")}
-_HOST_SCALARS = {FUSED_ADAM: ("lr", "momentum"), FUSED_SGD: ("lr", "momentum", "step")}
 
 
 def updated(node: Node) -> list[str]:
@@ -75,8 +74,3 @@ def fuse_on_copies(work: Sequence[Node]) -> list[Node]:
         return Node(ON_COPIES, args, results, "update")
 
     return _in_runs(work, join, may_pass=True)
-
-
-def host_scalars(write: Node) -> dict[str, str]:
-    """The values that a write reads on the host, by the name of the argument."""
-    return {name: write.ref(name) for name in _HOST_SCALARS.get(write.op, ())}
