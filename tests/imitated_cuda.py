@@ -61,7 +61,9 @@ def _attended(query, key, value, bias, is_causal, scale, kept):
     scores = query.float() @ key.mT * (scale or query.shape[3] ** -0.5) + (0 if bias is None else bias)
     if is_causal:
         scores = scores.masked_fill(~torch.ones(scores.shape[2:], dtype=torch.bool).tril(), -torch.inf)
-    return ((scores.softmax(3) * kept) @ value).to(query.dtype).transpose(1, 2).contiguous().transpose(1, 2)
+    return (
+        ((torch._safe_softmax(scores, 3) * kept) @ value).to(query.dtype).transpose(1, 2).contiguous().transpose(1, 2)
+    )
 
 
 def _recurrent(x, hidden, cell, weights, mode):
@@ -113,6 +115,8 @@ class CudaKernels(TorchDispatchMode):
             found = _gradients(lambda *operands: [_attended(*operands, *options)], args[1:4], args[:1])
             found = [each.transpose(1, 2).contiguous().transpose(1, 2) for each in found]
             return (*found, None) if "efficient" in name else tuple(found)
+        if name == "native_batch_norm_backward":  # the CPU's kernel alone needs both in one layout
+            return func(args[0].contiguous(), args[1].contiguous(), *args[2:], **(kwargs or {}))
         if name == "_cudnn_rnn_flatten_weight":
             return torch.empty(1)
         if name == "_cudnn_rnn":

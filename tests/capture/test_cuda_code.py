@@ -8,6 +8,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.checkpoint import checkpoint
 
 import trainexport
@@ -352,3 +353,24 @@ def test_the_process_is_left_as_it_was_and_other_threads_see_no_change(out):
     with pytest.raises(BuildError, match=r"LookupError: torch\.bfloat16"):
         assert_trains_as(body, None, out)
     assert state_of_torch() == before
+
+
+def test_attention_may_ask_for_kernels_that_only_cuda_has(out):
+    def attend(net, x):
+        heads = net.first(x)[:, None, :, None]
+        return net.second(F.scaled_dot_product_attention(heads, heads, heads)[:, 0, :, 0])
+
+    assert_trains_as(sdpa_kernel(SDPBackend.EFFICIENT_ATTENTION)(attend), attend, out)
+    with sdpa_kernel(SDPBackend.EFFICIENT_ATTENTION):
+        trainexport.build(Net(attend), out.with_name("other"), (X,), loss="mse", target=Y, optimizer="sgd")
+        assert not torch.backends.cuda.math_sdp_enabled()
+
+
+def test_the_check_still_steers_a_line_that_asks_twice(out):
+    def asking(net, x):
+        for layer in (net.first, net.second):
+            if layer.weight.abs().max() < 1e-9:
+                return layer(x) * 3
+        return net.second(net.first(x))
+
+    assert_trains_as(asking, asking, out)

@@ -8,7 +8,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from fake_cuda import run_on_fake_cuda
-from helpers import build_small, labelled, small_model, snapshot
+from helpers import Formula, build_small, labelled, small_model, snapshot
 from imitated_cuda import as_on_a_gpu
 from lion_pytorch import Lion
 from safetensors.torch import load_file
@@ -66,6 +66,13 @@ def test_every_stock_optimizer_with_clipping_accumulation_and_a_schedule(name, o
     build_small(out, model, optimizer=optimizers, scheduler=schedule, **options)
     assert_steps_as_on_the_cpu(out, [labelled() for _ in range(14 if name == "RAdam" else 4)], 1e-3)
     assert run_on_fake_cuda(out).synchronisations == 1
+
+
+def test_parameters_without_axes(out):
+    model = Formula(lambda own, y: ((y * own.scale + own.shift) ** 2).mean())
+    model.scale, model.shift = nn.Parameter(torch.tensor(2.0)), nn.Parameter(torch.tensor(0.5))
+    trainexport.build(model, out, labelled()[:1], optimizer=torch.optim.NAdam(model.parameters()))
+    assert_steps_as_on_the_cpu(out, [labelled()[:1] for _ in range(2)])
 
 
 def test_a_traced_optimizer_works_on_lists(out):
@@ -146,7 +153,9 @@ def test_recurrent_layers_call_cudnn(name, out):
 class Drawing(nn.Linear):
     def forward(self, x):
         hidden = super().forward(x).unflatten(1, (2, 2, 2))
-        return F.group_norm(F.dropout2d(hidden, 0.3), 2, self.bias[:2]).flatten(1) * torch.rand(len(x), 8)
+        return F.group_norm(F.dropout2d(hidden + F.dropout(hidden, 1.0), 0.3), 2, self.bias[:2]).flatten(
+            1
+        ) * torch.rand(len(x), 8)
 
 
 @pytest.mark.parametrize("autocast", [None, "bfloat16"])

@@ -60,6 +60,18 @@ def needing_no_gpu(in_place_of: Callable[[Any], Any]) -> Iterator[None]:
         yield
 
 
+@contextlib.contextmanager
+def with_plain_attention() -> Iterator[None]:
+    """A context in which attention may always be spelt out, so that code may ask for kernels that only CUDA has."""
+    was_allowed = torch.backends.cuda.math_sdp_enabled()
+    torch.backends.cuda.enable_math_sdp(True)
+    try:
+        with replacing_in_this_thread(torch._C, {"_set_sdp_use_math": _nothing}):
+            yield
+    finally:
+        torch.backends.cuda.enable_math_sdp(was_allowed)
+
+
 def amp_turns_itself_off() -> bool:
     """Whether a CUDA autocast region or a CUDA GradScaler that is made now forgets that it was to be enabled."""
     return bool(torch.cuda.amp.common.amp_definitely_not_available())

@@ -126,6 +126,13 @@ class RoutineCheck:
         batch = batches.resampled(self._subject, rows, dims, shift)
         return replace(batch, values=batch.values | as_arrays(self._routine.other_inputs()))
 
+    def _switched(self, batch: TrialBatch) -> Iterator[TrialBatch]:
+        """The batch with each setting of the routine's switches."""
+        switches = self._routine.switches()
+        for setting in itertools.product((1, 0), repeat=len(switches)):
+            values = {port: np.array(on, np.float32) for port, on in zip(switches, setting, strict=True)}
+            yield replace(batch, values=batch.values | values)
+
     def _chooser_of(self, graph: Graph) -> GraphSide:
         """A side that says only which path the graph takes."""
         outputs = tuple(port for port in graph.outputs if (port.role, port.key) == PATH)
@@ -144,11 +151,11 @@ class RoutineCheck:
         others = [start | next(states.perturbed_weights(self._subject)), first]
         rows = _variants(self._rows) if path.answers else [self._rows]
         for variant, each in itertools.product(rows, [start, *others]):
-            batch = self._batch(path, variant)
-            with contextlib.suppress(Refused):
-                if self._chooser.run(Call(self._entry, each, batch.values))[PATH] == number:
-                    self.comparison.advance(self._entry, each, batch)
-                    return True
+            for batch in self._switched(self._batch(path, variant)):
+                with contextlib.suppress(Refused):
+                    if self._chooser.run(Call(self._entry, each, batch.values))[PATH] == number:
+                        self.comparison.advance(self._entry, each, batch)
+                        return True
         if not path.answers:
             return False
         steered, kept = path.steered(), {(port.role, port.key) for port in self._traced.graph.outputs}

@@ -75,6 +75,10 @@ class Routine(ABC):
         """A tensor like each input that it takes beside the state and the batch."""
         return {}
 
+    def switches(self) -> list[Port]:
+        """Those of the other inputs that are 1 or 0, and choose a path."""
+        return []
+
     def stand_in_for(self) -> Sequence[Tensor]:
         """Tensors outside the state that it may write to, as nothing depends on them later."""
         return ()

@@ -48,7 +48,10 @@ class UpdateRoutine(Routine):
         for key in self.trained:
             like = self.model.held[key].tensor
             found["gradient", key] = torch.randn(like.shape, dtype=like.dtype, generator=generator) * _EXAMPLE_GRADIENT
-        return found | {("gradient", key): torch.ones(()) for key in self.reached.values()}
+        return found | {port: torch.ones(()) for port in self.switches()}
+
+    def switches(self) -> list[Port]:
+        return [("gradient", key) for key in dict.fromkeys(self.reached.values())]
 
     def run(self, given: Mapping[Port, Tensor], layers: LayerTracker) -> tuple[Results, Tree | None]:
         layers.phase = "update"

@@ -56,6 +56,22 @@ def answering(answers: Sequence[tuple[Site, bool]]) -> Iterator[None]:
             surplus.append(true)
         return left.popleft() if left else true
 
+    asking: list[object] = []
+
+    def once(method: Callable[[Any, Any], object]) -> Callable[[Any, Any], object]:
+        """A function mode that handles the usual method calls ours again, and that is still the same question."""
+
+        def outermost(usual: Callable[[Any], object], value: object) -> object:
+            if asking:
+                return usual(value)
+            asking.append(value)
+            try:
+                return method(usual, value)
+            finally:
+                asking.pop()
+
+        return outermost
+
     steered = {real: _steered_type(real, answer) for real in (float, int)}
 
     def item(usual: Callable[[Tensor], Any], tensor: Tensor) -> object:
@@ -68,7 +84,7 @@ def answering(answers: Sequence[tuple[Site, bool]]) -> Iterator[None]:
         return answer(usual(value))
 
     with (
-        reading.replacing_methods(Tensor, {"item": item, "__bool__": question}),
+        reading.replacing_methods(Tensor, {"item": once(item), "__bool__": once(question)}),
         reading.replacing_methods(math, dict.fromkeys(("isfinite", "isnan", "isinf"), question)),
     ):
         yield

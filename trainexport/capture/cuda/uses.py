@@ -96,6 +96,7 @@ def recorded_in(uses: CudaUses) -> Iterator[None]:
     with (
         cuda_autocast.shared_with_the_cpu(uses),
         cuda_functions.needing_no_gpu(in_place_of),
+        cuda_functions.with_plain_attention(),
         cuda_functions.watching_scalers(uses.note_disabled_scaler),
         contextlib.ExitStack() as stack,
     ):

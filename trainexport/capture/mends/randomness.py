@@ -163,8 +163,10 @@ def _dropout(sampler: Sampler, named: Named) -> tuple[Tensor, Tensor]:
     tensor, p = named["input"], named["p"]
     if named["train"] is False:
         return tensor.clone(), torch.ones_like(tensor, dtype=torch.bool)
+    if p == 1:  # eager's dropout draws nothing then
+        return tensor * 0, torch.zeros_like(tensor, dtype=torch.bool)
     mask = sampler.mask(tensor.shape, 1 - p)
-    return torch.ops.aten.native_dropout_backward(tensor, mask, 1 / (1 - p) if p < 1 else 0.0), mask
+    return torch.ops.aten.native_dropout_backward(tensor, mask, 1 / (1 - p)), mask
 
 
 def _rrelu(sampler: Sampler, named: Named) -> Tensor:

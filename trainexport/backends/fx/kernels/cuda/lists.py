@@ -84,14 +84,14 @@ def _aten(name: str, arguments: dict[str, Any]) -> list[Tensor]:
 def _optimizer(
     definition: Callable[..., Any], lists: dict[str, Sequence[Tensor]], shared: dict[str, Any]
 ) -> list[Tensor]:
-    """Parameters go together if their scalar slots are known to be equal, as they nearly always are."""
+    """Parameters with axes go together if their scalar slots are known to be equal, as they nearly always are."""
     params = lists["param"]
-    scalars = [name for name, tensors in lists.items() if params[0].dim() and not tensors[0].dim()]
+    scalars = [name for name, tensors in lists.items() if not tensors[0].dim()]
     lists["grad"] = in_layout(lists["grad"], params)
     groups: dict[object, list[int]] = defaultdict(list)
     for position in range(len(params)):
         slots = [lists[name][position] for name in scalars]
-        is_alone = definition.__name__ == "muon" or not all(each.is_cpu for each in slots)
+        is_alone = definition.__name__ == "muon" or "param" in scalars or not all(each.is_cpu for each in slots)
         groups[position if is_alone else tuple(each.item() for each in slots)].append(position)
     found: dict[int, list[Tensor]] = {}
     for positions in groups.values():
