@@ -77,7 +77,12 @@ CASES = {
 }
 
 
-@pytest.mark.parametrize("case", CASES)
+QUICK = ("encoder with NAdam", "encoder with Adafactor", "encoder, clipped", "cnn", "gpt_dropout", "lstm")
+
+
+@pytest.mark.parametrize(
+    "case", [pytest.param(each, marks=() if each in QUICK else pytest.mark.slow) for each in CASES]
+)
 def test_a_step_launches_at_most_a_tenth_more_than_eager(case, out):
     make, name = CASES[case]
     (model, make_batch), clips = make(), "clipped" in case

@@ -191,7 +191,7 @@ def test_a_rank_that_was_stopped_while_exchanging_saves_but_does_not_go_on(artif
         with pytest.raises(KeyboardInterrupt):
             trainer.save_checkpoint(tmp_path / "other")
         assert state_of(trainer) == before != state_of(trainexport.load(artifact))
-        patch.setattr(trainer._buckets, "average", interrupt)
+        patch.setattr(trainer._buckets, "finish", interrupt)
         with pytest.raises(KeyboardInterrupt):
             trainer.step(*labelled())
     with pytest.raises(trainexport.Error, match="out of step"):

@@ -32,7 +32,7 @@ def without_tf32() -> Iterator[None]:
     """
     cuda, matmul, general = _BACKENDS.cudnn, _BACKENDS.cuda.matmul, _BACKENDS.fp32_precision
     older = _older_matmul_setting()
-    with contextlib.ExitStack() as restore:
+    with _BACKENDS.__allow_nonbracketed_mutation(), contextlib.ExitStack() as restore:  # torch's tests freeze them
         _BACKENDS.fp32_precision = "none"
         restore.callback(setattr, cuda, "fp32_precision", cuda.fp32_precision)
         _BACKENDS.fp32_precision = general

@@ -98,9 +98,9 @@ def test_a_gpu_sends_only_its_guards_to_the_host_which_decides_on_each_write(sma
     artifact = Artifact(small)
     planned = schedule(artifact.graph("step"), Target("cuda", host_state=state_for_host(artifact.manifest)))
     (fetch,) = (each for each in planned.nodes() if each.op == TO_HOST)
-    assert [value.dtype for value in fetch.values()] == ["bool"]
+    assert {(value.dtype, value.dims) for value in fetch.values()} == {("bool", ()), ("int64", ())}
     flags = {block.when for block in planned.blocks if block.when}
-    assert len(flags) == 2 and flags <= edit.dependents(planned.graph, [fetch.result.name])
+    assert len(flags) == 2 and flags <= edit.dependents(planned.graph, [each.name for each in fetch.values()])
 
 
 def test_a_schedule_needs_no_torch():
