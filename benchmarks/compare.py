@@ -67,6 +67,7 @@ class Worker:
         ]
         if mode != "build" and name in CONTENDERS and CONTENDERS[name].command:
             command = CONTENDERS[name].command(mode, job)
+        self.started = time.perf_counter()
         with self.log.open("w") as log:
             pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": log}
             self.process = subprocess.Popen(command, cwd=root, env=os.environ | environment, text=True, **pipes)
@@ -139,10 +140,9 @@ def build(job, name):
 
 
 def start(job, name, found, known, stack):
-    started = time.perf_counter()
     worker = stack.enter_context(Worker("time", name, job))
     found["first_call"] = worker.answer()
-    found["first_step"] = time.perf_counter() - started
+    found["first_step"] = time.perf_counter() - worker.started
     require_same_step(job, name, worker.answer(), known)
     worker.round()
     return worker
