@@ -96,6 +96,16 @@ def _failing_point(condition: str, least: Dims, usual: Dims) -> Dims | None:
     return next((at for at in points if all(at[n] >= least[n] for n in at) and not holds(condition, at)), None)
 
 
+def _decides_alone(condition: str, line: _Line, least: Dims, at: Dims) -> bool:
+    """Whether the line is the same at several sizes of the other dimensions."""
+    elsewhere = [
+        {name: least[name] for name in at},
+        *({n: size + more for n, size in at.items()} for more in (1, 2, 29)),
+    ]
+    same = {line.name: line.at}
+    return all(_Line(condition, line.name, {**each, **same}, least[line.name]).good == line.good for each in elsewhere)
+
+
 def in_words(condition: str, least: Dims, at: Dims, general: bool = False) -> str:
     """``least`` has each dimension's smallest size. The words are best if the condition fails ``at`` the given ones.
 
@@ -104,12 +114,12 @@ def in_words(condition: str, least: Dims, at: Dims, general: bool = False) -> st
     given = {name: size for name, size in at.items() if name in sizes.names(condition)}
     failing = _failing_point(condition, least, given) if holds(condition, given) else given
     lines = [_Line(condition, name, failing, least[name]) for name in failing] if failing and len(given) <= 4 else []
-    vague = f"{_listed(list(given) or ['the sizes'], 'and')} must fit the model together"
+    vague = f"{_listed(list(given) or ['the sizes'], 'and')} must fit the model{' together' * (len(given) != 1)}"
     if not (deciding := [line for line in lines if line.good and line.bad]):
         return _as_comparison(condition) or vague
-    if len(lines) == 1:
-        return lines[0].in_words()
     assert failing is not None
+    if len(lines) == 1 or _decides_alone(condition, deciding[0], least, failing):
+        return deciding[0].in_words()
     others = [f"{name} is {size}" for name, size in failing.items() if name != deciding[0].name]
     return (
         _as_box(condition, lines)
