@@ -125,7 +125,7 @@ def _search(
 ) -> list[_Finding]:
     """Only the model was exported. What its loss does is traced live, and is not looked at here."""
     live = replace(model_call, model=reference)
-    with safeguards.untouched(live), contextlib.ExitStack() as undo, probe.explained():
+    with safeguards.untouched(live), contextlib.ExitStack() as undo, probe.explained(), cond.as_branch():
         search = _Search(undo)
         search.watch_layers(reference)
         leaves = {key: t.detach().requires_grad_(key in differentiable) for key, t in model_call.batch.tensors.items()}
