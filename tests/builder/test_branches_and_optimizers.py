@@ -156,6 +156,7 @@ def test_any_optimizer_and_scheduler_work_with_the_other_options(name, out):
         assert_same_objects({"all": fresh}, {"all": eager})
 
 
+@pytest.mark.slow
 def test_methods_step_a_plateau_scheduler_and_share_the_weights(out):
     def make():
         torch.manual_seed(0)

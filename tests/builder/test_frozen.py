@@ -184,6 +184,7 @@ def test_onnx_takes_16_bit_weights_and_inputs(dtype, out):
 
 
 @pytest.mark.parametrize(("dtype", "autocast"), [(torch.bfloat16, None), (torch.float32, "bfloat16")])
+@pytest.mark.slow
 def test_a_check_that_needs_float64_rounds_neither_side_and_leaves_the_model_as_it_was(dtype, autocast, out):
     transformers, peft = pytest.importorskip("transformers"), pytest.importorskip("peft")
     sizes = {"vocab_size": 256, "hidden_size": 64, "intermediate_size": 128, "num_attention_heads": 2}

@@ -21,6 +21,7 @@ from cases.workloads import Classifier
 from trainexport.backends.fx.kernels.cuda import loss as gpu_loss
 
 pytestmark = pytest.mark.skipif(not shutil.which("g++"), reason="needs a C++ compiler")
+QUICK = ("SGD", "AdamW", "NAdam", "Adafactor", "Muon")
 GOLDEN = Path(__file__).parent.parent / "golden"
 
 
@@ -55,7 +56,9 @@ def built(make, out, **options):
     return [make_batch(), [each[:3] for each in make_batch()]]
 
 
-@pytest.mark.parametrize("name", gpu_models.STOCK)
+@pytest.mark.parametrize(
+    "name", [pytest.param(each, marks=() if each in QUICK else pytest.mark.slow) for each in gpu_models.STOCK]
+)
 def test_every_stock_optimizer_with_clipping_accumulation_and_a_schedule(name, out):
     model = nn.Sequential(
         nn.Linear(5, 8, bias=False), nn.BatchNorm1d(8), nn.Dropout(0.3), nn.Linear(8, 8), nn.Tanh(), nn.Linear(8, 3)

@@ -92,6 +92,7 @@ def test_training_for_quantisation(out):
     assert_follows_eager(model, out, rows(4, 7, 3))
 
 
+@pytest.mark.slow
 def test_mixup_draws_from_a_beta_distribution(out):
     def mixed(model, y):
         share = distributions.Beta(0.4, 0.4).sample((y.shape[0], 1))

@@ -85,6 +85,7 @@ def test_a_layer_takes_any_length(kind, packed, out):
 
 
 @pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.slow
 def test_speech_recognition_is_built_from_12_steps_and_trains_at_500(backend, out):
     model = Recogniser()
     trainer = built(model, out, utterances(3, 12, 3), backend)
