@@ -168,10 +168,12 @@ def example_dims(signature: Signature) -> dict[str, int]:
     return {name: dim.example for name, dim in signature.dims.items()}
 
 
-def constraint_in_words(dims: Mapping[str, Dim], constraint: str, at: Mapping[str, int] | None = None) -> str:
-    """What a constraint asks for. ``at`` are the sizes of a batch that breaks it."""
+def constraint_in_words(
+    dims: Mapping[str, Dim], constraint: str, at: Mapping[str, int] | None = None, general: bool = False
+) -> str:
+    """What a constraint asks for. ``at`` are the sizes of a batch that breaks it. ``general`` words suit any batch."""
     least, example = {name: dim.min for name, dim in dims.items()}, {name: dim.example for name, dim in dims.items()}
-    return conditions.in_words(constraint, least, at or example)
+    return conditions.in_words(constraint, least, at or example, general)
 
 
 def fields_of(value: object) -> Mapping[Any, Any] | None:

@@ -23,6 +23,16 @@ from trainexport.execution import operators
 from trainexport.execution.weights import mapped_tensor
 
 
+def on_gpu(run: Run, device: torch.device) -> Run:
+    """Compiled kernels are launched on the current device, whichever one holds their tensors."""
+
+    def guarded(*tensors: torch.Tensor) -> Sequence[torch.Tensor]:
+        with torch.cuda.device(device):
+            return run(*tensors)
+
+    return guarded
+
+
 def on_threads(run: Run, small: bool) -> Run:
     """``run`` with MKL held to one thread if its tensors are ``small``, and otherwise as it is.
 
@@ -103,11 +113,7 @@ class FxRunner:
             with running.kernels_only():
                 return function(*tensors)
 
-        def run_on_gpu(*tensors: torch.Tensor) -> Sequence[torch.Tensor]:
-            with torch.cuda.device(self.device):  # compiled kernels are launched on the current device
-                return run(*tensors)
-
-        return run if self._on_cpu else run_on_gpu
+        return run if self._on_cpu else on_gpu(run, self.device)
 
     def accept(self, value: object, dtype: str) -> torch.Tensor:
         wanted = getattr(torch, dtype)

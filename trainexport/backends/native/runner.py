@@ -17,21 +17,11 @@ from trainexport.artifact.reader import Artifact
 from trainexport.backends import threads
 from trainexport.backends.devices import find_device, gpu_capability
 from trainexport.backends.fx import lowering
-from trainexport.backends.fx.runner import FxRunner, on_threads
+from trainexport.backends.fx.runner import FxRunner, on_gpu, on_threads
 from trainexport.backends.graphs import runnable_graph
 from trainexport.backends.native import calls, machine  # noqa: F401 (calls registers what a library calls back)
 from trainexport.backends.protocol import DeviceLike, Run, StateInDoubt
 from trainexport.errors import ArtifactError, Fault, first_line
-
-
-def _on_gpu(run: Run, device: torch.device) -> Run:
-    """A library launches its kernels on the stream of the current device, whichever one holds its tensors."""
-
-    def guarded(*tensors: torch.Tensor) -> Sequence[torch.Tensor]:
-        with torch.cuda.device(device):
-            return run(*tensors)
-
-    return guarded
 
 
 def _holding_ctrl_c(run: Run) -> Run:
@@ -140,6 +130,6 @@ class NativeRunner(FxRunner):
 
             if small:  # such a step would feel the cost of holding Ctrl-C
                 return on_threads(run, small)
-            return _holding_ctrl_c(run if self._on_cpu else _on_gpu(run, self.device))
+            return _holding_ctrl_c(run if self._on_cpu else on_gpu(run, self.device))
 
         return threads.by_size(graph, self._on_cpu, choose)

@@ -10,12 +10,12 @@ from dataclasses import dataclass
 from msgspec.structs import replace
 from onnxscript import ir
 
-from trainexport.artifact.signature import WRONG_SIZES, Guard, Signature, example_dims
+from trainexport.artifact.signature import WRONG_SIZES, Guard, Signature, constraint_in_words, example_dims
 from trainexport.backends.onnx import SIZE_CHECK
 from trainexport.backends.onnx.emitter import Axis, Emitter, Side, Tensor
 from trainexport.backends.onnx.kernels import Untranslatable
 from trainexport.errors import BuildError
-from trainexport.ir import conditions, sizes
+from trainexport.ir import sizes
 from trainexport.ir.graph import shape_text
 
 
@@ -49,8 +49,7 @@ def _axes(signature: Signature) -> dict[str, tuple[str, int]]:
 
 def _in_words(signature: Signature, constraint: str) -> str:
     """For any batch. With several dimensions, it says where they stand."""
-    least = {name: dim.min for name, dim in signature.dims.items()}
-    words = conditions.in_words(constraint, least, example_dims(signature), general=True)
+    words = constraint_in_words(signature.dims, constraint, general=True)
     keys = dict.fromkeys(key for name, (key, _) in _axes(signature).items() if name in sizes.names(constraint))
     places = " and ".join(f"{key!r} is {shape_text(signature.tensors[key].shape)}" for key in keys)
     return f"{words}, where {places}." if len(signature.dims) > 1 and places else f"{words}."
