@@ -1,8 +1,9 @@
-"""Changes to the whole process that need no torch: the allocator, MKL's threads and how warnings are shown."""
+"""Changes to the whole process that need no torch: the allocator, the collector, MKL's threads and how warnings are shown."""
 
 import contextlib
 import ctypes
 import functools
+import gc
 import logging
 import warnings
 from collections.abc import Callable, Iterator
@@ -31,6 +32,21 @@ def return_freed_memory() -> None:
         ctypes.CDLL(None).malloc_trim(ctypes.c_size_t(0))
     except (OSError, TypeError, AttributeError):
         logging.getLogger(__name__).debug("This process has no glibc to ask", exc_info=True)
+
+
+@contextlib.contextmanager
+def collector_paused() -> Iterator[None]:
+    """A context for work that makes many small objects and keeps them to its end, as tracing and reading graphs do.
+
+    Python would search all objects for cycles again and again, and find none. No large tensor should be made in it.
+    """
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 @functools.cache

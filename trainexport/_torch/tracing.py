@@ -21,6 +21,7 @@ from torch.fx.experimental.proxy_tensor import get_proxy_mode, make_fx
 
 from trainexport._torch.dispatch import Overload, is_mutable, is_overload
 from trainexport._torch.fakes import trace_symbolic
+from trainexport._torch.quick_tracing import quick_tracing
 
 Decompositions = dict[Overload, Callable[..., Any]]
 TracedFunction = Callable[..., Sequence[Tensor]]
@@ -143,7 +144,7 @@ def export_functional(
     no_tokens = mock.patch.object(
         effects, "has_effects", lambda op, *rest: op is not linalg_check and has_effects(op, *rest)
     )
-    with mode, _portable_kernels(), _compiling(), no_stacks, no_tokens:
+    with mode, _portable_kernels(), _compiling(), no_stacks, no_tokens, quick_tracing():
         module = aot_export_module(
             _SingleOutput(function), tuple(inputs), trace_joint=False, decompositions=decompositions
         )[0]

@@ -16,7 +16,7 @@ import torch
 from msgspec.structs import replace
 from torch import Tensor
 
-from trainexport._torch import autograd, fakes, tracing
+from trainexport._torch import autograd, fakes, process, tracing
 from trainexport.artifact.manifest import COUNTER, SEED
 from trainexport.artifact.signature import Signature, TensorType, Tree
 from trainexport.capture import failures, shapes
@@ -299,7 +299,8 @@ class _Attempt:
 
 def trace_path(tracer: Tracer, routine: Routine, start: Start, script: Sequence[bool]) -> PathTrace:
     """The path whose first decisions go as the ``script`` says."""
-    return _Attempt(tracer, routine, start).trace(script)
+    with process.collector_paused():
+        return _Attempt(tracer, routine, start).trace(script)
 
 
 def _asserting(graph: Graph, condition: str) -> Graph:

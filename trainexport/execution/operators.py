@@ -125,6 +125,8 @@ def runnable_node(node: Node) -> Node:
     except AttributeError as error:
         raise ValueError(f"the operator {node.op!r} is unknown to torch {torch.__version__}") from error
     given = callee.row.under_own_names(node.args)
+    if given == node.args and not callee.other_defaults:
+        return node
     defaults = {name: default_of(callee.row.parameters[name]) for name in callee.other_defaults if name not in given}
     return replace(node, args=given | defaults)
 

@@ -2,7 +2,6 @@
 
 from trainexport import ops
 from trainexport.ir.graph import Argument, Node, Ref, Size, Special
-from trainexport.ir.verifier import require
 
 _NUMBERS = (int, float, Size)
 _ACCEPTED: dict[str, tuple[type, ...]] = {
@@ -23,6 +22,8 @@ def default_of(parameter: ops.Parameter) -> Argument:
 
 
 def _fits(argument: Argument, kind: str) -> bool:
+    if type(argument) in _ACCEPTED.get(kind, ()):
+        return True
     outer, _, inner = kind.removesuffix("]").partition("[")
     if outer == "Optional":
         return argument is None or _fits(argument, inner)
@@ -35,15 +36,18 @@ def _fits(argument: Argument, kind: str) -> bool:
 
 def check_call(node: Node) -> None:
     """Raise ValueError unless the operator can be stored, and the arguments and results fit its row."""
-    require(ops.is_storable(node.op), f"the operator {node.op!r} is unknown or not allowed")
+    if not ops.is_storable(node.op):
+        raise ValueError(f"the operator {node.op!r} is unknown or not allowed")
     row = ops.describe(node.op)
     given = row.under_own_names(node.args)
     for name, argument in given.items():
-        require(name in row.parameters, f"{node.op} has no argument {name!r}")
-        kind = row.parameters[name].kind
-        require(_fits(argument, kind), f"the argument {name!r} of {node.op} is not a valid {kind}")
+        if name not in row.parameters:
+            raise ValueError(f"{node.op} has no argument {name!r}")
+        if not _fits(argument, kind := row.parameters[name].kind):
+            raise ValueError(f"the argument {name!r} of {node.op} is not a valid {kind}")
     for name, parameter in row.parameters.items():
-        require(name in given or not parameter.required, f"{node.op} lacks its argument {name!r}")
+        if name not in given and parameter.required:
+            raise ValueError(f"{node.op} lacks its argument {name!r}")
     if not row.results[0].startswith("List") and len(row.results) != len(node.results):
         raise ValueError(f"{node.op} has {len(row.results)} results, not {len(node.results)}")
     if any((value.shape is None) != (row.results == ("number",)) for value in node.values()):

@@ -1,5 +1,6 @@
 """Small edits and analyses that every graph pass needs."""
 
+import functools
 import keyword
 import re
 from collections import defaultdict
@@ -50,7 +51,7 @@ def map_atoms(node: Node, change: Callable[[Atom], Atom]) -> Node:
 
 def redirect(node: Node, to: Mapping[str, str]) -> Node:
     """The node, reading ``to[name]`` wherever it read the value ``name``."""
-    if not any(isinstance(atom, Ref) and atom.name in to for atom in node.atoms()):
+    if not to or to.keys().isdisjoint(node.reads()):
         return node
     return map_atoms(node, lambda atom: Ref(to.get(atom.name, atom.name)) if isinstance(atom, Ref) else atom)
 
@@ -62,6 +63,7 @@ def redirect_outputs(outputs: Iterable[Output], to: Mapping[str, str]) -> tuple[
 def rename(graph: Graph, new: Mapping[str, str]) -> Graph:
     """The graph with values and dimensions renamed."""
 
+    @functools.cache
     def expression(text: str) -> str:
         return sizes.rename(text, lambda name: new.get(name, name)) if new.keys() & sizes.names(text) else text
 
@@ -86,9 +88,10 @@ def definitions(graph: Graph) -> list[list[str]]:
     known = {name for port in graph.inputs for _, name in bare_dims(port.value)}
     found = []
     for node in graph.nodes:
-        names = [value.name for value in node.values()]
+        values = node.values()
+        names = [value.name for value in values]
         known.update(names)
-        for value in node.values():
+        for value in values:
             for _, name in bare_dims(value):
                 if name not in known:
                     known.add(name)

@@ -1,5 +1,6 @@
 """Graphs as data: straight-line, functional programs over named values."""
 
+import functools
 import math
 from collections.abc import Iterator, Mapping
 from typing import Annotated, Literal
@@ -115,11 +116,12 @@ class Node(Record, frozen=True):
     def reads(self) -> list[str]:
         """The values and dimensions that the arguments name."""
         found: list[str] = []
-        for atom in self.atoms():
-            if isinstance(atom, Ref):
-                found.append(atom.name)
-            elif isinstance(atom, Size):
-                found += sorted(sizes.names(atom.expression))
+        for argument in self.args.values():  # not through ``atoms``: every pass calls this for every node
+            for atom in argument if type(argument) is tuple else (argument,):
+                if type(atom) is Ref:
+                    found.append(atom.name)
+                elif type(atom) is Size:
+                    found += sorted(sizes.names(atom.expression))
         return found
 
 
@@ -162,9 +164,14 @@ class Graph(Record, frozen=True):
         return [port for port in self.outputs if port.role != "state"]
 
 
-def bare_dims(value: Value) -> list[tuple[int, str]]:
+def bare_dims(value: Value) -> tuple[tuple[int, str], ...]:
     """The axes whose size is a dimension's name alone, with that name."""
-    return [(axis, size) for axis, size in enumerate(value.dims) if isinstance(size, str) and size.isidentifier()]
+    return _bare_dims(value.shape or ())
+
+
+@functools.lru_cache(maxsize=4096)
+def _bare_dims(shape: tuple[int | str, ...]) -> tuple[tuple[int, str], ...]:
+    return tuple((axis, size) for axis, size in enumerate(shape) if isinstance(size, str) and size.isidentifier())
 
 
 def shape_argument(shape: tuple[int | str, ...]) -> tuple[Atom, ...]:

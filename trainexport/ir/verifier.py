@@ -29,10 +29,12 @@ def check_graph(graph: Graph, effects: bool = False) -> None:
 
     def define(values: list[Value]) -> None:
         for value in values:
-            require(value.name not in tensors and value.name not in dims, f"{value.name!r} is defined twice")
+            if value.name in tensors or value.name in dims:
+                raise ValueError(f"{value.name!r} is defined twice")
             (dims if value.shape is None else tensors).add(value.name)
             for _, name in bare_dims(value):
-                require(name not in tensors, f"{name!r} is both a tensor and a dimension")
+                if name in tensors:
+                    raise ValueError(f"{name!r} is both a tensor and a dimension")
                 dims.add(name)
         for value in values:
             require_known(value.dims, dims)
@@ -40,15 +42,17 @@ def check_graph(graph: Graph, effects: bool = False) -> None:
     require(all(port.value.shape is not None for port in graph.inputs), "an input is not a tensor")
     define([port.value for port in graph.inputs])
     for node in graph.nodes:
-        require(effects or node.values(), f"{node.op!r} has no result")
+        if not (values := node.values()) and not effects:
+            raise ValueError(f"{node.op!r} has no result")
         for atom in node.atoms():
             if isinstance(atom, Ref):
-                require(atom.name in tensors, f"{node.op!r} reads the undefined value {atom.name!r}")
+                if atom.name not in tensors:
+                    raise ValueError(f"{node.op!r} reads the undefined value {atom.name!r}")
             elif isinstance(atom, Size):
                 require_known([atom.expression], dims)
             elif isinstance(atom, Special):
                 _check_special(atom)
-        define(node.values())
+        define(values)
     for port in graph.outputs:
         require(port.value in tensors, f"the output {port.key!r} is undefined")
     for ports in (graph.inputs, graph.outputs):

@@ -3,10 +3,12 @@
 import itertools
 import math
 from collections.abc import Callable, Collection, Iterator, Mapping
+from dataclasses import dataclass
 
+import numpy as np
 from msgspec.structs import replace
 
-from trainexport.analysis import costs, loss_head, memory
+from trainexport.analysis import aliasing, costs, loss_head, memory
 from trainexport.analysis.schedule import Schedule
 from trainexport.errors import BuildError
 from trainexport.ir import edit
@@ -67,12 +69,12 @@ def _segments(nodes: list[Node], at: costs.Sizes, count: int) -> list[list[Node]
         for value in node.values():
             change[position] += value.bytes(at.dims)
             change[last_read.get(value.name, position)] -= value.bytes(at.dims)
-    passing, whole = list(itertools.accumulate(change)), max(sum(made), 1)
-    places = [count * so_far / whole for so_far in itertools.accumulate(made)]
+    passing, whole = np.cumsum(change[:-1]), max(sum(made), 1)
+    places = count * np.cumsum(made, dtype=float) / whole
 
     def best_end(even: int) -> int:
-        distances = [abs(place - even) for place in places]
-        return 1 + min(range(len(nodes)), key=lambda n: (max(distances[n], _SLACK), passing[n], distances[n]))
+        distances = abs(places - even)
+        return 1 + int(np.lexsort((distances, passing, distances.clip(min=_SLACK)))[0])
 
     ends = {best_end(even) for even in range(1, count)}
     return [nodes[start:end] for start, end in itertools.pairwise([0, *sorted(ends | {len(nodes)})])]
@@ -97,6 +99,48 @@ def _choices(joint: Graph, at: costs.Sizes) -> Iterator[set[str]]:
             yield whole | (cheap & set().union(*inner[taken:]))
 
 
+@dataclass(frozen=True)
+class _Choice:
+    """Values to compute ``again``, the ``work`` that this adds, and the bytes that the forward pass has still ``kept``.
+
+    No schedule's peak is below those bytes.
+    """
+
+    again: frozenset[str]
+    work: int
+    kept: int
+
+
+class _Estimates:
+    """What a choice costs and saves, found without making its graph."""
+
+    def __init__(self, joint: Graph, at: costs.Sizes) -> None:
+        forward = [node for node in joint.nodes if node.phase == "forward"]
+        self._nodes = [
+            ([value.name for value in node.values()], node.reads(), at.flops(node) + at.traffic(node))
+            for node in forward
+        ]
+        self._read = {name for node in joint.nodes if node.phase == "backward" for name in node.reads()}
+        self._owner = aliasing.owners(forward)
+        # A backend may hold neither what comes from the weights alone nor what the loss's head makes.
+        varying = edit.dependents(joint, (port.value.name for port in joint.arguments()))
+        self._bytes = {
+            value.name: value.bytes(at.dims)
+            for node in _repeatable(joint)
+            for value in node.values()
+            if value.name in varying
+        }
+
+    def of(self, again: frozenset[str]) -> _Choice:
+        wanted, work = set(self._read), 0
+        for made, read, cost in reversed(self._nodes):
+            if any(name in wanted and name in again for name in made):
+                wanted.update(read)
+                work += cost
+        kept = {self._owner.get(name, name) for name in wanted - again}
+        return _Choice(again, work, sum(self._bytes.get(name, 0) for name in kept))
+
+
 def within_budget(joint: Graph, dims: Mapping[str, int], budget: float, schedule: Callable[[Graph], Schedule]) -> Graph:
     """Of the graphs whose estimated peak is at most ``budget`` bytes above the resting state, that with least work.
 
@@ -106,23 +150,21 @@ def within_budget(joint: Graph, dims: Mapping[str, int], budget: float, schedule
     def peak(graph: Graph) -> int:
         return max(memory.timeline(schedule(graph), dims), default=0)
 
-    def work(graph: Graph) -> int:
-        at = costs.Sizes(graph, dims)
-        return sum(at.flops(node) + at.traffic(node) for node in graph.nodes)
-
     if (least := peak(joint)) <= budget:
         return joint
-    best, least_work = None, math.inf
-    for again in dict.fromkeys(map(frozenset, _choices(joint, costs.Sizes(joint, dims)))):
-        graph = recomputing(joint, again)
-        if (needed := work(graph)) < least_work:
-            reached = peak(graph)
+    at = costs.Sizes(joint, dims)
+    estimates = _Estimates(joint, at)
+    choices = sorted(map(estimates.of, dict.fromkeys(map(frozenset, _choices(joint, at)))), key=lambda each: each.work)
+    for choice in choices:
+        if choice.kept <= budget:  # a schedule takes far longer to make than an estimate
+            graph = recomputing(joint, choice.again)
+            if (reached := peak(graph)) <= budget:
+                return graph
             least = min(least, reached)
-            if reached <= budget:
-                best, least_work = graph, needed
-    if best is None:
-        raise BuildError(
-            f"A step on the example batch cannot fit into {budget / 1e6:g} MB: with recomputation it needs "
-            f"{math.ceil(least / 1e4) / 100:g} MB. Raise memory_budget_mb, or use a smaller batch with accumulate."
-        )
-    return best
+    for choice in choices:
+        if budget < choice.kept < least:
+            least = min(least, peak(recomputing(joint, choice.again)))
+    raise BuildError(
+        f"A step on the example batch cannot fit into {budget / 1e6:g} MB: with recomputation it needs "
+        f"{math.ceil(least / 1e4) / 100:g} MB. Raise memory_budget_mb, or use a smaller batch with accumulate."
+    )

@@ -30,6 +30,7 @@ MAX_PATHS = 64
 _MAX_DECISIONS = 2000
 _TOO_LARGE = 2**30  # libraries branch on a tensor of 2**31 elements, and the check could not run that side
 _OURS = f"{Path(errors.__file__).parent}{os.sep}"
+_BUILDER = f"{_OURS}builder"
 _ACTIVE: contextvars.ContextVar["Decider | None"] = contextvars.ContextVar("decider", default=None)
 
 # Which branches on sizes get both their sides: none, those that the sizes' ranges leave open, or also those that
@@ -65,7 +66,7 @@ def caller() -> FrameType:
 def callers() -> Iterator[FrameType]:
     """The frames of the traced code that are running, from the innermost outwards, and none of the build's caller."""
     frame: FrameType | None = caller()
-    while frame is not None and not frame.f_code.co_filename.startswith(str(Path(_OURS, "builder"))):
+    while frame is not None and not frame.f_code.co_filename.startswith(_BUILDER):
         if not frame.f_code.co_filename.startswith(_OURS) and not reading.is_machinery(frame.f_code.co_filename):
             yield frame
         frame = frame.f_back
