@@ -23,6 +23,13 @@ def seeded():
     torch.manual_seed(0)
 
 
+@pytest.fixture(autouse=True)
+def compiling_only_the_step(request, monkeypatch):
+    """Each further entry point takes as long again to compile. The tests that are marked `inference` get them."""
+    if not request.node.get_closest_marker("inference"):
+        monkeypatch.setattr("trainexport.backends.native.exporter._inference_libraries", lambda *arguments: [])
+
+
 @pytest.fixture(scope="session")
 def workload(tmp_path_factory):
     """`workload(name)` is (model, make_batch, artifact), built once with AdamW. Train a copy of the model, not it."""

@@ -29,10 +29,14 @@ def _environment(mode: FakeTensorMode) -> symbolic_shapes.ShapeEnv:
     return mode.shape_env
 
 
-def new_size(mode: FakeTensorMode, name: str, example: int, low: int, high: int | None) -> torch.SymInt:
-    """A symbolic size. Tracing takes every size to be at least 2."""
+def new_size(
+    mode: FakeTensorMode, name: str, example: int, low: int, high: int | None, *, may_be_one: bool = False
+) -> torch.SymInt:
+    """A symbolic size. Tracing takes every size to be at least 2, unless ``may_be_one``."""
     source = ConstantSource(name)
-    symbol = _environment(mode).create_symbol(example, source, symbolic_shapes.DimDynamic.DYNAMIC)
+    symbol = _environment(mode).create_symbol(
+        example, source, symbolic_shapes.DimDynamic.DYNAMIC, do_not_specialize_zero_one=may_be_one
+    )
     size = cast(torch.SymInt, _environment(mode).create_symintnode(symbol, hint=example, source=source))
     assume(size >= low)
     if high is not None:

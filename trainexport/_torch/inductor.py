@@ -22,7 +22,7 @@ from torch._inductor.package import package_aoti
 from torch.fx.experimental.proxy_tensor import disable_proxy_modes_tracing
 from torch.utils._pytree import TreeSpec, tree_flatten, tree_leaves, tree_unflatten
 
-from trainexport._torch.dispatch import Args, Kwargs, Overload
+from trainexport._torch.dispatch import Args, Kwargs, Overload, is_mutable, is_overload
 from trainexport._torch.fakes import FakeTensorMode, is_always_true, trace_symbolic
 
 _Patch = contextlib.AbstractContextManager[object]
@@ -166,16 +166,22 @@ def _onednn_on_any_weight() -> _Patch:
 def _share_scalars(graph: torch.fx.Graph) -> None:
     """Each parameter's update derives the same coefficients, and each copy would cost five tensors at every step.
 
-    Only what derives from scalar inputs alone is merged. Anything else that the graph repeats, it repeats on purpose.
+    Only what derives from scalars alone is merged. Anything else that the graph repeats, it repeats on purpose.
     """
     scalars = {node for node in graph.find_nodes(op="placeholder") if getattr(node.meta["val"], "ndim", None) == 0}
     seen: dict[str, torch.fx.Node] = {}
     for node in list(graph.nodes):
         if node.target is torch.ops.aten.copy_.default:
             return  # the writes come last
-        if node.op == "call_function" and node.all_input_nodes and scalars.issuperset(node.all_input_nodes):
+        is_written_to = any(
+            is_overload(user.target) and is_mutable(user.target) and user.args[0] is node for user in node.users
+        )
+        if node.op == "call_function" and scalars.issuperset(node.all_input_nodes) and not is_written_to:
             first = seen.setdefault(f"{node.target} {node.args} {node.kwargs}", node)
-            if all(isinstance(each, torch.Tensor) and each.ndim <= 1 for each in tree_leaves(node.meta.get("val"))):
+            most_axes = 1 if node.all_input_nodes else 0  # a stack of scalars, but no buffer
+            if all(
+                isinstance(each, torch.Tensor) and each.ndim <= most_axes for each in tree_leaves(node.meta.get("val"))
+            ):
                 scalars.add(node)
             if first is not node and first in scalars and all(user.op != "output" for user in node.users):
                 node.replace_all_uses_with(first)
@@ -190,12 +196,19 @@ def trace(function: Callable, fakes: Sequence[torch.Tensor], mode: FakeTensorMod
     return module
 
 
-def compile_package(module: torch.fx.GraphModule, fakes: Sequence[torch.Tensor], path: Path) -> None:
-    """Write an AOTInductor package, less its C++ sources: they hold this machine's paths and are not loaded."""
-    with tempfile.TemporaryDirectory() as scratch, torch.no_grad(), _small_loops_serial(), warnings.catch_warnings():
-        warnings.simplefilter("ignore", FutureWarning)  # torch's, about its own code
-        with _onednn_on_any_weight(), _accumulate_along_one_axis(), _keep_rounding(), _hidden_calls():
-            files = torch._inductor.aot_compile(module, tuple(fakes), options=_OPTIONS | _EAGER_ROUNDING)
+def compile_package(module: torch.fx.GraphModule, fakes: Sequence[torch.Tensor], path: Path, *, pooled: bool) -> None:
+    """Write an AOTInductor package, less its C++ sources: they hold this machine's paths and are not loaded.
+
+    With ``pooled``, a call allocates its buffers as one block. That speeds a small step, and swells a large one.
+    """
+    options = _OPTIONS | _EAGER_ROUNDING | {"memory_planning": pooled}
+    patches = (_small_loops_serial, _onednn_on_any_weight, _accumulate_along_one_axis, _keep_rounding, _hidden_calls)
+    with tempfile.TemporaryDirectory() as scratch:
+        with torch.no_grad(), warnings.catch_warnings(), contextlib.ExitStack() as stack:
+            warnings.simplefilter("ignore", FutureWarning)  # torch's, about its own code
+            for patch in patches:
+                stack.enter_context(patch())
+            files = torch._inductor.aot_compile(module, tuple(fakes), options=options)
         whole = Path(scratch, "model.pt2")
         package_aoti(str(whole), files)  # type: ignore[arg-type]
         with zipfile.ZipFile(whole) as source, zipfile.ZipFile(path, "w") as kept:

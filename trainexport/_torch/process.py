@@ -1,4 +1,4 @@
-"""Changes to the whole process that need no torch: the allocator, the collector, MKL's threads and how warnings are shown."""
+"""Changes to the whole process that need no torch: memory, MKL's threads and how warnings are shown."""
 
 import contextlib
 import ctypes

@@ -94,6 +94,17 @@ class Backend(ABC):
         """Whether it runs the entry point itself at these sizes. The check chooses only batches at which it does."""
         return entry in manifest.entry_points
 
+    def fallbacks(self, manifest: Manifest, device: str) -> dict[str, str]:
+        """For each entry point that it sometimes has no code for, when: "always", or "unless" and a condition."""
+        return {}
+
+    def without_code_for(self, manifest: Manifest, device: str, entry: str, dims: Mapping[str, int]) -> Manifest | None:
+        """The manifest by which a call that failed the check falls back, or None if the backend is no use without it.
+
+        A file that it no longer lists is removed.
+        """
+        return None
+
     def require_tools(self) -> None:  # noqa: B027  (most exporters need nothing)
         """Raise BuildError if ``export`` needs something that this machine lacks. It is asked before any work."""
 

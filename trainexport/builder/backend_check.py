@@ -12,13 +12,14 @@ from msgspec.structs import asdict, replace
 from torch import Tensor
 
 from trainexport.artifact import writer
-from trainexport.artifact.manifest import Manifest, graph_path
+from trainexport.artifact.manifest import Manifest, graph_path, signature_name, takes_batch
 from trainexport.artifact.reader import Artifact, StrPath
 from trainexport.backends import registry
 from trainexport.backends.devices import find_device
 from trainexport.backends.protocol import Backend, DeviceLike
 from trainexport.errors import ArtifactError, BuildError, Error
 from trainexport.ir.graph import Graph, Output
+from trainexport.runtime.inputs import dimensions
 from trainexport.verify import backends, locate, witnesses
 from trainexport.verify.backend_side import BackendSide
 from trainexport.verify.comparison import Mismatch
@@ -63,23 +64,42 @@ def export_and_check(
             return {}
 
     _export(folder, backend, device, parallel)
-    artifact = Artifact(folder)
-    try:
-        comparison = backends.open_comparison(artifact, name, device)
-        rows = {signature: as_arrays(tensors) for signature, tensors in examples.items()}
-        backends.check_backend(artifact, comparison, [rows["train"]] if rows else [], rows)
-    except Mismatch as mismatch:
-        raise BuildError(
-            f"The {name} backend does not train as the model does: {locate.explain(comparison, mismatch, witness)} "
-            f"Use the {registry.DEFAULT} backend for this model."
-        ) from mismatch
-    except Refused as refusal:
-        raise BuildError(f"The {name} backend cannot be checked: {refusal}.") from refusal
-    except ArtifactError as error:
-        raise BuildError(
-            f"The {name} backend cannot run this model: {error.__cause__ or error}. "
-            f"Use the {registry.DEFAULT} backend for it."
-        ) from error
+    rows = {signature: as_arrays(tensors) for signature, tensors in examples.items()}
+    while True:
+        artifact = Artifact(folder)
+        try:
+            comparison = backends.open_comparison(artifact, name, device)
+            return backends.check_backend(artifact, comparison, [rows["train"]] if rows else [], rows)
+        except Mismatch as mismatch:
+            if not _falls_back(artifact, backend, device, mismatch):
+                found = locate.explain(comparison, mismatch, witness)
+                raise BuildError(
+                    f"The {name} backend does not train as the model does: {found} "
+                    f"Use the {registry.DEFAULT} backend for this model."
+                ) from mismatch
+        except Refused as refusal:
+            raise BuildError(f"The {name} backend cannot be checked: {refusal}.") from refusal
+        except ArtifactError as error:
+            raise BuildError(
+                f"The {name} backend cannot run this model: {error.__cause__ or error}. "
+                f"Use the {registry.DEFAULT} backend for it."
+            ) from error
+
+
+def _falls_back(artifact: Artifact, backend: Backend, device: str, mismatch: Mismatch) -> bool:
+    """Whether the backend gave up its own code for the call that differs. The manifest then says so."""
+    call = mismatch.call
+    if not takes_batch(call.entry):
+        return False
+    signature = artifact.manifest.signatures[signature_name(call.entry)]
+    dims = dimensions(signature, [call.given["batch", key].shape for key in signature.tensors])
+    if (manifest := backend.without_code_for(artifact.manifest, device, call.entry, dims)) is None:
+        return False
+    logging.getLogger(__name__).debug("%s on %s falls back at %s: %s", call.entry, backend.name, dims, mismatch)
+    for file in artifact.manifest.files.keys() - manifest.files.keys():
+        (artifact.folder / file).unlink()
+    writer.seal(artifact.folder, manifest)
+    return True
 
 
 def _unlisted(manifest: Manifest, *prefixes: str) -> Manifest:

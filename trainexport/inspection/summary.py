@@ -74,10 +74,14 @@ class Memory(msgspec.Struct):
 
 
 class Availability(msgspec.Struct):
-    """Whether a backend can run the artifact on this machine, and if not, why."""
+    """Whether a backend can run the artifact on this machine, and if not, why.
+
+    ``fallbacks`` says for each call that it leaves to the fx backend when it does: "always", or "unless" a condition.
+    """
 
     available: bool
     reason: str
+    fallbacks: dict[str, str]
 
 
 class Movement(msgspec.Struct):
@@ -223,13 +227,16 @@ def summarize(
     calls = [name for name in (entry, "evaluate", "predict") if name in manifest.entry_points]
     calls += method_entries(manifest).values()
     paths = {name: [path.conditions for path in listed] for name, listed in manifest.paths.items()}
-    reasons = {backend.name: registry.why_not(backend, manifest) for backend in registry.all_backends()}
+    backends = {}
+    for backend in registry.all_backends():
+        why = registry.why_not(backend, manifest)
+        backends[backend.name] = Availability(not why, why, backend.fallbacks(manifest, "cpu"))
     return Summary(
         manifest.id, manifest.kind, manifest.version, manifest.built_with,
         {name: _call(artifact, name) for name in calls}, {str(k): why for k, why in manifest.unavailable.items()},
         _weights(artifact, "parameter"), _weights(artifact, "buffer"),
         manifest.recipe, manifest.verification, manifest.warnings,
-        {name: Availability(not why, why) for name, why in reasons.items()},
+        backends,
         chosen, phases, layers, operators,
         Memory(resting, resting + max(levels, default=0), _thinned(schedule.nodes(), levels)),
         {name: file.size for name, file in manifest.files.items()},

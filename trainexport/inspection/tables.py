@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 
 from trainexport.artifact.signature import TensorType, constraint_in_words
-from trainexport.inspection.summary import Cost, Summary, Weight
+from trainexport.inspection.summary import Availability, Cost, Summary, Weight
 from trainexport.ir.graph import shape_text
 from trainexport.ir.printing import plain
 
@@ -95,13 +95,20 @@ def _figure(number: float | None) -> str:
     return "-" if number is None else f"{number:.3g}"
 
 
+def _availability(backend: Availability) -> str:
+    if backend.reason:
+        return f"no: {backend.reason}"
+    calls = [name if when == "always" else f"{name} {when}" for name, when in backend.fallbacks.items()]
+    return f"yes. These run as on fx: {'; '.join(calls)}" if calls else "yes"
+
+
 def tables(summary: Summary) -> Iterator[Table]:
     """All the tables of a summary, in the order in which they are shown."""
     at = f" at {_dims_text(summary.dims)}" if summary.dims else ""
     yield _table("Artifact", (), _overview(summary))
     yield _table("Calls", (), _calls(summary))
     yield _table("Recipe", (), _recipe(summary))
-    backends = ((name, f"no: {each.reason}" if each.reason else "yes") for name, each in summary.backends.items())
+    backends = ((name, _availability(each)) for name, each in summary.backends.items())
     yield _table("Backends on this machine", (), backends)
     yield _table("Parameters", ("name", "type", "status", "values"), map(_weight, summary.parameters), 1)
     if summary.variables:

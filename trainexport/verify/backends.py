@@ -21,6 +21,8 @@ from trainexport.verify.comparison import Comparison
 from trainexport.verify.sides import Refused, Side, StateArrays, Subject, with_role
 from trainexport.verify.whole import WholeComparison, check_listed_paths, check_whole
 
+_SHIFTS = 3
+
 
 def _subject(artifact: Artifact) -> Subject:
     """What the check needs to know of an artifact, starting from its initial state."""
@@ -82,6 +84,16 @@ def _made_up(comparison: Comparison, entry: str, state: StateArrays) -> Rows:
     return rows
 
 
+def _check_size_one(comparison: Comparison, entry: str, state: StateArrays, rows: Rows) -> None:
+    """A compiler's code for any size is least sure at this one. A single row may have no finite loss."""
+    subject = comparison.subject
+    for dims in batches.with_ones(subject.signature):
+        for shift in range(_SHIFTS):
+            if dims not in comparison.sizes and comparison.tested.runs(entry, dims):
+                with contextlib.suppress(Refused):
+                    comparison.compare_call(entry, state, batches.resampled(subject, rows, dims, shift))
+
+
 def check_backend(
     artifact: Artifact, comparison: Comparison, examples: Sequence[Rows], for_methods: Mapping[str, Rows] = {}
 ) -> None:
@@ -99,6 +111,7 @@ def check_backend(
     with contextlib.suppress(Refused):
         comparison.compare_in_a_row(start, _as_batch(comparison, examples[0]))
     check_listed_paths(comparison, "step", manifest, later, examples[0])
+    _check_size_one(comparison, "step", later, examples[0])
     for entry in method_entries(manifest).values():
         signature, graphs = manifest.signatures[entry], {entry: comparison.subject.graphs[entry]}
         if comparison.tested.runs(entry, example_dims(signature)):
@@ -113,6 +126,6 @@ def check_backend(
         if entry in artifact.manifest.entry_points:
             subject = replace(comparison.subject, signature=artifact.manifest.signatures[signature_name(entry)])
             if comparison.tested.runs(entry, example_dims(subject.signature)):
-                trials.check_inference(
-                    Comparison(subject, comparison.tested, comparison.reference), entry, later, examples[0]
-                )
+                inference = Comparison(subject, comparison.tested, comparison.reference)
+                trials.check_inference(inference, entry, later, examples[0])
+                _check_size_one(inference, entry, later, examples[0])

@@ -87,6 +87,15 @@ def with_rows(signature: Signature, rows: int) -> Dims:
     return {name: rows if axis_of(signature, name) == 0 else size for name, size in example_dims(signature).items()}
 
 
+def with_ones(signature: Signature) -> Iterator[Dims]:
+    """The example's sizes with each dimension at 1, and then with all of them, as far as the artifact takes those."""
+    example = example_dims(signature)
+    names = [name for name, dim in signature.dims.items() if dim.min <= 1]
+    for ones in dict.fromkeys([*((name,) for name in names), tuple(names)]):
+        if ones and is_allowed(signature, dims := example | dict.fromkeys(ones, 1)):
+            yield dims
+
+
 def _grows_with(value: Value, dims: Dims) -> bool:
     """Whether a value's size depends on these dimensions, and on nothing else."""
     names = {name for size in value.dims if isinstance(size, str) for name in sizes.names(size)}

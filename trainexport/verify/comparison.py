@@ -143,6 +143,13 @@ class Comparison:
         self.steps += 1
         return results
 
+    def compare_call(self, entry: str, state: StateArrays, batch: TrialBatch) -> None:
+        """Compare any entry point that takes a batch: a step in its two halves, if it has them."""
+        if entry == "step" and "gradients" in self.subject.graphs:
+            self.compare_step(state, batch)
+        else:
+            self.compare_batch(entry, state, batch)
+
     def compare_update(self, state: StateArrays, handed: Values) -> StateArrays:
         """Compare an update on these gradients, completing any accumulation. Returns the state after it."""
         for entry, given in (("update", handed), ("flush", {})):

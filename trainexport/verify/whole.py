@@ -125,7 +125,4 @@ def check_listed_paths(comparison: Comparison, entry: str, manifest: Manifest, s
         if batches.is_allowed(subject.signature, dims):
             with contextlib.suppress(Refused):
                 batch = batches.resampled(subject, rows, dims)
-                if "gradients" in subject.graphs and entry == "step":
-                    comparison.compare_step(on_path(state, path, manifest.objects), batch)
-                else:
-                    comparison.compare_batch(entry, on_path(state, path, manifest.objects), batch)
+                comparison.compare_call(entry, on_path(state, path, manifest.objects), batch)

@@ -2,6 +2,8 @@
 
 from collections.abc import Mapping
 
+from msgspec.structs import replace
+
 from trainexport.artifact.manifest import Manifest
 from trainexport.artifact.reader import Artifact
 from trainexport.backends.native import machine
@@ -32,6 +34,26 @@ class NativeBackend(Backend):
     def has_own_code(self, manifest: Manifest, device: str, entry: str, dims: Mapping[str, int]) -> bool:
         native = machine.compiled_for(manifest, device)
         return native is not None and machine.library_for(native, entry, dims) is not None
+
+    def fallbacks(self, manifest: Manifest, device: str) -> dict[str, str]:
+        native = machine.compiled_for(manifest, device)
+        return machine.fallbacks(native, manifest.entry_points) if native else {}
+
+    def without_code_for(self, manifest: Manifest, device: str, entry: str, dims: Mapping[str, int]) -> Manifest | None:
+        native = machine.compiled_for(manifest, device)
+        if native is None or (wrong := machine.library_for(native, entry, dims)) is None:
+            return None
+        libraries = [library for library in native.libraries if library is not wrong]
+        if ones := [f"{name} > 1" for name, size in dims.items() if size == 1]:
+            libraries.append(replace(wrong, conditions=(*wrong.conditions, *ones)))
+        elif entry in machine.INFERENCE:
+            manifest = replace(manifest, files={k: file for k, file in manifest.files.items() if k != wrong.file})
+        else:
+            return None
+        narrowed = replace(native, libraries=tuple(libraries))
+        return replace(
+            manifest, native={k: narrowed if each is native else each for k, each in manifest.native.items()}
+        )
 
     def require_tools(self) -> None:
         if not machine.has_compiler():

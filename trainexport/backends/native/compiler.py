@@ -6,13 +6,15 @@ from typing import Any
 
 import torch
 
-from trainexport._torch import fakes, inductor
+from trainexport._torch import any_size, fakes, inductor
 from trainexport.artifact.manifest import EntryName, Library, signature_name
 from trainexport.artifact.reader import Artifact
-from trainexport.artifact.signature import Signature
+from trainexport.artifact.signature import Signature, example_dims
+from trainexport.backends import threads
 from trainexport.backends.fx.runner import preferred_channels_last
 from trainexport.backends.graphs import runnable_graph
 from trainexport.backends.native.pipeline import for_compiler
+from trainexport.backends.native.size_one import least_sizes
 from trainexport.capture.expressions import print_size
 from trainexport.errors import BuildError, first_line
 from trainexport.execution import interpreter
@@ -41,29 +43,27 @@ def _in_place(graph: Graph, device: torch.device) -> Callable[..., tuple[torch.T
     return run
 
 
-def _conditions(mode: fakes.FakeTensorMode, dims: Mapping[str, torch.SymInt]) -> tuple[str, ...]:
-    """All that tracing and compiling assumed about the dimensions. The library itself checks none of it."""
+def _conditions(mode: fakes.FakeTensorMode, dims: Mapping[str, torch.SymInt], signature: Signature) -> tuple[str, ...]:
+    """What tracing and compiling assumed about the dimensions, beyond the signature. The library checks none of it."""
     now = {name: fakes.expression_of(size) for name, size in dims.items()}
     names = {expression: name for name, expression in reversed(now.items()) if expression.is_Symbol}
     found = [f"{name} == {print_size(each, names)}" for name, each in now.items() if names.get(each) != name]
     for symbol, name in names.items():
         low, high = fakes.size_range(mode, symbol)
-        found.append(f"{max(low, 2)} <= {name}" + (f" <= {high}" if high else ""))
-    assumed = fakes.size_assumptions(mode)
-    return (*found, *(print_size(each, names) for each in assumed if each.free_symbols <= names.keys()))
+        if low > max(signature.dims[name].min, 1) or high != signature.dims[name].max:
+            found.append(f"{low} <= {name}" + (f" <= {high}" if high else ""))
+    found += [print_size(each, names) for each in fakes.size_assumptions(mode) if each.free_symbols <= names.keys()]
+    return tuple(each for each in found if each not in signature.constraints)
 
 
 def compile_graph(
     graph: Graph, signature: Signature, device: torch.device, channels_last: Collection[str], path: Path
 ) -> tuple[str, ...]:
     """Write the library of a stored graph to ``path``, and return the conditions on sizes under which it holds."""
-    graph = for_compiler(graph, device)
-    mode = fakes.new_fake_mode()
-    dims = {
-        name: fakes.new_size(mode, name, dim.example, 2, dim.max)
-        for name, dim in signature.dims.items()
-        if name in edit.names_in(graph)
-    }
+    least = least_sizes(graph, signature)
+    is_small = device.type == "cpu" and threads.smallness(graph)(example_dims(signature))
+    graph, mode = for_compiler(graph, device), fakes.new_fake_mode()
+    names = edit.names_in(graph)
 
     def example(port: Input) -> torch.Tensor:
         shape = [sizes.evaluate(size, dims) for size in port.value.dims]
@@ -71,13 +71,21 @@ def compile_graph(
         is_converted = port.role == "state" and port.key in channels_last
         return torch.empty_like(tensor, memory_format=torch.channels_last) if is_converted else tensor
 
-    with mode:
-        examples = [example(port) for port in graph.inputs]
-    inductor.compile_package(inductor.trace(_in_place(graph, device), examples, mode), examples, path)
-    return _conditions(mode, dims)
+    with any_size.ignoring_shortcuts(mode):
+        dims = {
+            name: fakes.new_size(mode, name, max(dim.example, 2), least[name], dim.max, may_be_one=True)
+            for name, dim in signature.dims.items()
+            if name in names
+        }
+        with mode:
+            examples = [example(port) for port in graph.inputs]
+        inductor.compile_package(
+            inductor.trace(_in_place(graph, device), examples, mode), examples, path, pooled=is_small
+        )
+    return _conditions(mode, dims, signature)
 
 
-def compile_entry(artifact: Artifact, entry: EntryName, device: torch.device, prefix: str) -> tuple[Library, ...]:
+def compile_entry(artifact: Artifact, entry: EntryName, device: torch.device, prefix: str) -> Library:
     """Compile an entry point into the artifact's folder, under a file name that starts with ``prefix``."""
     graph, channels_last = runnable_graph(artifact, entry), preferred_channels_last(artifact, device)
     signature, file = artifact.manifest.signatures[signature_name(entry)], f"{prefix}{entry}.pt2"
@@ -88,4 +96,4 @@ def compile_entry(artifact: Artifact, entry: EntryName, device: torch.device, pr
             f"AOTInductor cannot compile this step ({type(error).__name__}: {first_line(error)}). "
             "The fx backend does not need it."
         ) from error
-    return (Library(entry, file, conditions),)
+    return Library(entry, file, conditions)

@@ -5,11 +5,11 @@ import platform
 import re
 import shutil
 import sys
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from importlib.util import find_spec
 from pathlib import Path
 
-from trainexport.artifact.manifest import Library, Manifest, Native
+from trainexport.artifact.manifest import EntryName, Library, Manifest, Native
 from trainexport.ir import sizes
 
 # The processor features that a compiler may use unasked, by their names in /proc/cpuinfo.
@@ -18,6 +18,7 @@ _INSTRUCTION_SETS = re.compile(
     r"|asimd.*|sve.*|sme.*|fp|fphp|bf16|i8mm|atomics|lrcpc|ilrcpc|fcma|jscvt|flagm2?|frint|sha3"
 )
 _USUAL_CUDA_HOME = "/usr/local/cuda"
+INFERENCE: tuple[EntryName, ...] = ("evaluate", "predict")  # compiled beside the step, if they can be
 
 
 def has_compiler() -> bool:
@@ -93,3 +94,13 @@ def library_for(native: Native, entry: str, dims: Mapping[str, int]) -> Library 
     """The library that runs an entry point at these sizes, if there is one."""
     own = (library for library in native.libraries if library.entry == entry)
     return next((library for library in own if all(sizes.evaluate(each, dims) for each in library.conditions)), None)
+
+
+def fallbacks(native: Native, entries: Iterable[str]) -> dict[str, str]:
+    """For each of these entry points that has no library for some sizes, when it runs as on fx."""
+    found = {}
+    for entry in entries:
+        covered = [" and ".join(library.conditions) for library in native.libraries if library.entry == entry]
+        if all(covered):
+            found[entry] = f"unless {', or '.join(covered)}" if covered else "always"
+    return found

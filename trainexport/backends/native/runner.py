@@ -1,14 +1,15 @@
 """The native backend: entry points compiled ahead of time by AOTInductor. It needs no compiler to load.
 
 Entry points that were not compiled, and sizes that the compiler assumed away, run as on the fx backend,
-over the same state.
+over the same state, and the log says so.
 """
 
 import contextlib
 import functools
+import logging
 import signal
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 import torch
 
@@ -22,6 +23,8 @@ from trainexport.backends.graphs import runnable_graph
 from trainexport.backends.native import calls, machine  # noqa: F401 (calls registers what a library calls back)
 from trainexport.backends.protocol import DeviceLike, Run, StateInDoubt
 from trainexport.errors import ArtifactError, Fault, first_line
+
+_log = logging.getLogger("trainexport.native")
 
 
 def _holding_ctrl_c(run: Run) -> Run:
@@ -60,6 +63,7 @@ class NativeRunner(FxRunner):
         self._native = native
         self._loaded: dict[str, Callable[[list[torch.Tensor]], Sequence[torch.Tensor]]] = {}
         self._remedy = remedy
+        self._told: set[str] = set()
         super().__init__(artifact, device)
 
     def channels_last_state(self) -> Sequence[str]:
@@ -105,8 +109,23 @@ class NativeRunner(FxRunner):
             "The fx backend would name the cause."
         )
 
+    def _tell_of_fallback(self, name: str, dims: Mapping[str, int]) -> None:
+        """Once for each entry point. It is a warning where compiling could have covered the call."""
+        if name in self._told:
+            return
+        self._told.add(name)
+        if dims:
+            sizes = ", ".join(f"{dim} = {size}" for dim, size in dims.items())
+            why = f"With {sizes}, {name} runs as on fx, as it does {machine.fallbacks(self._native, [name])[name]}"
+        else:
+            why = f"The native library has no {name}, so that runs as on fx"
+        remedy = " `trainexport compile --parallel` adds it." if name == "update" else ""
+        level = logging.WARNING if name in ("step", "update", *machine.INFERENCE) else logging.INFO
+        _log.log(level, "%s. The results are right, at fx's speed.%s", why, remedy)
+
     def entry(self, name: str) -> Run:
         if not any(library.entry == name for library in self._native.libraries):
+            self._tell_of_fallback(name, {})
             return super().entry(name)
         graph = self.artifact.graph(name)
         state = [self.state[port.key] for port in graph.inputs if port.role == "state"]
@@ -116,6 +135,7 @@ class NativeRunner(FxRunner):
         def choose(dims: dict[str, int], small: bool) -> Run:
             library = machine.library_for(self._native, name, dims)
             if library is None:
+                self._tell_of_fallback(name, dims)
                 return on_threads(generated(), small)
             compiled = self._loaded[library.file]
 

@@ -32,7 +32,7 @@ _NAMES = """
     arange full cat constant_pad_nd contiguous repeat select_backward select_scatter slice_backward slice_scatter stack
     tril triu
 
-    addmm baddbmm bmm mm convolution convolution_backward embedding embedding_dense_backward gather index index_add
+    addmm baddbmm bmm mm embedding embedding_dense_backward gather index index_add
     index_select _native_batch_norm_legit _native_batch_norm_legit_functional _native_batch_norm_legit_no_training
     native_batch_norm_backward native_group_norm native_group_norm_backward native_layer_norm native_layer_norm_backward
     mse_loss mse_loss_backward nll_loss_backward nll_loss_forward

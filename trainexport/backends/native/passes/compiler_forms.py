@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from trainexport import ops
+from trainexport._torch import running
 from trainexport.analysis.loss_head import MANY_CLASSES, Gradient
 from trainexport.backends.fx.kernels.products import large_product
 from trainexport.execution.operators import F, implements
@@ -133,6 +134,20 @@ def whole_linear_cross_entropy(
     )
 
 
+def _is_over_dynamic_axes(node: Node, build: Builder) -> bool:
+    shape = build.operand("self").dims
+    return "dtype" not in node.args and bool(shape) and any(isinstance(shape[n], str) for n in node.integers("dim"))
+
+
+@_form("short_sum", of="aten.sum.dim_IntList", when=_is_over_dynamic_axes)
+def short_sum(self: Tensor, dim: Sequence[int], keepdim: bool = False) -> Tensor:
+    """A sum of dynamic length stays accurate by chunks, which allocate. For a short one, float64 costs less."""
+    terms = math.prod(self.shape[axis] for axis in dim)
+    if isinstance(terms, int) or running.likely_size(terms) > _SHORT_SIDE:
+        return self.sum(dim, keepdim)
+    return self.sum(dim, keepdim, dtype=torch.float64).float()
+
+
 @_form("product", of="aten.mm.default")
 def product(self: Tensor, mat2: Tensor) -> Tensor:
     """With a tiny matrix among the three, plain loops end before a call of the BLAS has begun."""
@@ -140,7 +155,7 @@ def product(self: Tensor, mat2: Tensor) -> Tensor:
     static = [size for size in sizes if isinstance(size, int)]
     small = any(math.prod(pair) <= _TINY_MATRIX for pair in itertools.combinations(static, 2))
     small = small and max(static) <= _SHORT_SIDE
-    return (self.unsqueeze(2) * mat2).sum(1) if small else self @ mat2
+    return short_sum(self.unsqueeze(2) * mat2, [1]) if small else self @ mat2
 
 
 @_form("product_then_bias", of="aten.addmm.default", when=lambda node, _: not node.args.keys() & {"alpha", "beta"})
