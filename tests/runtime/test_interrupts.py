@@ -21,7 +21,7 @@ from trainexport.builder.backend_check import add_backend
 
 # The code that changes state, or stands between those changes.
 WATCHED = ("<trainexport graph>", "writes.py", "fused_update.py", "interrupts.py", "session.py", "trainer.py")
-WATCHED += ("stage.py", "parallel.py", "onnx/runner.py", "fx/runner.py")
+WATCHED += ("stage.py", "parallel.py", "onnx/runner.py", "onnx/bound.py", "fx/runner.py")
 
 
 def interrupt_at(instruction, action):

@@ -89,7 +89,7 @@ def test_a_backend_is_run_itself_at_several_sizes(faulty_backend):
     comparison = backends.open_comparison(artifact, backend, "cpu")
     backends.check_backend(artifact, comparison, [rows])
     sizes = {dims["batch"] for dims in comparison.sizes}
-    assert sizes == {5, 6, 7, 37, 1 if backend == "onnx" else 2}  # at size 1, native would run as fx does
+    assert sizes == {1, 5, 6, 7, 37}
 
 
 def test_one_percent_is_caught_through_the_rounding_of_bfloat16(out, monkeypatch):

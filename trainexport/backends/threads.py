@@ -10,12 +10,12 @@ from trainexport.ir.graph import Graph, bare_dims
 _SMALL = 8192  # elements
 
 
-def smallness(graph: Graph) -> Callable[[Mapping[str, int]], bool]:
-    """A test of whether all the graph's tensors are small at given dimensions. One that the data size is not."""
+def smallness(graph: Graph, most: int = _SMALL) -> Callable[[Mapping[str, int]], bool]:
+    """A test of whether, at given dimensions, no tensor has over ``most`` elements or is sized by the data."""
     given = {dim for port in graph.arguments() for _, dim in bare_dims(port.value)}
     values = {value.shape: value for value in graph.values().values()}.values()  # one of each shape
     known = all(isinstance(size, int) or sizes.names(size) <= given for value in values for size in value.dims)
-    return lambda dims: known and all(value.size(dims) <= _SMALL for value in values)
+    return lambda dims: known and all(value.size(dims) <= most for value in values)
 
 
 def by_size(graph: Graph, on_cpu: bool, choose: Callable[[dict[str, int], bool], Run]) -> Run:

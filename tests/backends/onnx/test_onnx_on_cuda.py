@@ -7,22 +7,24 @@ import torch
 from helpers import build_small, labelled, small_model
 
 import trainexport
-from trainexport.backends.onnx import runner
+from trainexport.backends.onnx import buffers, runner
 
 
 def test_state_is_bound_again_for_a_runtime_that_copies_as_it_binds(out, monkeypatch):
     build_small(out, small_model(torch.nn.Dropout(0.5)), onnx=True)
-    plain, copying = (trainexport.load(out, backend="onnx") for _ in range(2))
+    plain = trainexport.load(out, backend="onnx")
     expected = [float(plain.step(*labelled(seed=0)).loss) for _ in range(4)]
-    session, bind, copies = copying._runner._session("step", True), ort.IOBinding.bind_ortvalue_input, []
+    session, bind, copies = plain._runner._session("step", "small"), ort.IOBinding.bind_ortvalue_input, []
 
     def bind_a_copy(binding, name, value):
         copies.append(np.array(value.numpy()))
         bind(binding, name, ort.OrtValue.ortvalue_from_numpy(copies[-1]))
 
     monkeypatch.setattr(ort.IOBinding, "bind_ortvalue_input", bind_a_copy)
-    monkeypatch.setattr(copying._runner, "_session", lambda name, small: session)
-    monkeypatch.setattr(copying._runner, "_device", ("cuda", 0))
+    monkeypatch.setattr(runner.OnnxRunner, "_session", lambda self, name, size: session)
+    monkeypatch.setattr(runner, "_find_device", lambda name: ("cuda", 0))
+    monkeypatch.setattr(runner, "Buffer", lambda array, device: buffers.Buffer(array, buffers.CPU))
+    copying = trainexport.load(out, "cuda", "onnx")
     assert [float(copying.step(*labelled(seed=0)).loss) for _ in range(4)] == expected
 
 

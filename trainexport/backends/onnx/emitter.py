@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -15,6 +16,7 @@ from trainexport.ir import sizes
 from trainexport.ir.graph import Node, Shape, Size
 
 OPSET, IR_VERSION = 20, 9
+_WORTH_A_BRANCH, _LIKELY_LENGTH = 4096, 32  # elements, and the length of a dynamic axis
 Length = int | str | Size  # a string is a size expression
 Ints = Sequence[int]
 Scalar = bool | int | float | complex | Size
@@ -143,7 +145,7 @@ class Emitter:
         live, nodes = set(outputs), []
         for node in reversed(self.nodes):
             if not live.isdisjoint(node.outputs):
-                live.update(_reads(node))
+                live.update(reads(node))
                 nodes.append(node)
         return ir.Graph(inputs, outputs, nodes=nodes[::-1], name=name, opset_imports={"": OPSET})
 
@@ -269,12 +271,13 @@ def _negated(value: ir.Value | None) -> ir.Value | None:
     return node.inputs[0] if node is not None and node.op_type == "Not" else None
 
 
-def _reads(node: ir.Node) -> Iterator[ir.Value]:
+def reads(node: ir.Node) -> Iterator[ir.Value]:
+    """The node's inputs, and all that the nodes in its subgraphs read."""
     yield from (value for value in node.inputs if value is not None)
     for attribute in node.attributes.values():
         if isinstance(attribute.value, ir.Graph):
             for inner in attribute.value:
-                yield from _reads(inner)
+                yield from reads(inner)
 
 
 def typed(made: ir.Value, dtype: str, shape: Sequence[int | str], name: str | None = None) -> ir.Value:
@@ -298,3 +301,8 @@ def computed(expression: str) -> int | str:
 
 def product(lengths: Sequence[Length]) -> int | str:
     return computed(" * ".join(map(text, lengths)) or "1")
+
+
+def is_worth_a_branch(shape: Sequence[int | str]) -> bool:
+    """Whether a tensor is likely to be so large that a quicker way through it pays for an If and its test."""
+    return math.prod(size if isinstance(size, int) else _LIKELY_LENGTH for size in shape) >= _WORTH_A_BRANCH

@@ -4,6 +4,7 @@ The commits under one flag become one If. Its first branch holds the work that t
 second hands the old state on. A Where for each would cost three more passes over every tensor.
 """
 
+import json
 from collections import defaultdict
 from collections.abc import Collection, Iterable
 
@@ -13,6 +14,7 @@ from onnxscript import ir
 from trainexport.analysis.schedule import Block, sink
 from trainexport.artifact.manifest import OnnxModel, takes_batch
 from trainexport.artifact.signature import Signature
+from trainexport.backends.onnx import COMMIT, IN_PLACE, in_place
 from trainexport.backends.onnx.emitter import IR_VERSION, Emitter, Tensor, typed
 from trainexport.backends.onnx.expansion import Expander
 from trainexport.backends.onnx.kernels import held_as, onnx_type, set_dtype
@@ -28,7 +30,7 @@ _NARROW = ("float16", "bfloat16")
 _NAMED_BY_KEY = ("batch", "loss", "fault", "output", "metric")
 
 
-def _commit(translator: Translator, flag: Tensor | ir.Value, work: list[Node], commits: list[Node]) -> list[Node]:
+def _commit(translator: Translator, flag: ir.Value, work: list[Node], commits: list[Node]) -> list[Node]:
     """Write the If for the commits under one flag, and return the nodes of ``work`` that have no translation."""
     e, failed = translator.e, []
 
@@ -37,10 +39,19 @@ def _commit(translator: Translator, flag: Tensor | ir.Value, work: list[Node], c
         return [inner.tensor(commit.ref("new")).value for commit in commits]
 
     old = [e.tensor(commit.ref("old")) for commit in commits]
+    e.label = COMMIT
     found = e.branch(flag, new, lambda _: [each.value for each in old], old)
     for commit, made in zip(commits, found, strict=True):
         translator.bind(commit.result, as_tensor(commit.result, made))
     return failed
+
+
+def _not_constant(e: Emitter, flag: ir.Value, graph: Graph) -> ir.Value:
+    """The same flag, hidden from a runtime's optimiser. Only an If that lasts keeps the writes after the reads."""
+    counters = [port.value for port in graph.inputs if port.role == "state" and port.value.type == ("int64", ())]
+    if not counters or in_place.is_decided_at_run_time(flag):
+        return flag
+    return e.And(flag, e.Equal(e.tensor(counters[0].name), e.tensor(counters[0].name)))
 
 
 def _write_nodes(translator: Translator, graph: Graph, checked: CheckedBatch | None) -> None:
@@ -56,8 +67,8 @@ def _write_nodes(translator: Translator, graph: Graph, checked: CheckedBatch | N
     first, *conditional = sink(body, always, [Block(flag, nodes) for flag, nodes in commits.items()])
     failed = translator.translate(first.nodes)
     for flag, block in zip(commits, conditional, strict=True):
-        when = e.And(checked.fit, e.tensor(flag)) if checked else e.tensor(flag)
-        failed += _commit(translator, when, block.nodes, commits[flag])
+        when = e.And(checked.fit, e.tensor(flag)) if checked else e.tensor(flag).value
+        failed += _commit(translator, _not_constant(e, when, graph), block.nodes, commits[flag])
     places: dict[str, str] = {}
     for node in failed:
         places.setdefault(node.op.removesuffix(".default"), place_of(node.op, node.layer))
@@ -123,17 +134,19 @@ def translate(entry: str, graph: Graph, signature: Signature) -> tuple[bytes, On
     )
     for made, like, name, is_narrow in zip(outputs, returned, given, narrow, strict=True):
         (_port if is_narrow else typed)(made, like.dtype, like.shape).name = name
+    input_of = {port: name for name, port in taken.items()}
+    feeds = {name: input_of[role, key] for name, (role, key) in given.items() if role == "state"}
+    whole = e.graph(entry, inputs, outputs)
     model = ir.Model(
-        e.graph(entry, inputs, outputs),
+        whole,
         ir_version=IR_VERSION,
         producer_name="trainexport",
         producer_version=__version__,
+        metadata_props={IN_PLACE: json.dumps(in_place.overwritable(whole, feeds))} if feeds else None,
     )
     data = ir.to_proto(model).SerializeToString(deterministic=True)
     try:
         onnx.checker.check_model(data, full_check=True)
     except (onnx.checker.ValidationError, onnx.shape_inference.InferenceError) as error:
         raise BuildError(f"The ONNX graph of {entry} is not valid: {first_line(error)}. Use the fx backend.") from error
-    input_of = {port: name for name, port in taken.items()}
-    feeds = {name: input_of[role, key] for name, (role, key) in given.items() if role == "state"}
     return data, OnnxModel(f"onnx/{entry}.onnx", taken, given, feeds)

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 from onnxscript import ir
 
-from trainexport.backends.onnx.emitter import Emitter, product
+from trainexport.backends.onnx.emitter import Emitter, TensorType, is_worth_a_branch, product
 from trainexport.backends.onnx.kernels import dtype_of
 
 Shape = Sequence[int | str]
@@ -35,6 +35,24 @@ def _is_short(shape: Shape, axes: Sequence[int]) -> bool:
     return adjacent and len(axes) == 1 and shape[-1] in shape[:-1]
 
 
+def _long_total(
+    e: Emitter, value: ir.Value, shape: Shape, axes: Sequence[int], keepdim: bool, operator: str
+) -> ir.Value:
+    """In float64, unless a dynamic length turns out to be short."""
+    dtype, terms = dtype_of(value), product([shape[axis] for axis in axes])
+
+    def narrow(e: Emitter) -> list[ir.Value]:
+        return [e.node(operator, value, e.ints(axes), keepdims=keepdim)]
+
+    def wide(e: Emitter) -> list[ir.Value]:
+        return [e.cast(e.node(operator, e.cast(value, "float64"), e.ints(axes), keepdims=keepdim), dtype)]
+
+    if isinstance(terms, int) or not is_worth_a_branch(shape):
+        return wide(e)[0]
+    left = tuple(1 if axis in axes else size for axis, size in enumerate(shape) if keepdim or axis not in axes)
+    return e.branch(e.cast(f"{terms} <= {_SHORT}", "bool"), narrow, wide, [TensorType(dtype, left)])[0]
+
+
 def total(
     e: Emitter, value: ir.Value, shape: Shape, axes: Sequence[int], keepdim: bool, first_step: str = "ReduceSum"
 ) -> ir.Value:
@@ -50,7 +68,7 @@ def total(
         return e.node(first_step, value, e.ints(axes), keepdims=keepdim)
     cut = next((n for n in range(1, len(axes)) if _is_short(shape, axes[n:])), None)
     if cut is None:
-        return e.cast(e.node(first_step, e.cast(value, "float64"), e.ints(axes), keepdims=keepdim), dtype)
+        return _long_total(e, value, shape, axes, keepdim, first_step)
     outer, inner = axes[:cut], axes[cut:]
     partial = e.node(first_step, value, e.ints(inner), keepdims=keepdim)
     left = [1 if axis in inner else size for axis, size in enumerate(shape) if keepdim or axis not in inner]

@@ -85,8 +85,8 @@ def _weight_gradient_by_rows(e: Emitter, wide: Tensor, narrow: Tensor, at: _Geom
         taps = e.column(e.constant(range(0, at.reach[n] + 1, at.dilation[n])), count - 1 - n)
         pixels = e.Add(e.Mul(pixels, e.cast(lengths[n], "int64")), e.Add(starts, taps))
     rows = e.Gather(e.reshape(padded, [wide.shape[0], product(lengths), channels]), pixels, axis=1)
-    grads = e.reshape(e.Transpose(narrow, perm=last), [-1, narrow.shape[1]])
-    found = e.Gemm(grads, e.reshape(rows, [-1, product([*at.kernel, channels])]), transA=1)
+    grads = e.reshape(e.Transpose(narrow, perm=[1, 0, *at.spatial]), [narrow.shape[1], -1])
+    found = e.Gemm(grads, e.reshape(rows, [-1, product([*at.kernel, channels])]))
     channels_last = e.reshape(found, [narrow.shape[1], *at.kernel, channels])
     return e.Transpose(channels_last, perm=[0, count + 1, *range(1, count + 1)])
 

@@ -32,7 +32,21 @@ def mm(e: Emitter, first: Tensor, second: Tensor) -> ir.Value:
     return addmm(e, None, first, second) if "float" in first.dtype else e.MatMul(first, second)
 
 
-translates("bmm.default")(lambda e, first, second: e.MatMul(first, second))
+def _transposed_last(e: Emitter, x: Tensor) -> ir.Value:
+    """Matrices that were transposed and then stacked, in the other order. A product absorbs a Transpose next to it."""
+    stacking = x.made_by("aten.reshape.default")
+    moved = e.tensor(stacking.ref("self")) if stacking else x
+    swap = moved.made_by("aten.transpose.int")
+    if not stacking or not swap or moved.shape[-2:] != x.shape[-2:] or x.dtype != "float32":
+        return x.value
+    if {swap.args["dim0"], swap.args["dim1"]} not in ({-1, -2}, {moved.rank - 1, moved.rank - 2}):
+        return x.value
+    return e.Transpose(e.reshape(e.tensor(swap.ref("self")), [x.shape[0], x.shape[2], x.shape[1]]), perm=[0, 2, 1])
+
+
+@translates("bmm.default")
+def bmm(e: Emitter, first: Tensor, second: Tensor) -> ir.Value:
+    return e.MatMul(_transposed_last(e, first), _transposed_last(e, second))
 
 
 @translates("mv", "dot")

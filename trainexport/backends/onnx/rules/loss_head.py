@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import numpy as np
 from onnxscript import ir
 
-from trainexport.backends.onnx.emitter import Emitter, Tensor
+from trainexport.backends.onnx.emitter import Emitter, Tensor, TensorType
 from trainexport.backends.onnx.rules.layers import untransposed
 from trainexport.backends.onnx.rules.packed import unpacked
 from trainexport.backends.onnx.rules.registry import translates
@@ -89,9 +89,6 @@ def linear_cross_entropy(
     step = _quotient_up(e, length, chunks)
     parts, labels, counts = rows.padded(e.Mul(chunks, step))
 
-    def in_chunks(value: ir.Value, kind: str, last: int | str) -> Tensor:
-        return Tensor(kind, (_ANY, _ANY, last), e.Reshape(value, e.Concat(chunks, step, e.constant([-1]), axis=0)))
-
     def body(e: Emitter, given: Sequence[ir.Value]) -> list[Tensor]:
         *sums_so_far, part, label, share = given
         log_odds = e.LogSoftmax(e.Gemm(part, matrix, *([bias] if bias else []), transB=is_flipped), axis=1)
@@ -105,17 +102,29 @@ def linear_cross_entropy(
             "transposed": (grad, e.Mul(part, share)),
             "bias": (share, grad),
         }
-        pairs = zip(summed, sums_so_far, strict=True)
-        return [Tensor(dtype, summed[kind], e.Gemm(*factors[kind], old, transA=True)) for kind, old in pairs] + emitted
+        operands = [(*factors[kind], *sums_so_far[n : n + 1]) for n, kind in enumerate(summed)]
+        sums = [e.Gemm(*each, transA=True) for each in operands]
+        return [Tensor(dtype, shape, made) for shape, made in zip(summed.values(), sums, strict=True)] + emitted
 
-    zeros = [Tensor(dtype, shape, e.full(shape, 0, dtype)) for shape in summed.values()]
-    sequences = [
-        in_chunks(parts, dtype, width),
-        in_chunks(labels, "int64", 1),
-        in_chunks(rows.shares(counts), dtype, 1),
-    ]
-    found = dict(zip([*summed, "losses", "hidden"], e.scan(body, zeros, sequences, reverse=False), strict=False))
-    loss = rows.mean(e.reshape(found["losses"], [-1, 1]), counts)
+    columns = [(parts, dtype, width), (labels, "int64", 1), (rows.shares(counts), dtype, 1)]
+
+    def in_chunks(e: Emitter) -> list[ir.Value]:
+        zero = e.cast(e.Sub(chunks, chunks), dtype)  # a runtime would make constant zeros once, and keep them for ever
+        zeros = [Tensor(dtype, shape, e.Expand(zero, e.ints(shape))) for shape in summed.values()]
+        cut = e.Concat(chunks, step, e.constant([-1]), axis=0)
+        sequences = [Tensor(kind, (_ANY, _ANY, last), e.Reshape(value, cut)) for value, kind, last in columns]
+        made = e.scan(body, zeros, sequences, reverse=False)
+        return [*made[: len(summed)], *(e.Flatten(each, axis=2) for each in made[len(summed) :])]
+
+    def at_once(e: Emitter) -> list[ir.Value]:
+        """A Scan would hold the weight's gradient three times: as zeros, in the loop, and as its result."""
+        return [each.value for each in body(e, [value for value, _, _ in columns])]
+
+    shapes = summed | {"losses": (_ANY, 1)} | ({"hidden": (_ANY, width)} if "hidden" in wanted else {})
+    types = [TensorType(dtype, shape) for shape in shapes.values()]
+    made = e.branch(e.Equal(chunks, e.constant([1])), at_once, in_chunks, types) if summed else in_chunks(e)
+    found = dict(zip(shapes, made, strict=True))
+    loss = rows.mean(found["losses"], counts)
     return [loss, *(rows.put_back(found[kind]) if kind == "hidden" else found[kind] for kind in wanted)]
 
 

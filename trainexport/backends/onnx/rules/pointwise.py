@@ -8,7 +8,7 @@ import torch
 from onnxscript import ir
 
 from trainexport.backends.onnx import arithmetic
-from trainexport.backends.onnx.emitter import Emitter, Operand, Scalar, Tensor, Untranslatable
+from trainexport.backends.onnx.emitter import Emitter, Operand, Scalar, Tensor, Untranslatable, is_worth_a_branch
 from trainexport.backends.onnx.kernels import dtype_of
 from trainexport.backends.onnx.rules.registry import translates
 from trainexport.execution.operators import dtype_name
@@ -130,8 +130,18 @@ def gelu(e: Emitter, x: Tensor, approximate: str) -> ir.Value:
 
 @translates("threshold_backward")
 def threshold_backward(e: Emitter, grad: Tensor, x: Tensor, threshold: Scalar) -> ir.Value:
-    """Where is slow in ONNX Runtime, but a product would turn a dead unit's infinite gradient into NaN."""
-    return e.Where(e.LessOrEqual(x, e.cast(threshold, x.dtype)), e.cast(0), grad)
+    """Where is ten times slower than a product, but that would turn a dead unit's infinite gradient into NaN."""
+    is_dead = e.LessOrEqual(x, e.cast(threshold, x.dtype))
+
+    def chosen(e: Emitter) -> list[ir.Value]:
+        return [e.Where(is_dead, e.cast(0), grad)]
+
+    def multiplied(e: Emitter) -> list[ir.Value]:
+        return [e.Mul(e.cast(e.Not(is_dead)), grad)]
+
+    if "float" not in grad.dtype or grad.dtype != e.out.dtype or not is_worth_a_branch(e.out.shape):
+        return chosen(e)[0]
+    return e.branch(e.all_finite(grad), multiplied, chosen, [e.out])[0]
 
 
 @translates("native_dropout_backward")
