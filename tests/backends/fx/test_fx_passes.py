@@ -96,8 +96,25 @@ def onednn_everywhere(monkeypatch):
     monkeypatch.setattr(running, "onednn_product", lambda *pair: calls.append(None) or product(*pair))
     monkeypatch.setattr(kernels.products, "onednn_is_faster", lambda: True)
     monkeypatch.setattr(kernels.products, "MIN_WORK", 1)
+    monkeypatch.setattr(kernels.products, "MIN_ROUND_WORK", 1)
     monkeypatch.setattr(products, "MIN_MATRIX", 1)
     return calls
+
+
+@pytest.mark.parametrize(("rows", "terms", "columns"), [(512, 64, 128), (128, 64, 512), (200, 3, 130)])
+def test_a_weights_gradient_on_onednn_is_contiguous_whichever_factor_is_copied(rows, terms, columns, onednn_everywhere):
+    left, right = torch.randn(terms, rows).t(), torch.randn(terms, columns)
+    found = kernels.products.large_product(left, right)
+    torch.testing.assert_close(found, left @ right, rtol=1e-5, atol=1e-4)
+    assert found.is_contiguous() and len(onednn_everywhere) == 1
+
+
+def test_a_mid_sized_product_goes_to_onednn_only_at_round_sizes(onednn_everywhere, monkeypatch):
+    monkeypatch.setattr(kernels.products, "MIN_WORK", 1 << 26)
+    kernels.products.large_product(torch.randn(33, 256), torch.randn(256, 256))
+    assert not onednn_everywhere
+    kernels.products.large_product(torch.randn(32, 256), torch.randn(256, 256))
+    assert onednn_everywhere
 
 
 @pytest.fixture
@@ -109,7 +126,11 @@ def two_threads():
 
 
 @pytest.mark.parametrize("backend", ["fx", pytest.param("native", marks=pytest.mark.slow)])
-def test_both_forms_of_product_train_as_eager_at_any_batch_size(backend, out, onednn_everywhere, two_threads):
+def test_both_forms_of_product_train_as_eager_at_any_batch_size(
+    backend, out, onednn_everywhere, two_threads, monkeypatch
+):
+    monkeypatch.setattr(kernels.products, "MIN_WORK", 1 << 20)  # so that the small batches go in blocks
+
     def function(x, y, first, second, odd):
         return F.mse_loss(odd(first(x).tanh() @ second.weight), y)
 

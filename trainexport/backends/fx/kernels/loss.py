@@ -79,10 +79,13 @@ def _by_rows(
         for kind, result in found.items():
             if kind == "hidden":
                 torch.mul(large_product(grad, weight.t()), scale, out=result.narrow(0, start, length))
-            elif kind == "transposed":
-                result.addmm_(grad.t(), part * scale, beta=1 if start else 0)
+                continue
+            narrow = scale if kind == "bias" else part * scale
+            factors = (grad.t(), narrow) if kind == "transposed" else (narrow.t(), grad)
+            if length == rows:
+                found[kind] = large_product(*factors)
             else:
-                result.addmm_((scale if kind == "bias" else part * scale).t(), grad, beta=1 if start else 0)
+                result.addmm_(*factors, beta=1 if start else 0)
         del logits, grad  # before the next chunk's are made
     return picked.masked_fill_(~counted, 0.0).sum() / counted.sum(), *(found[kind] for kind in wanted)
 

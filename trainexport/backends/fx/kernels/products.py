@@ -13,8 +13,11 @@ from trainexport.backends.fx.passes import packed_products, products
 from trainexport.execution.operators import implements
 from trainexport.ops.definitions.packed import unpack
 
-MIN_WORK = 1 << 26  # multiplications. Below that, preparing oneDNN's call costs what it gains
+# oneDNN takes about a millisecond to prepare each new shape. A product with less work than the first figure cannot
+# pay for that, so it qualifies only with round sizes, which come again. The choice must not depend on earlier calls.
+MIN_WORK, MIN_ROUND_WORK, _ROUND = 1 << 26, 1 << 22, 16  # multiplications, twice, and what round sizes divide by
 _MAX_COPIED = 1 << 22  # elements: oneDNN needs a copy of a transposed left operand
+_MIN_USES = 128  # of each copied element, for the copy to pay
 _MAX_BATCH = 64  # for a product in blocks
 
 
@@ -30,21 +33,37 @@ def onednn_is_faster() -> bool:
 
 def _suits(left: Tensor, right: Tensor) -> bool:
     rows, terms, columns = map(running.likely_size, (*left.shape, right.shape[1]))
+    is_round = math.gcd(rows, terms, columns) % _ROUND == 0
     return (
-        rows * terms * columns >= MIN_WORK
+        rows * terms * columns >= (MIN_ROUND_WORK if is_round else MIN_WORK)
         and onednn_is_faster()
         and bool(torch.backends.mkldnn.enabled)
         and left.is_cpu
         and left.dtype is torch.float32
-        and (rows * terms <= _MAX_COPIED or left.is_contiguous())
+        and (left.is_contiguous() or (rows * terms <= _MAX_COPIED and columns >= _MIN_USES))
         and (right.is_contiguous() or right.t().is_contiguous())
     )
 
 
+def _suits_transposed(left: Tensor, right: Tensor) -> bool:
+    """For a weight's gradient, where either factor needs a copy: whether the result's transpose needs less copying."""
+    rows, terms, columns = map(running.likely_size, (*left.shape, right.shape[1]))
+    is_cheaper = (terms + rows) * columns < rows * terms and rows * columns <= _MAX_COPIED
+    return is_cheaper and not left.is_contiguous() and _suits(right.t(), left.t())
+
+
 @implements(products.LARGE_PRODUCT)
 def large_product(left: Tensor, right: Tensor, bias: Tensor | None = None) -> Tensor:
-    product = running.onednn_product(left, right) if _suits(left, right) else left @ right
+    if _suits_transposed(left, right):
+        product = running.onednn_product(right.t(), left.t()).t().contiguous()
+    else:
+        product = running.onednn_product(left, right) if _suits(left, right) else left @ right
     return _with_bias(product, bias)
+
+
+def _stays_on_threads(batch: int, left: Tensor, right: Tensor) -> bool:
+    """Whether a product goes in blocks. Where oneDNN suits it, that kernel gains more than the caches do."""
+    return running.likely_size(batch) <= _MAX_BATCH and not _suits(left, right)
 
 
 def _with_bias(product: Tensor, bias: Tensor | None) -> Tensor:
@@ -74,7 +93,7 @@ def packed_product(
 @implements(products.BLOCKS_OF_OUTPUTS)
 def blocks_of_outputs(left: Tensor, right: Tensor, bias: Tensor | None, blocks: int) -> Tensor:
     """``right`` is the weight, transposed."""
-    if running.likely_size(left.shape[0]) > _MAX_BATCH:
+    if not _stays_on_threads(left.shape[0], left, right):
         return large_product(left, right, bias)
     parts = torch.bmm(left.expand(blocks, -1, -1), right.t().unflatten(0, (blocks, -1)).mT)
     return _with_bias(parts.transpose(0, 1).flatten(1), bias)
@@ -83,7 +102,7 @@ def blocks_of_outputs(left: Tensor, right: Tensor, bias: Tensor | None, blocks: 
 @implements(products.BLOCKS_OF_TERMS)
 def blocks_of_terms(left: Tensor, right: Tensor, bias: Tensor | None, blocks: int) -> Tensor:
     """``right`` is the weight."""
-    if running.likely_size(left.shape[0]) > _MAX_BATCH:
+    if not _stays_on_threads(left.shape[0], left, right):
         return large_product(left, right, bias)
     terms = right.shape[0] // blocks
     parts = torch.bmm(left.unflatten(1, (blocks, terms)).transpose(0, 1), right.unflatten(0, (blocks, terms)))
@@ -93,6 +112,6 @@ def blocks_of_terms(left: Tensor, right: Tensor, bias: Tensor | None, blocks: in
 @implements(products.BLOCKS_OF_GRADIENT)
 def blocks_of_gradient(left: Tensor, right: Tensor, bias: None, blocks: int) -> Tensor:
     """The result is the weight's gradient."""
-    if running.likely_size(left.shape[1]) > _MAX_BATCH:
+    if not _stays_on_threads(left.shape[1], left, right):
         return large_product(left, right)
     return torch.bmm(left.unflatten(0, (blocks, left.shape[0] // blocks)), right.expand(blocks, -1, -1)).flatten(0, 1)

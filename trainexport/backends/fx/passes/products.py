@@ -12,7 +12,7 @@ BLOCKS_OF_OUTPUTS = ops.declare_kernel("blocks_of_outputs", fresh=True, cost="he
 BLOCKS_OF_TERMS = ops.declare_kernel("blocks_of_terms", fresh=True, cost="heavy")
 BLOCKS_OF_GRADIENT = ops.declare_kernel("blocks_of_gradient", fresh=True, cost="heavy")
 
-MIN_MATRIX = 1 << 17  # elements of a matrix of fixed size, without which oneDNN is not even considered
+MIN_MATRIX = 1 << 14  # elements of a matrix of fixed size, without which oneDNN is not even considered
 _MIN_ELEMENTS, _MAX_ELEMENTS = 1 << 15, 1 << 19  # of a weight: not too small to share out, nor too large for the caches
 _MIN_ROWS, _MAX_BLOCKS = 16, 8
 
