@@ -262,7 +262,7 @@ class Session:
         Raises:
             ArtifactError: The file cannot be written.
             InputError: JSON cannot hold the notes.
-            Error: An earlier call failed in the device or the native library, and may have half updated the state.
+            Error: An earlier call failed in the device or the backend's own code, and may have half updated the state.
         """
         with self._lock:
             if self._is_in_doubt():
