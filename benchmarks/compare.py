@@ -26,8 +26,8 @@ _MIN_ROUNDS, _ENOUGH_SECONDS = 7, 180
 _STOLEN_SHARE, _ATTEMPTS = 0.05, 3
 # Left out unless they are asked for by name, as they would double the length of a run, or its memory.
 _LEFT_OUT = {
-    "distilgpt2": {"executorch", "onnx", "onnx, from C"},
-    "lora": {"executorch", "onnx", "onnx, from C", "torch.compile, optimizer too"},
+    "distilgpt2": {"executorch", "onnx, from C"},
+    "lora": {"executorch", "onnx, from C", "torch.compile, optimizer too"},
     "gpt_dropout": {"executorch", "onnxruntime-training", "torch.compile, optimizer too"},
 }
 

@@ -4,7 +4,7 @@ docs/contributing/backend.md shows how to add one.
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, Protocol, TypeAlias
 
@@ -17,6 +17,7 @@ if TYPE_CHECKING:
 
 Array = Any  # a torch.Tensor, or a NumPy array for a backend without torch
 Run = Callable[..., Sequence[Array]]
+INFERENCE, HALVES = ("evaluate", "predict"), ("gradients", "update")  # the entry points that an export may leave out
 DeviceLike: TypeAlias = "str | torch.device"
 
 
@@ -115,11 +116,11 @@ class Backend(ABC):
         """The folder in an artifact that an export for this device fills. It is removed first."""
         return f"{self.name}/"
 
-    def export(self, artifact: Artifact, device: str, parallel: bool) -> Manifest:
+    def export(self, artifact: Artifact, device: str, optional: Collection[str]) -> Manifest:
         """Write its files under ``artifact.folder``, and return the manifest.
 
         If it keeps a record in the manifest, that is the field of its own name. ``device`` is "cpu" or "cuda:N".
-        The caller lists the new files in the manifest, and checks the result against the stored graphs. ``parallel``
-        asks for the entry points ``gradients`` and ``update`` from a backend that would otherwise leave them out.
+        The caller lists the new files in the manifest, and checks the result against the stored graphs. ``optional``
+        names the entry points beside ``step`` that are wanted from a backend which does not export them all.
         """
         return artifact.manifest

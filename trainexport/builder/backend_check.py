@@ -4,7 +4,7 @@ import logging
 import os
 import shutil
 import tempfile
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from pathlib import Path
 
 import numpy as np
@@ -16,7 +16,7 @@ from trainexport.artifact.manifest import Manifest, graph_path, signature_name, 
 from trainexport.artifact.reader import Artifact, StrPath
 from trainexport.backends import registry
 from trainexport.backends.devices import find_device
-from trainexport.backends.protocol import Backend, DeviceLike
+from trainexport.backends.protocol import INFERENCE, Backend, DeviceLike
 from trainexport.errors import ArtifactError, BuildError, Error
 from trainexport.ir.graph import Graph, Output
 from trainexport.runtime.inputs import dimensions
@@ -28,14 +28,14 @@ from trainexport.verify.sides import Call, Refused, with_role
 from trainexport.verify.tensors import as_arrays
 
 
-def add_backend(path: StrPath, name: str, device: DeviceLike = "cpu", parallel: bool = False) -> None:
+def add_backend(path: StrPath, name: str, device: DeviceLike = "cpu", optional: Collection[str] = INFERENCE) -> None:
     """Add a backend to an existing artifact, which is unchanged if that fails. This needs no model."""
     backend, device, artifact = registry.find(name), str(find_device(device)), Artifact(path)
     backend.require_tools()
     if device != "cpu":
         backend.require_cuda_tools()
     with writer.amending(artifact) as folder:
-        export_and_check(folder, backend, {}, device, parallel)
+        export_and_check(folder, backend, {}, device, optional)
 
 
 def export_and_check(
@@ -43,7 +43,7 @@ def export_and_check(
     backend: Backend,
     examples: Mapping[str, Mapping[str, Tensor]],
     device: str = "cpu",
-    parallel: bool = False,
+    optional: Collection[str] = INFERENCE,
 ) -> None:
     """Add a backend to an artifact that is not in place yet. Raises BuildError unless it trains as the graphs do.
 
@@ -52,7 +52,7 @@ def export_and_check(
     name = backend.name
 
     def exported(into: Path) -> BackendSide:
-        _export(into, backend, device, parallel)
+        _export(into, backend, device, optional)
         return BackendSide(Artifact(into), backend, device)
 
     def witness(graph: Graph, call: Call) -> Mapping[str, bool]:
@@ -63,7 +63,7 @@ def export_and_check(
             logging.getLogger(__name__).debug("Cannot see the values inside %s on %s", call.entry, name, exc_info=True)
             return {}
 
-    _export(folder, backend, device, parallel)
+    _export(folder, backend, device, optional)
     rows = {signature: as_arrays(tensors) for signature, tensors in examples.items()}
     while True:
         artifact = Artifact(folder)
@@ -108,13 +108,13 @@ def _unlisted(manifest: Manifest, *prefixes: str) -> Manifest:
     return replace(manifest, files=kept)
 
 
-def _export(folder: Path, backend: Backend, device: str, parallel: bool) -> None:
+def _export(folder: Path, backend: Backend, device: str, optional: Collection[str]) -> None:
     """Write the backend's files in place of any earlier ones, and list them in the manifest."""
     artifact, own = Artifact(folder), backend.export_folder(device)
     if artifact.manifest.kind == "stage":
         raise BuildError(backend.stage_refusal)
     shutil.rmtree(folder / own, ignore_errors=True)
-    writer.seal(folder, _unlisted(backend.export(artifact, device, parallel), own))
+    writer.seal(folder, _unlisted(backend.export(artifact, device, optional), own))
 
 
 def _inner_values(artifact: Artifact, exported: Callable[[Path], BackendSide], call: Call) -> Mapping[str, np.ndarray]:

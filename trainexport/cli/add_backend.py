@@ -6,7 +6,7 @@ from typing import Annotated
 
 from typer import Option
 
-from trainexport.backends.protocol import Backend
+from trainexport.backends.protocol import HALVES, INFERENCE, Backend
 from trainexport.cli.terminal import ArtifactPath, Device, say
 
 
@@ -14,11 +14,12 @@ def compile(
     artifact: ArtifactPath,
     device: Device = "cpu",
     parallel: Annotated[bool, Option("--parallel", help="Also compile the two halves that several ranks run.")] = False,
+    inference: Annotated[bool, Option(help="Also compile evaluate and predict.")] = True,
 ) -> None:
     """Add the native library for this machine. This needs a C++ compiler, and not the model."""
     from trainexport.builder.backend_check import add_backend
 
-    add_backend(artifact, "native", device, parallel)
+    add_backend(artifact, "native", device, [*(HALVES if parallel else ()), *(INFERENCE if inference else ())])
     say(f"Compiled {artifact} for {device}. Train with --backend native.")
 
 

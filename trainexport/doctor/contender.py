@@ -53,7 +53,7 @@ class Contender:
 
     def add_to_artifact(self) -> None:
         if self.name in ADDED:
-            add_backend(self.artifact, self.name, self.device)
+            add_backend(self.artifact, self.name, self.device, optional=())
 
     def set_up(self) -> str:
         self.require_usable()

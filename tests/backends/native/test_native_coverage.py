@@ -117,9 +117,8 @@ def test_code_that_fails_the_check_is_given_up_and_the_user_is_told(out, monkeyp
         return run
 
     with monkeypatch.context() as patch:
-        patch.setattr("trainexport.backends.native.machine.INFERENCE", ("evaluate",))
         patch.setattr(runner.NativeRunner, "_load", faulty)
-        add_backend(out, "native")
+        add_backend(out, "native", optional=["evaluate"])
     assert [path.name for path in (out / "native/cpu").iterdir()] == ["step.pt2"]
     assert "step unless batch > 1" in " ".join(cli("inspect", out)[1].split())
     assert json.loads(cli("inspect", out, "--json")[1])["backends"]["native"]["fallbacks"]["evaluate"] == "always"

@@ -1,13 +1,13 @@
 """The native backend: a library compiled by AOTInductor."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 
 from msgspec.structs import replace
 
 from trainexport.artifact.manifest import Manifest
 from trainexport.artifact.reader import Artifact
 from trainexport.backends.native import machine
-from trainexport.backends.protocol import Backend, DeviceLike, Runner
+from trainexport.backends.protocol import INFERENCE, Backend, DeviceLike, Runner
 from trainexport.errors import BuildError
 
 
@@ -46,7 +46,7 @@ class NativeBackend(Backend):
         libraries = [library for library in native.libraries if library is not wrong]
         if ones := [f"{name} > 1" for name, size in dims.items() if size == 1]:
             libraries.append(replace(wrong, conditions=(*wrong.conditions, *ones)))
-        elif entry in machine.INFERENCE:
+        elif entry in INFERENCE:
             manifest = replace(manifest, files={k: file for k, file in manifest.files.items() if k != wrong.file})
         else:
             return None
@@ -69,10 +69,10 @@ class NativeBackend(Backend):
     def export_folder(self, device: str) -> str:
         return f"native/{device.partition(':')[0]}/"
 
-    def export(self, artifact: Artifact, device: str, parallel: bool) -> Manifest:
+    def export(self, artifact: Artifact, device: str, optional: Collection[str]) -> Manifest:
         from trainexport.backends.native.exporter import write_libraries
 
-        return write_libraries(artifact, device, parallel, self.export_folder(device))
+        return write_libraries(artifact, device, optional, self.export_folder(device))
 
 
 BACKEND = NativeBackend()

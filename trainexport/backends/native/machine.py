@@ -9,7 +9,7 @@ from collections.abc import Iterable, Mapping
 from importlib.util import find_spec
 from pathlib import Path
 
-from trainexport.artifact.manifest import EntryName, Library, Manifest, Native
+from trainexport.artifact.manifest import Library, Manifest, Native
 from trainexport.ir import sizes
 
 # The processor features that a compiler may use unasked, by their names in /proc/cpuinfo.
@@ -18,7 +18,6 @@ _INSTRUCTION_SETS = re.compile(
     r"|asimd.*|sve.*|sme.*|fp|fphp|bf16|i8mm|atomics|lrcpc|ilrcpc|fcma|jscvt|flagm2?|frint|sha3"
 )
 _USUAL_CUDA_HOME = "/usr/local/cuda"
-INFERENCE: tuple[EntryName, ...] = ("evaluate", "predict")  # compiled beside the step, if they can be
 
 
 def has_compiler() -> bool:

@@ -21,7 +21,7 @@ from trainexport.backends.fx import lowering
 from trainexport.backends.fx.runner import FxRunner, on_gpu, on_threads
 from trainexport.backends.graphs import runnable_graph
 from trainexport.backends.native import calls, machine  # noqa: F401 (calls registers what a library calls back)
-from trainexport.backends.protocol import DeviceLike, Run, StateInDoubt
+from trainexport.backends.protocol import INFERENCE, DeviceLike, Run, StateInDoubt
 from trainexport.errors import ArtifactError, Fault, first_line
 
 _log = logging.getLogger("trainexport.native")
@@ -120,7 +120,7 @@ class NativeRunner(FxRunner):
         else:
             why = f"The native library has no {name}, so that runs as on fx"
         remedy = " `trainexport compile --parallel` adds it." if name == "update" else ""
-        level = logging.WARNING if name in ("step", "update", *machine.INFERENCE) else logging.INFO
+        level = logging.WARNING if name in ("step", "update", *INFERENCE) else logging.INFO
         _log.log(level, "%s. The results are right, at fx's speed.%s", why, remedy)
 
     def entry(self, name: str) -> Run:

@@ -1,5 +1,6 @@
 """The onnx backend: standard ONNX operators on stock ONNX Runtime."""
 
+from collections.abc import Collection
 from importlib.util import find_spec
 
 from trainexport.artifact.manifest import Manifest
@@ -33,7 +34,7 @@ class OnnxBackend(Backend):
         if missing := ", ".join(name for name in ("onnx", "onnxscript", "onnxruntime") if find_spec(name) is None):
             raise BuildError(f"ONNX export needs {missing}. Install them with: pip install 'trainexport[onnx]'")
 
-    def export(self, artifact: Artifact, device: str, parallel: bool) -> Manifest:
+    def export(self, artifact: Artifact, device: str, optional: Collection[str]) -> Manifest:
         from trainexport.backends.onnx.exporter import write_models
 
         return write_models(artifact)
