@@ -35,11 +35,11 @@ def compare(path, model, batches, backend="fx"):
     assert_trains_as_eager(trainexport.load(path, backend=backend), model, optimizer, batches, ties=ties)
 
 
-def names(quick):
+def names(quick=()):
     return [name if name in quick else pytest.param(name, marks=pytest.mark.slow) for name in MODELS]
 
 
-@pytest.mark.parametrize("name", names({"resnet"}))
+@pytest.mark.parametrize("name", names())
 def test_from_the_module(name, out):
     model, example, shapes, batches = make(name)
     trainexport.build(model, out, kwargs=example, optimizer="adamw", dynamic_shapes=shapes)

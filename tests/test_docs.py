@@ -4,6 +4,7 @@ import re
 import runpy
 from pathlib import Path
 
+import pytest
 from helpers import python
 
 import trainexport
@@ -30,14 +31,17 @@ def test_the_tutorial_trains_the_digits(tmp_path):
     assert float(re.search(r"accuracy ([\d.]+)%", printed)[1]) > 90
 
 
+@pytest.mark.slow
 def test_the_page_on_loops_runs(tmp_path):
     assert python("\n".join([*blocks("docs/loops.md", "python"), "print(trainer.updates)"]), cwd=tmp_path) == "1\n"
 
 
+@pytest.mark.slow
 def test_the_page_on_models_runs(tmp_path):
     assert python("\n".join(blocks("docs/models.md", "python")), cwd=tmp_path).startswith("tensor(")
 
 
+@pytest.mark.slow
 def test_the_page_on_frozen_models_hands_its_adapter_to_peft(tmp_path):
     check = """
 again = peft.PeftModel.from_pretrained(LlamaForCausalLM(base.config), "adapter").state_dict()

@@ -58,6 +58,7 @@ for command in sys.argv[1:]:
 """
 
 
+@pytest.mark.slow
 def test_the_folder_and_the_line_are_all_that_the_commands_need(small, tmp_path):
     package = shutil.copytree(ROOT / "trainexport", tmp_path / "trainexport")
     write_the_folder(tmp_path)

@@ -31,6 +31,7 @@ def test_a_part_passes_and_says_what_it_skipped(cli, tmp_path):
     assert re.search(r"(?m)^torch +2\.", text) and "CUDA graphs need --device cuda" in text
 
 
+@pytest.mark.slow
 def test_a_crash_and_an_error_are_reported_and_the_rest_still_run(cli, monkeypatch):
     code = """
 import os, signal

@@ -14,7 +14,7 @@ def call(module, known):
     return dict(zip(module.meta["outputs"], module(*(known[port] for port in module.meta["inputs"])), strict=True))
 
 
-@pytest.mark.parametrize("name", ["cnn", "gpt"])
+@pytest.mark.parametrize("name", ["cnn", pytest.param("gpt", marks=pytest.mark.slow)])
 def test_graph_modules_are_plain_aten_and_give_every_gradient(workload, name):
     model, make_batch, path = workload(name)
     graphs, manifest, batch = trainexport.graphs(path), Artifact(path).manifest, [t[:3] for t in make_batch()]
@@ -55,7 +55,7 @@ save_file({key: tensor.contiguous() for key, tensor in (state | outputs["loss"])
 """
 
 
-@pytest.mark.parametrize("name", ["tiny", "mlp", "cnn", "gpt"])
+@pytest.mark.parametrize("name", ["tiny", "mlp", "cnn", pytest.param("gpt", marks=pytest.mark.slow)])
 def test_stored_code_takes_the_same_steps_with_torch_and_safetensors_alone(workload, name, tmp_path):
     _, make_batch, path = workload(name)
     (x, y), trainer = make_batch(), trainexport.load(path)

@@ -19,6 +19,7 @@ def blocks(language):
     return re.findall(rf"```{language}\n(.*?)```", GUIDE, re.DOTALL)
 
 
+@pytest.mark.slow
 def test_the_guides_pass_is_tested_run_and_logged(tmp_path):
     the_pass, its_test, logged_build = blocks("python")
     new_import, _, before, entry, after = (line[1:] + "\n" for line in blocks("diff")[0].splitlines())

@@ -26,7 +26,7 @@ def tagged(rows=6):
 RECIPE = {"optimizer": {"name": "adamw", "lr": 0.01}, "loss": "cross_entropy", "clip_grad_norm": 100.0, "outputs": True}
 
 
-@pytest.fixture(scope="module", params=["fx", "native", "onnx"])
+@pytest.fixture(scope="module", params=["fx", pytest.param("native", marks=pytest.mark.slow), "onnx"])
 def built(request, tmp_path_factory):
     torch.manual_seed(0)
     model, backend = Tagger(), request.param

@@ -160,6 +160,7 @@ def overlapping(rank, folder, model):
     dist.destroy_process_group()
 
 
+@pytest.mark.slow
 def test_gradients_travel_during_the_backward_pass_and_ranks_must_load_the_same(out):
     hidden = [layer for _ in range(4) for layer in (nn.Linear(600, 600), nn.Tanh())]
     model = nn.Sequential(nn.Linear(5, 600), nn.Tanh(), *hidden, nn.Linear(600, 3))

@@ -21,8 +21,8 @@ def test_a_seed_from_the_system_differs_each_time_and_a_checkpoint_keeps_it(smal
     assert first == resumed != second
 
 
-@pytest.mark.parametrize("backend", ["fx", "onnx"])
-@pytest.mark.parametrize("kind", [torch.optim.AdamW, Lion, torch.optim.Rprop])
+@pytest.mark.parametrize("backend", ["fx", pytest.param("onnx", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("kind", [torch.optim.AdamW, Lion, pytest.param(torch.optim.Rprop, marks=pytest.mark.slow)])
 def test_after_a_reset_it_trains_as_a_new_trainer_with_the_same_weights(kind, backend, out):
     model = small_model(nn.BatchNorm1d(8))
     optimizer = kind(model.parameters(), lr=0.01)

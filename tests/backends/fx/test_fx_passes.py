@@ -159,4 +159,4 @@ def test_large_products_on_onednn(onednn_everywhere):
     assert left.count("large_product") == len(onednn_everywhere) == 5 and not {"mm", "addmm"} & set(left)
     onednn_everywhere.clear()
     operators_after([fuse_loss_gradient, chunked_loss.chunk_loss], *language_model(True))
-    assert len(onednn_everywhere) == 2
+    assert len(onednn_everywhere) == 4  # the logits, and the gradients of the hidden state, the weight and the bias

@@ -78,7 +78,8 @@ def test_batch_norm_by_rows_on_edge_values(edge):
 def test_the_usual_layers_are_all_fused(name, workload):
     graph = pipeline.for_compiler(Artifact(workload(name)[2]).graph("step"), torch.device("cpu"))
     called = {node.args["operator_name"] for node in graph.nodes if node.op == CALL_ATEN}
-    assert called <= {"aten.cumsum.default"}  # Inductor has no scan of its own on the CPU
+    # Inductor has no scan and no convolution of its own on the CPU.
+    assert called <= {"aten.cumsum.default", "aten.convolution.default", "aten.convolution_backward.default"}
 
 
 class Net(nn.Module):

@@ -57,7 +57,10 @@ FORMULAS = {
 }
 
 
-@pytest.mark.parametrize("name", FORMULAS)
+LONG = {"gaussian", "bicubic_sampling", "bilinear_sampling", "gamma_functions", "index_fill", "along_the_rows"}
+
+
+@pytest.mark.parametrize("name", [pytest.param(n, marks=pytest.mark.slow if n in LONG else ()) for n in FORMULAS])
 def test_a_formula(name, out):
     model = Formula(lambda model, y: ((FORMULAS[name](y) + 0.3).sin() + 1).sum())
     assert_follows_eager(model, out, rows(6, 9, 8) if name == "along_the_rows" else rows(4, 7, 3))
@@ -84,6 +87,7 @@ def test_complex_weights_and_outputs(out):
 
 
 @pytest.mark.filterwarnings("ignore")
+@pytest.mark.slow
 def test_training_for_quantisation(out):
     layers = nn.Sequential(quantization.QuantStub(), nn.Linear(8, 4), nn.ReLU(), quantization.DeQuantStub())
     layers.qconfig = quantization.get_default_qat_qconfig("x86")

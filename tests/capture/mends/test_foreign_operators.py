@@ -65,6 +65,7 @@ def test_a_mixture_of_experts_builds_as_it_is(backends, out):
         assert_trains_as_eager(trainexport.load(out, backend=backend), own, optimizer, batches)
 
 
+@pytest.mark.slow
 def test_a_state_space_model_keeps_its_batch_dynamic(out):
     sizes = {"vocab_size": 20, "hidden_size": 8, "state_size": 4, "num_hidden_layers": 1}
     model = transformers.MambaForCausalLM(transformers.MambaConfig(**sizes))

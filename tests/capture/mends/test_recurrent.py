@@ -109,6 +109,7 @@ def test_a_plain_lstm_runs_in_the_native_library(out):
     follows(built(model, out, sequences(3, 6), "native"), model, [sequences(5, 23), sequences(2, 3)], draws=True)
 
 
+@pytest.mark.slow
 def test_the_graph_does_not_grow_with_the_example(tmp_path):
     counts = []
     for steps in (5, 200):
@@ -130,6 +131,7 @@ def test_concatenated_targets_and_impossible_alignments(out):
         follows(trainexport.load(out, backend=backend), model, [batch(5, 20), batch(2, 8)])
 
 
+@pytest.mark.slow
 def test_a_packed_sequence_may_be_the_input(out):
     class Last(nn.Module):
         def __init__(self):
@@ -164,6 +166,7 @@ def test_a_tagger_takes_its_loss_on_the_padded_output(out):
     follows(trainer, model, [batch(5, 9), batch(2, 2, 3, 1)])
 
 
+@pytest.mark.slow
 def test_a_gradient_penalty_goes_through_a_layer(out):
     class Penalised(nn.Module):
         def __init__(self):
@@ -188,6 +191,7 @@ def test_under_autocast(kind, out):
     assert_close("the loss", trainer.step(*batch).loss.float(), model(*batch), 0.05, 0.05)
 
 
+@pytest.mark.slow
 def test_the_stored_code_runs_by_itself(out):
     model, batch = Recogniser(), utterances(4, 15, 3)
     built(model, out, utterances(3, 12, 3))
