@@ -46,7 +46,7 @@ FLAGS = {
     "backend device map decimal validation-map header quotes keep-totals",
     "inspect": "checkpoint batch-size dim json graph html log all",
     "verify": "data device native map decimal header quotes keep-totals",
-    "compile": "device parallel",
+    "compile": "device parallel inference",
     "weights": "out checkpoint trainable",
     "inference": "out checkpoint",
     "onnx": "",

@@ -5,6 +5,7 @@ import re
 import shutil
 from pathlib import Path
 
+import pytest
 from helpers import python
 
 ROOT = Path(__file__).parents[2]
