@@ -11,6 +11,7 @@ import sympy
 import torch
 from torch._inductor.codegen.cpp import CppKernel
 from torch._inductor.virtualized import V
+from torch.utils._sympy.functions import FloorDiv, Mod, PythonMod
 
 from trainexport._torch.fakes import FakeTensorMode, depends_on_data
 
@@ -29,14 +30,32 @@ def _assuming_nothing(environment: Any, name: str) -> _Patch:
     return mock.patch.object(torch._C, name, call)
 
 
+def _difference_above_one(left: sympy.Basic, right: sympy.Basic) -> sympy.Expr:
+    """``left - right`` with each size as 2 and something more, multiplied out so that its sign shows."""
+    difference = left - right
+    sizes = {size: sympy.Dummy(integer=True, nonnegative=True) + 2 for size in difference.free_symbols}
+    return sympy.expand(difference.xreplace(sizes))
+
+
+def _without_proper_fractions(expression: sympy.Basic) -> sympy.Basic:
+    """Above size 1, ``a % (a * b)`` is ``a``, and ``a // (a * b)`` is 0."""
+    plain = {}
+    for division in expression.atoms(Mod, PythonMod, FloorDiv):
+        top, bottom = division.args
+        if top.is_nonnegative and _difference_above_one(top, bottom).is_negative:
+            plain[division] = sympy.S.Zero if isinstance(division, FloorDiv) else top
+    return expression.xreplace(plain)
+
+
 @functools.lru_cache(maxsize=4096)
 def _above_one(question: sympy.Basic) -> sympy.Basic:
     """The question, with each comparison in it answered that has one answer for all sizes above 1."""
     answers = {}
     for comparison in question.atoms(sympy.Rel):
-        sizes = {size: sympy.Dummy(integer=True, nonnegative=True) + 2 for size in comparison.free_symbols}
-        if (answer := comparison.xreplace(sizes)) in (sympy.true, sympy.false):
-            answers[comparison] = answer
+        if all(isinstance(side, sympy.Expr) for side in comparison.args):
+            difference = _difference_above_one(*map(_without_proper_fractions, comparison.args))
+            if (answer := comparison.func(difference, 0)) in (sympy.true, sympy.false):
+                answers[comparison] = answer
     return question.xreplace(answers)
 
 

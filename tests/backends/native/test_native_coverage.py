@@ -12,6 +12,7 @@ from msgspec.structs import replace
 from torch import nn
 
 import trainexport
+from cases.oracle import assert_trains_as_eager
 from trainexport.artifact.reader import Artifact
 from trainexport.backends.native import runner
 from trainexport.backends.native.size_one import least_sizes
@@ -133,3 +134,24 @@ def test_code_that_fails_the_check_is_given_up_and_the_user_is_told(out, monkeyp
         ("WARNING", "With batch = 1, step runs as on fx, as it does unless batch > 1"),
         ("WARNING", "The native library has no evaluate, so that runs as on fx"),
     ]
+
+
+class Tagger(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.words, self.layer = nn.Embedding(20, 16), nn.TransformerEncoderLayer(16, 2, 32, 0.0, batch_first=True)
+
+    def forward(self, ids, labels):
+        return F.cross_entropy(self.layer(self.words(ids)).flatten(0, 1), labels.flatten())
+
+
+@pytest.mark.slow
+def test_two_dynamic_axes_are_covered_down_to_one(out, told):
+    model, shapes = Tagger(), [(4, 6), (1, 6), (4, 1), (1, 1), (2, 300)]
+    batches = [(torch.randint(20, shape), torch.randint(16, shape)) for shape in shapes]
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    axes = [{0: DYNAMIC, 1: DYNAMIC}] * 2
+    trainexport.build(model, out, batches[0], optimizer=optimizer, dynamic_shapes=axes, native=True)
+    assert "step" not in trainexport.inspect(out)["backends"]["native"]["fallbacks"]
+    assert_trains_as_eager(trainexport.load(out, backend="native"), model, optimizer, batches)
+    assert not told

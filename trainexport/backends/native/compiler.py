@@ -1,5 +1,6 @@
 """One stored graph as a compiled library that updates the state in place."""
 
+import ast
 from collections.abc import Callable, Collection, Mapping
 from pathlib import Path
 from typing import Any
@@ -19,7 +20,7 @@ from trainexport.capture.expressions import print_size
 from trainexport.errors import BuildError, first_line
 from trainexport.execution import interpreter
 from trainexport.ir import edit, sizes
-from trainexport.ir.graph import Graph, Input, Node, bare_dims
+from trainexport.ir.graph import Graph, Input, Node, Size, bare_dims
 
 
 def _in_place(graph: Graph, device: torch.device) -> Callable[..., tuple[torch.Tensor, ...]]:
@@ -43,6 +44,19 @@ def _in_place(graph: Graph, device: torch.device) -> Callable[..., tuple[torch.T
     return run
 
 
+def _comparisons(signature: Signature, dims: Mapping[str, torch.SymInt]) -> set[object]:
+    """The signature's constraints that are one comparison, as torch would word them either way round."""
+    found: set[object] = set()
+    for constraint in signature.constraints:
+        tree = sizes.tree(constraint)
+        if isinstance(tree, ast.Compare) and len(tree.ops) == 1 and sizes.names(constraint) <= dims.keys():
+            test = interpreter.evaluate(Size(constraint), dict(dims))
+            if isinstance(test, torch.SymBool):
+                expression = fakes.expression_of(test)
+                found |= {expression, getattr(expression, "reversed", expression)}
+    return found
+
+
 def _conditions(mode: fakes.FakeTensorMode, dims: Mapping[str, torch.SymInt], signature: Signature) -> tuple[str, ...]:
     """What tracing and compiling assumed about the dimensions, beyond the signature. The library checks none of it."""
     now = {name: fakes.expression_of(size) for name, size in dims.items()}
@@ -52,7 +66,9 @@ def _conditions(mode: fakes.FakeTensorMode, dims: Mapping[str, torch.SymInt], si
         low, high = fakes.size_range(mode, symbol)
         if low > max(signature.dims[name].min, 1) or high != signature.dims[name].max:
             found.append(f"{low} <= {name}" + (f" <= {high}" if high else ""))
-    found += [print_size(each, names) for each in fakes.size_assumptions(mode) if each.free_symbols <= names.keys()]
+    assumed = [each for each in fakes.size_assumptions(mode) if each.free_symbols <= names.keys()]
+    given = _comparisons(signature, dims)
+    found += [print_size(each, names) for each in assumed if each not in given]
     return tuple(each for each in found if each not in signature.constraints)
 
 

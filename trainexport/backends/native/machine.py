@@ -5,7 +5,7 @@ import platform
 import re
 import shutil
 import sys
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -18,6 +18,7 @@ _INSTRUCTION_SETS = re.compile(
     r"|asimd.*|sve.*|sme.*|fp|fphp|bf16|i8mm|atomics|lrcpc|ilrcpc|fcma|jscvt|flagm2?|frint|sha3"
 )
 _USUAL_CUDA_HOME = "/usr/local/cuda"
+_SHOWN_CONDITIONS, _SHORT_CONDITION = 4, 32  # how many a message shows, and of how many characters at most
 
 
 def has_compiler() -> bool:
@@ -95,11 +96,18 @@ def library_for(native: Native, entry: str, dims: Mapping[str, int]) -> Library 
     return next((library for library in own if all(sizes.evaluate(each, dims) for each in library.conditions)), None)
 
 
+def _in_short(conditions: Sequence[str]) -> str:
+    """The ranges come first. What a compiler assumes beyond them is mostly the same again, in longer words."""
+    shown = [each for each in conditions if len(each) <= _SHORT_CONDITION][:_SHOWN_CONDITIONS]
+    rest = len(conditions) - len(shown)
+    return " and ".join([*shown, *([f"{rest} more in the manifest"] if rest else [])])
+
+
 def fallbacks(native: Native, entries: Iterable[str]) -> dict[str, str]:
     """For each of these entry points that has no library for some sizes, when it runs as on fx."""
     found = {}
     for entry in entries:
-        covered = [" and ".join(library.conditions) for library in native.libraries if library.entry == entry]
+        covered = [_in_short(library.conditions) for library in native.libraries if library.entry == entry]
         if all(covered):
             found[entry] = f"unless {', or '.join(covered)}" if covered else "always"
     return found
