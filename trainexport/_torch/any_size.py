@@ -11,7 +11,9 @@ import sympy
 import torch
 from torch._inductor.codegen.cpp import CppKernel
 from torch._inductor.virtualized import V
-from torch.utils._sympy.functions import FloorDiv, Mod, PythonMod
+from torch.utils._sympy.functions import FloorDiv, Max, Mod, PythonMod
+from torch.utils._sympy.numbers import int_oo
+from torch.utils._sympy.value_ranges import ValueRanges, bound_sympy
 
 from trainexport._torch.fakes import FakeTensorMode, depends_on_data
 
@@ -37,9 +39,16 @@ def _difference_above_one(left: sympy.Basic, right: sympy.Basic) -> sympy.Expr:
     return sympy.expand(difference.xreplace(sizes))
 
 
-def _without_proper_fractions(expression: sympy.Basic) -> sympy.Basic:
-    """Above size 1, ``a % (a * b)`` is ``a``, and ``a // (a * b)`` is 0."""
+def _range_above_one(expression: sympy.Basic) -> ValueRanges:
+    return bound_sympy(expression, dict.fromkeys(expression.free_symbols, ValueRanges(2, int_oo)))
+
+
+def _plain_above_one(expression: sympy.Basic) -> sympy.Basic:
+    """Above size 1, ``a % (a * b)`` is ``a``, ``a // (a * b)`` is 0, and ``max(1, int(1.5 * a))`` needs no ``max``."""
     plain = {}
+    for largest in expression.atoms(Max):
+        if len(largest.args) == 2 and largest.args[0] == 1 and _range_above_one(largest.args[1]).lower >= 1:
+            plain[largest] = largest.args[1]
     for division in expression.atoms(Mod, PythonMod, FloorDiv):
         top, bottom = division.args
         if top.is_nonnegative and _difference_above_one(top, bottom).is_negative:
@@ -53,9 +62,12 @@ def _above_one(question: sympy.Basic) -> sympy.Basic:
     answers = {}
     for comparison in question.atoms(sympy.Rel):
         if all(isinstance(side, sympy.Expr) for side in comparison.args):
-            difference = _difference_above_one(*map(_without_proper_fractions, comparison.args))
-            if (answer := comparison.func(difference, 0)) in (sympy.true, sympy.false):
-                answers[comparison] = answer
+            left, right = map(_plain_above_one, comparison.args)
+            by_sign = comparison.func(_difference_above_one(left, right), 0)
+            if by_sign in (sympy.true, sympy.false):
+                answers[comparison] = by_sign
+            elif (by_range := _range_above_one(comparison.func(left, right))).is_singleton():
+                answers[comparison] = by_range.lower
     return question.xreplace(answers)
 
 

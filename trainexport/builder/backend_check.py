@@ -24,7 +24,7 @@ from trainexport.verify import backends, locate, witnesses
 from trainexport.verify.backend_side import BackendSide
 from trainexport.verify.comparison import Mismatch
 from trainexport.verify.graph_side import GraphSide
-from trainexport.verify.sides import Call, Refused, with_role
+from trainexport.verify.sides import Call, Dims, Refused, with_role
 from trainexport.verify.tensors import as_arrays
 
 
@@ -69,9 +69,12 @@ def export_and_check(
         artifact = Artifact(folder)
         try:
             comparison = backends.open_comparison(artifact, name, device)
-            return backends.check_backend(artifact, comparison, [rows["train"]] if rows else [], rows)
+            for entry, dims in backends.check_backend(artifact, comparison, [rows["train"]] if rows else [], rows):
+                _falls_back(folder, backend, device, entry, dims)
+            return
         except Mismatch as mismatch:
-            if not _falls_back(artifact, backend, device, mismatch):
+            logging.getLogger(__name__).debug("%s on %s differs: %s", mismatch.call.entry, name, mismatch)
+            if not _falls_back(folder, backend, device, mismatch.call.entry, _dims_of(artifact, mismatch.call)):
                 found = locate.explain(comparison, mismatch, witness)
                 raise BuildError(
                     f"The {name} backend does not train as the model does: {found} "
@@ -86,16 +89,18 @@ def export_and_check(
             ) from error
 
 
-def _falls_back(artifact: Artifact, backend: Backend, device: str, mismatch: Mismatch) -> bool:
-    """Whether the backend gave up its own code for the call that differs. The manifest then says so."""
-    call = mismatch.call
+def _dims_of(artifact: Artifact, call: Call) -> Dims:
     if not takes_batch(call.entry):
-        return False
+        return {}
     signature = artifact.manifest.signatures[signature_name(call.entry)]
-    dims = dimensions(signature, [call.given["batch", key].shape for key in signature.tensors])
-    if (manifest := backend.without_code_for(artifact.manifest, device, call.entry, dims)) is None:
+    return dimensions(signature, [call.given["batch", key].shape for key in signature.tensors])
+
+
+def _falls_back(folder: Path, backend: Backend, device: str, entry: str, dims: Dims) -> bool:
+    """Whether the backend gave up its own code for a call that is not known to be right. The manifest then says so."""
+    artifact = Artifact(folder)
+    if (manifest := backend.without_code_for(artifact.manifest, device, entry, dims)) is None:
         return False
-    logging.getLogger(__name__).debug("%s on %s falls back at %s: %s", call.entry, backend.name, dims, mismatch)
     for file in artifact.manifest.files.keys() - manifest.files.keys():
         (artifact.folder / file).unlink()
     writer.seal(artifact.folder, manifest)

@@ -18,7 +18,7 @@ from trainexport.verify import batches, trials
 from trainexport.verify.backend_side import BackendSide
 from trainexport.verify.batches import Rows, TrialBatch
 from trainexport.verify.comparison import Comparison
-from trainexport.verify.sides import Refused, Side, StateArrays, Subject, with_role
+from trainexport.verify.sides import Dims, Refused, Side, StateArrays, Subject, with_role
 from trainexport.verify.whole import WholeComparison, check_listed_paths, check_whole
 
 _SHIFTS = 3
@@ -84,22 +84,26 @@ def _made_up(comparison: Comparison, entry: str, state: StateArrays) -> Rows:
     return rows
 
 
-def _check_size_one(comparison: Comparison, entry: str, state: StateArrays, rows: Rows) -> None:
-    """A compiler's code for any size is least sure at this one. A single row may have no finite loss."""
-    subject = comparison.subject
+def _check_size_one(comparison: Comparison, entry: str, state: StateArrays, rows: Rows) -> list[tuple[str, Dims]]:
+    """Compiled code is least sure at this size. Returns the calls at which the reference took none of the rows."""
+    subject, unproven = comparison.subject, []
     for dims in batches.with_ones(subject.signature):
         for shift in range(_SHIFTS):
             if dims not in comparison.sizes and comparison.tested.runs(entry, dims):
                 with contextlib.suppress(Refused):
                     comparison.compare_call(entry, state, batches.resampled(subject, rows, dims, shift))
+        if dims not in comparison.sizes:
+            unproven.append((entry, dims))
+    return unproven
 
 
 def check_backend(
     artifact: Artifact, comparison: Comparison, examples: Sequence[Rows], for_methods: Mapping[str, Rows] = {}
-) -> None:
+) -> list[tuple[str, Dims]]:
     """Raises Mismatch unless every entry point matches, or Refused if nothing could be compared.
 
     Without ``examples``, it makes up rows, and so it does for a method that has none ``for_methods``.
+    Returns each entry point and sizes with a 1 among them that it could not compare.
     """
     manifest, start = artifact.manifest, comparison.subject.state
     examples = examples or [_made_up(comparison, "step" if manifest.kind == "loop" else "gradients", start)]
@@ -111,7 +115,7 @@ def check_backend(
     with contextlib.suppress(Refused):
         comparison.compare_in_a_row(start, _as_batch(comparison, examples[0]))
     check_listed_paths(comparison, "step", manifest, later, examples[0])
-    _check_size_one(comparison, "step", later, examples[0])
+    unproven = _check_size_one(comparison, "step", later, examples[0])
     for entry in method_entries(manifest).values():
         signature, graphs = manifest.signatures[entry], {entry: comparison.subject.graphs[entry]}
         if comparison.tested.runs(entry, example_dims(signature)):
@@ -128,4 +132,5 @@ def check_backend(
             if comparison.tested.runs(entry, example_dims(subject.signature)):
                 inference = Comparison(subject, comparison.tested, comparison.reference)
                 trials.check_inference(inference, entry, later, examples[0])
-                _check_size_one(inference, entry, later, examples[0])
+                unproven += _check_size_one(inference, entry, later, examples[0])
+    return unproven

@@ -97,7 +97,7 @@ class Net(nn.Module):
 def assert_native_matches(model, shape, out):
     batches = [(torch.randn(rows, *shape),) for rows in (8, 5, 13)]
     trainexport.build(model, out, batches[0], optimizer={"name": "sgd", "lr": 0.1}, native=True)
-    (library,) = Artifact(out).manifest.native["cpu"].libraries
+    library = Artifact(out).manifest.native["cpu"].libraries[0]
     assert all(eval(condition, {"batch": len(x)}) for condition in library.conditions for (x,) in batches)
     model = copy.deepcopy(model)
     optimizer = torch.optim.SGD(model.parameters(), lr=0.1)

@@ -12,8 +12,9 @@ from onnxscript import ir
 from torch import nn
 
 import trainexport
-from trainexport.backends.onnx import IN_PLACE, runner
+from trainexport.backends.onnx import runner
 from trainexport.backends.onnx.in_place import overwritable
+from trainexport.backends.onnx.names import IN_PLACE
 
 IF = "next = If({}) <then_branch = a() => (float[2,2] n) {{ {} }}, "
 IF += "else_branch = b() => (float[2,2] o) {{ o = Identity(w) }}>"

@@ -64,7 +64,7 @@ def _conditions(mode: fakes.FakeTensorMode, dims: Mapping[str, torch.SymInt], si
     found = [f"{name} == {print_size(each, names)}" for name, each in now.items() if names.get(each) != name]
     for symbol, name in names.items():
         low, high = fakes.size_range(mode, symbol)
-        if low > max(signature.dims[name].min, 1) or high != signature.dims[name].max:
+        if low > signature.dims[name].min or high != signature.dims[name].max:
             found.append(f"{low} <= {name}" + (f" <= {high}" if high else ""))
     assumed = [each for each in fakes.size_assumptions(mode) if each.free_symbols <= names.keys()]
     given = _comparisons(signature, dims)

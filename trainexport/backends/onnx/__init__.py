@@ -9,8 +9,6 @@ from trainexport.backends.protocol import Backend, DeviceLike, Runner
 from trainexport.errors import BuildError
 
 SIZE_CHECK = "size check"  # the nodes that check a batch's sizes have this in place of a layer's name
-COMMIT = "new state"  # and so has each If that gives the new state
-IN_PLACE = "trainexport.in_place"  # a model's metadata, which lists the outputs that may overwrite their inputs
 
 
 class OnnxBackend(Backend):

@@ -7,8 +7,8 @@ import onnxruntime as ort
 
 from trainexport.artifact.manifest import OnnxModel
 from trainexport.artifact.tensors import numpy_dtype
-from trainexport.backends.onnx import COMMIT
 from trainexport.backends.onnx.buffers import CPU, Buffer, aligned, as_declared, as_reals, as_value
+from trainexport.backends.onnx.names import COMMIT
 from trainexport.backends.protocol import StateInDoubt
 from trainexport.errors import first_line
 from trainexport.ir.graph import Role

@@ -125,7 +125,7 @@ def _same_places(value: ir.Value | None, old: ir.Value, aliases: Collection[ir.V
 def overwritable(graph: ir.Graph, feeds: Mapping[str, str]) -> list[str]:
     """Of the outputs that ``feeds`` maps to their inputs, those that may share that input's memory."""
     order, inputs = _Order(graph), {value.name: value for value in graph.inputs}
-    names = [value.name for value in graph.outputs]
+    names = [value.name or "" for value in graph.outputs]
     return [
         name
         for position, name in enumerate(names)

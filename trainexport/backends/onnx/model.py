@@ -14,10 +14,11 @@ from onnxscript import ir
 from trainexport.analysis.schedule import Block, sink
 from trainexport.artifact.manifest import OnnxModel, takes_batch
 from trainexport.artifact.signature import Signature
-from trainexport.backends.onnx import COMMIT, IN_PLACE, in_place
+from trainexport.backends.onnx import in_place
 from trainexport.backends.onnx.emitter import IR_VERSION, Emitter, Tensor, typed
 from trainexport.backends.onnx.expansion import Expander
 from trainexport.backends.onnx.kernels import held_as, onnx_type, set_dtype
+from trainexport.backends.onnx.names import COMMIT, IN_PLACE
 from trainexport.backends.onnx.pipeline import ONNX
 from trainexport.backends.onnx.size_checks import CheckedBatch, check_sizes
 from trainexport.backends.onnx.translator import Translator, as_tensor

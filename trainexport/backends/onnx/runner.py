@@ -18,7 +18,7 @@ from trainexport.artifact.reader import Artifact
 from trainexport.artifact.tensors import numpy_dtype
 from trainexport.artifact.weights import frozen_keys
 from trainexport.backends import threads
-from trainexport.backends.onnx import IN_PLACE
+from trainexport.backends.onnx.names import IN_PLACE
 from trainexport.backends.protocol import DeviceLike, Run
 from trainexport.errors import ArtifactError, InputError, first_line
 from trainexport.ir.graph import Role

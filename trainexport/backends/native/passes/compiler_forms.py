@@ -140,7 +140,7 @@ def _is_over_dynamic_axes(node: Node, build: Builder) -> bool:
 
 
 @_form("short_sum", of="aten.sum.dim_IntList", when=_is_over_dynamic_axes)
-def short_sum(self: Tensor, dim: Sequence[int], keepdim: bool = False) -> Tensor:
+def short_sum(self: Tensor, dim: list[int], keepdim: bool = False) -> Tensor:
     """A sum of dynamic length stays accurate by chunks, which allocate. For a short one, float64 costs less."""
     terms = math.prod(self.shape[axis] for axis in dim)
     if isinstance(terms, int) or running.likely_size(terms) > _SHORT_SIDE:
