@@ -36,7 +36,7 @@ def return_freed_memory() -> None:
 
 @contextlib.contextmanager
 def collector_paused() -> Iterator[None]:
-    """A context for work that makes many small objects and keeps them to its end, as tracing and reading graphs do.
+    """A context for work that makes many small objects and keeps them to its end, as tracing does.
 
     Python would search all objects for cycles again and again, and find none. No large tensor should be made in it.
     """

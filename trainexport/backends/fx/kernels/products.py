@@ -13,9 +13,11 @@ from trainexport.backends.fx.passes import packed_products, products
 from trainexport.execution.operators import implements
 from trainexport.ops.definitions.packed import unpack
 
-# oneDNN takes about a millisecond to prepare each new shape. A product with less work than the first figure cannot
-# pay for that, so it qualifies only with round sizes, which come again. The choice must not depend on earlier calls.
-MIN_WORK, MIN_ROUND_WORK, _ROUND = 1 << 26, 1 << 22, 16  # multiplications, twice, and what round sizes divide by
+# oneDNN takes about a millisecond to prepare each new shape. A smaller product pays for that only if its shape comes
+# again, as round ones do. Counting the shapes would make a resumed run round otherwise than one that never stopped.
+MIN_WORK = 1 << 26  # multiplications
+MIN_ROUND_WORK = 1 << 22  # if all three sizes are multiples of _ROUND
+_ROUND = 16
 _MAX_COPIED = 1 << 22  # elements: oneDNN needs a copy of a transposed left operand
 _MIN_USES = 128  # of each copied element, for the copy to pay
 _MAX_BATCH = 64  # for a product in blocks
