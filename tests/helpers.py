@@ -1,4 +1,6 @@
+import contextlib
 import copy
+import logging.handlers
 import subprocess
 import sys
 
@@ -74,3 +76,15 @@ def assert_follows_eager(model, out, batches, backends=("fx", "onnx"), draws=Fal
 
 def rows(*counts):
     return [(torch.randn(count, 5),) for count in counts]
+
+
+@contextlib.contextmanager
+def records_of(logger):
+    """A list that gains each record of the logger with this name."""
+    log, handler = logging.getLogger(logger), logging.handlers.BufferingHandler(100)
+    log.addHandler(handler)
+    try:
+        yield handler.buffer
+    finally:
+        log.removeHandler(handler)
+        log.setLevel(logging.NOTSET)

@@ -1,8 +1,8 @@
 import functools
 import logging
-import logging.handlers
 
 import pytest
+from helpers import records_of
 from msgspec.structs import replace
 from tiny_graphs import call, graph, operators, tensor
 
@@ -25,11 +25,8 @@ def swap(graph, old, new):
 @pytest.fixture
 def logged():
     """The records of the passes' logger."""
-    log, handler = logging.getLogger("trainexport.passes"), logging.handlers.BufferingHandler(100)
-    log.addHandler(handler)
-    yield handler.buffer
-    log.removeHandler(handler)
-    log.setLevel(logging.NOTSET)
+    with records_of("trainexport.passes") as records:
+        yield records
 
 
 def test_the_tests_verify_every_pass():

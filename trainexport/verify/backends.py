@@ -21,8 +21,6 @@ from trainexport.verify.comparison import Comparison
 from trainexport.verify.sides import Dims, Refused, Side, StateArrays, Subject, with_role
 from trainexport.verify.whole import WholeComparison, check_listed_paths, check_whole
 
-_SHIFTS = 3
-
 
 def _subject(artifact: Artifact) -> Subject:
     """What the check needs to know of an artifact, starting from its initial state."""
@@ -88,7 +86,7 @@ def _check_size_one(comparison: Comparison, entry: str, state: StateArrays, rows
     """Compiled code is least sure at this size. Returns the calls at which the reference took none of the rows."""
     subject, unproven = comparison.subject, []
     for dims in batches.with_ones(subject.signature):
-        for shift in range(_SHIFTS):
+        for shift in range(batches.SHIFTS):
             if dims not in comparison.sizes and comparison.tested.runs(entry, dims):
                 with contextlib.suppress(Refused):
                     comparison.compare_call(entry, state, batches.resampled(subject, rows, dims, shift))

@@ -14,6 +14,7 @@ from trainexport.verify.sides import Dims, Subject, Values
 
 Rows = dict[str, np.ndarray]  # by input
 
+SHIFTS = 3  # rotations to try at size 1: a single row may have no finite loss, as when its label is ignored
 _MAX_GROWTH = 64  # a size this many times the example's is too costly to try
 _FAR_ROWS = (37, 19)  # more than a vector's width, and a multiple of none
 _FAR_ELEMENTS = 20_000_000  # of all tensors that grow with the batch: a larger trial would slow the build too much

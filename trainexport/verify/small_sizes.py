@@ -12,7 +12,6 @@ from trainexport.verify.comparison import Comparison, Mismatch
 from trainexport.verify.sides import Dims, Refused, StateArrays
 
 _SMALL = 5
-_SHIFTS = 3  # a single row may have no finite loss, as when its label is ignored
 _MAX_COMPANIONS = 8
 OTHER_PATH = "The model takes another path at size 1 (a squeeze() or a branch on the size), which the graph lacks."
 
@@ -36,7 +35,7 @@ class SmallSizes:
         # The integers may be lengths along an axis that has just been cut.
         least = min(dims.values())
         capped = {key: each.clip(max=least) if each.dtype.kind == "i" else each for key, each in self._rows.items()}
-        for rows, shift in itertools.product((self._rows, capped), range(_SHIFTS)):
+        for rows, shift in itertools.product((self._rows, capped), range(batches.SHIFTS)):
             batch = batches.resampled(self._comparison.subject, rows, dims, shift)
             try:
                 self._comparison.compare_batch(self._entry, self._state, batch)

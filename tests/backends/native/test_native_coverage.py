@@ -2,12 +2,11 @@
 
 import copy
 import json
-import logging
-import logging.handlers
 
 import pytest
 import torch
 import torch.nn.functional as F
+from helpers import records_of
 from msgspec.structs import replace
 from torch import nn
 
@@ -24,10 +23,8 @@ DYNAMIC = torch.export.Dim.DYNAMIC
 @pytest.fixture
 def told():
     """The records that the native backend logs."""
-    log, handler = logging.getLogger("trainexport.native"), logging.handlers.BufferingHandler(100)
-    log.addHandler(handler)
-    yield handler.buffer
-    log.removeHandler(handler)
+    with records_of("trainexport.native") as records:
+        yield records
 
 
 def images(rows):
