@@ -58,7 +58,7 @@ def build(name, route, out):
     return [str(each.message) for each in caught if each.category is trainexport.BuildWarning]
 
 
-def outcome(name, route, out):
+def outcome(name, route, out, device="cpu"):
     try:
         warned = build(name, route, out)
     except NotImplementedError as error:
@@ -66,7 +66,7 @@ def outcome(name, route, out):
     except trainexport.BuildError as error:
         return Outcome("refused", str(error))
     model, make_batch, optimizer = fresh(name)
-    trainer = trainexport.load(out, backend="onnx" if route == "onnx" else "fx")
+    trainer = trainexport.load(out, device, "onnx" if route == "onnx" else "fx")
     # Another runtime rounds bfloat16 elsewhere than torch does.
     rounding = {"relative": 0.05} if route == "onnx" and name in ROUNDED else {}
     try:

@@ -23,6 +23,17 @@ def seeded():
     torch.manual_seed(0)
 
 
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("cuda") and not torch.cuda.is_available():
+        pytest.skip("there is no GPU")
+
+
+@pytest.fixture(autouse=True)
+def without_tf32(monkeypatch):
+    """cuDNN would round float32 operands to ten bits."""
+    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
+
+
 @pytest.fixture(autouse=True)
 def compiling_only_the_step(request, monkeypatch):
     """Each further entry point takes as long again to compile. The tests that are marked `inference` get them."""
