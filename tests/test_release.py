@@ -110,7 +110,9 @@ def test_golden_artifacts_use_every_operator_of_our_own():
 @pytest.mark.parametrize("backend", ["fx", "onnx"])
 def test_golden_artifacts_with_paths_objects_and_methods_replay(backend):
     folder = GOLDEN.with_name("format-2")
-    replay_training(folder, [(name, backend) for name in ("loop", "foreign", "speech", "packed")])
+    versions = {each.name: Artifact(each / "artifact").manifest.version for each in folder.iterdir()}
+    assert versions == {"loop": 2, "foreign": 2, "speech": 2, "packed": 2, "plain": 1}
+    replay_training(folder, [(name, backend) for name in versions])
     trainer, expected = (
         trainexport.load(folder / "loop/artifact", backend=backend),
         load_file(folder / "loop/expected.safetensors"),

@@ -171,6 +171,9 @@ def second_version(folder):
     model, batches = Adapter(), torch.randn(2, STEPS, 4, 3)
     optimizer = torch.optim.SGD(model.first.parameters(), 0.05)
     write(folder / "packed", model, [optimizer], [], *batches, frozen="int4", onnx=True)
+    # A plain model still gets version 1, but with ONNX models that check sizes and may write in place.
+    model, batches = Images(), (torch.randn(STEPS, 4, 1, 6, 6), torch.randint(3, (STEPS, 4)))
+    write(folder / "plain", model, [torch.optim.AdamW(model.parameters(), 0.05)], [], *batches, onnx=True)
 
 
 if __name__ == "__main__":

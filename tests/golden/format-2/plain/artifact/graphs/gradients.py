@@ -1,0 +1,191 @@
+"""The `gradients` graph of a trainexport artifact. It needs torch and safetensors alone.
+
+    state = initial_state()
+    outputs, changed = gradients(state, ...)
+    state.update(changed)
+
+`outputs` is keyed by role and then by name, as in outputs["loss"]["loss"]. A fault other than 0 means that an
+index was out of range, and that no state has changed. Nothing here checks dtypes or shapes.
+"""
+
+from __future__ import annotations
+
+from math import ceil, floor, log2, pow, sqrt
+from pathlib import Path
+from types import SimpleNamespace
+
+import torch
+from safetensors.torch import load_file
+from torch import Tensor
+
+aten = torch.ops.aten
+
+
+@torch.no_grad()
+def gradients(
+    state,
+    x,  # x: float32[batch, 1, 6, 6]
+    y,  # y: int64[batch]
+    device="cpu",
+):
+    random_seed = state['random/seed']  # int64[]
+    random_counter = state['random/counter']  # int64[]
+    conv_weight = state['conv.weight']  # float32[2, 1, 3, 3]
+    norm_weight = state['norm.weight']  # float32[2]
+    norm_bias = state['norm.bias']  # float32[2]
+    head_weight = state['head.weight']  # float32[3, 8]
+    head_bias = state['head.bias']  # float32[3]
+    norm_running_mean = state['norm.running_mean']  # float32[2]
+    norm_running_var = state['norm.running_var']  # float32[2]
+    norm_num_batches_tracked = state['norm.num_batches_tracked']  # int64[]
+    batch = x.shape[0]
+
+    # forward
+    random_key = trainexport.random_key(seed=random_seed, counter=random_counter)  # int32[2]
+
+    # forward: conv
+    conv_convolution = aten.convolution.default(x, conv_weight, None, [1, 1], [0, 0], [1, 1], False, [0, 0], 1)  # float32[batch, 2, 4, 4]
+
+    # forward: norm
+    norm_num_batches_tracked_pending = aten.add.Tensor(norm_num_batches_tracked, 1)  # int64[]
+    norm_batch_norm, norm_batch_norm_mean, norm_batch_norm_invstd, norm_running_mean_pending, norm_running_var_pending = aten._native_batch_norm_legit_functional.default(conv_convolution, norm_weight, norm_bias, norm_running_mean, norm_running_var, True, 0.1, 1e-05)  # float32[batch, 2, 4, 4], float32[2], float32[2], float32[2], float32[2]
+
+    # forward
+    max_pool2d, max_pool2d_indices = aten.max_pool2d_with_indices.default(norm_batch_norm, [2, 2])  # float32[batch, 2, 2, 2], int64[batch, 2, 2, 2]
+    relu = aten.relu.default(max_pool2d)  # float32[batch, 2, 2, 2]
+    reshape = aten.reshape.default(relu, [batch, 8])  # float32[batch, 8]
+    bernoulli = trainexport.bernoulli(key=random_key, site=0, size=[batch, 8], p=0.75)  # bool[batch, 8]
+    dropout_backward = aten.native_dropout_backward.default(reshape, bernoulli, 1.3333333333333333)  # float32[batch, 8]
+
+    # forward: head
+    head_t = aten.t.default(head_weight)  # float32[8, 3]
+    head_addmm = aten.addmm.default(head_bias, dropout_backward, head_t)  # float32[batch, 3]
+
+    # forward
+    log_softmax = aten._log_softmax.default(head_addmm, 1, False)  # float32[batch, 3]
+    guard_index, guard_index_passed = trainexport.guard_index(index=y, low=0, high=3, ignore=-100)  # int64[batch], bool[]
+    loss, nll_loss_forward_total_weight = aten.nll_loss_forward.default(log_softmax, guard_index, None, 1, -100)  # float32[], float32[]
+
+    # backward
+    backward_full = aten.full.default([], 1, dtype=torch.float32, device=device)  # float32[]
+    nll_loss_backward = aten.nll_loss_backward.default(backward_full, log_softmax, guard_index, None, 1, -100, nll_loss_forward_total_weight)  # float32[batch, 3]
+    log_softmax_backward_data = aten._log_softmax_backward_data.default(nll_loss_backward, log_softmax, 1, torch.float32)  # float32[batch, 3]
+
+    # backward: head
+    head_backward_mm = aten.mm.default(log_softmax_backward_data, head_weight)  # float32[batch, 8]
+    head_backward_t = aten.t.default(log_softmax_backward_data)  # float32[3, batch]
+    head_weight_grad = aten.mm.default(head_backward_t, dropout_backward)  # float32[3, 8]
+    head_backward_sum = aten.sum.dim_IntList(log_softmax_backward_data, [0], True)  # float32[1, 3]
+    head_bias_grad = aten.reshape.default(head_backward_sum, [3])  # float32[3]
+
+    # backward
+    dropout_backward_1 = aten.native_dropout_backward.default(head_backward_mm, bernoulli, 1.3333333333333333)  # float32[batch, 8]
+    backward_reshape = aten.reshape.default(dropout_backward_1, [batch, 2, 2, 2])  # float32[batch, 2, 2, 2]
+    threshold_backward = aten.threshold_backward.default(backward_reshape, relu, 0)  # float32[batch, 2, 2, 2]
+    max_pool2d_with_indices_backward = aten.max_pool2d_with_indices_backward.default(threshold_backward, norm_batch_norm, [2, 2], [], [0, 0], [1, 1], False, max_pool2d_indices)  # float32[batch, 2, 4, 4]
+
+    # backward: norm
+    norm_batch_norm_backward, norm_weight_grad, norm_bias_grad = aten.native_batch_norm_backward.default(max_pool2d_with_indices_backward, conv_convolution, norm_weight, norm_running_mean_pending, norm_running_var_pending, norm_batch_norm_mean, norm_batch_norm_invstd, True, 1e-05, [True, True, True])  # float32[batch, 2, 4, 4], float32[2], float32[2]
+
+    # backward: conv
+    _, conv_weight_grad, _ = aten.convolution_backward.default(norm_batch_norm_backward, x, conv_weight, [0], [1, 1], [0, 0], [1, 1], False, [0, 0], 1, [False, True, False])  # float32[2, 1, 3, 3]
+
+    # forward
+    fault = trainexport.first_fault(passed=[guard_index_passed])  # int64[]
+
+    return {
+        'loss': {
+            'loss': loss,
+        },
+        'gradient': {
+            'conv.weight': conv_weight_grad,
+            'norm.weight': norm_weight_grad,
+            'norm.bias': norm_bias_grad,
+            'head.weight': head_weight_grad,
+            'head.bias': head_bias_grad,
+        },
+        'pending': {
+            'norm.running_mean': norm_running_mean_pending,
+            'norm.running_var': norm_running_var_pending,
+            'norm.num_batches_tracked': norm_num_batches_tracked_pending,
+        },
+        'fault': {
+            'fault': fault,
+        },
+    }, {
+    }
+
+
+def initial_state(device="cpu"):
+    stored = load_file(Path(__file__).parent.parent / "weights.safetensors")
+    zeros = {key: torch.zeros(shape, dtype=dtype) for key, (dtype, shape) in ZEROS.items()}
+    return {key: tensor.to(device, copy=True) for key, tensor in (stored | zeros).items()}
+
+
+ZEROS = {
+    'random/seed': (torch.int64, ()),
+    'random/counter': (torch.int64, ()),
+    'optimizer/updates': (torch.int64, ()),
+    'optimizer/exp_avg/conv.weight': (torch.float32, (2, 1, 3, 3)),
+    'optimizer/exp_avg_sq/conv.weight': (torch.float32, (2, 1, 3, 3)),
+    'optimizer/exp_avg/norm.weight': (torch.float32, (2,)),
+    'optimizer/exp_avg_sq/norm.weight': (torch.float32, (2,)),
+    'optimizer/exp_avg/norm.bias': (torch.float32, (2,)),
+    'optimizer/exp_avg_sq/norm.bias': (torch.float32, (2,)),
+    'optimizer/exp_avg/head.weight': (torch.float32, (3, 8)),
+    'optimizer/exp_avg_sq/head.weight': (torch.float32, (3, 8)),
+    'optimizer/exp_avg/head.bias': (torch.float32, (3,)),
+    'optimizer/exp_avg_sq/head.bias': (torch.float32, (3,)),
+}
+
+
+def _int32(number: int) -> int:
+    return (number + 2**31) % 2**32 - 2**31
+
+
+def _mix(bits: Tensor) -> Tensor:
+    """Makes each of the high bits depend on every bit."""
+    bits = (bits ^ ((bits >> 16) & 0xFFFF)) * 0x7FEB352D
+    return (bits ^ ((bits >> 15) & 0x1FFFF)) * _int32(0x846CA68B)
+
+
+def _draw(key: Tensor, site: int, size: list[int]) -> Tensor:
+    """Integers spread evenly over ``[-2**23, 2**23)``."""
+    count = 1
+    for length in size:
+        count = count * length
+    first, second = key[0] ^ _int32(site * 0x9E3779B9), key[1] ^ _int32(site * 0x85EBCA6B)
+    index = torch.arange(count, dtype=torch.int32, device=key.device)
+    return (_mix((index ^ first) * 0x2C1B3C6D + second) >> 8).reshape(size)
+
+
+def bernoulli(key: Tensor, site: int, size: list[int], p: float) -> Tensor:
+    """Booleans, each true with probability ``p``."""
+    return _draw(key, site, size) < round(p * 2**24) - 2**23
+
+
+def first_fault(passed: list[Tensor]) -> Tensor:
+    """The number of the first guard that did not pass, counting from 1, or 0 if all did."""
+    fault = (~passed[-1]).to(torch.int64) * len(passed)
+    for number in range(len(passed) - 1, 0, -1):
+        fault = fault.masked_fill(~passed[number - 1], number)
+    return fault
+
+
+def guard_index(index: Tensor, low: int, high: int, ignore: int | None = None) -> tuple[Tensor, Tensor]:
+    """The index with 0 in place of entries outside ``[low, high)``, and whether it had none."""
+    valid = (index >= low) & (index < high)
+    if ignore is not None:
+        valid = valid | (index == ignore)
+    return index * valid.to(index.dtype), valid.all()
+
+
+def random_key(seed: Tensor, counter: Tensor) -> Tensor:
+    """Two int32 words that determine all of one step's draws."""
+    key = torch.arange(1, 3, dtype=torch.int32, device=seed.device) * 0x3C6EF372
+    for word in (seed, seed >> 32, counter, counter >> 32):
+        key = _mix(key ^ word.to(torch.int32))
+    return key ^ ((key >> 16) & 0xFFFF)
+
+
+trainexport = SimpleNamespace(bernoulli=bernoulli, first_fault=first_fault, guard_index=guard_index, random_key=random_key)
