@@ -11,6 +11,7 @@ from torch import nn
 from torch.export import Dim
 
 import trainexport
+from cases.oracle import assert_trains_as_eager
 from trainexport.ir.conditions import in_words
 
 ROWS = Dim("rows")
@@ -162,6 +163,24 @@ def test_sizes_that_only_the_trace_rules_out_draw_a_warning_with_the_line(out):
     assert "y[-6:].square()" in warning and "fewer sizes than the model" in warning
     assert not warnings_of(Formula(window), out, rows(4)[0], dynamic_shapes=({0: torch.export.Dim("n", max=5)},))
     assert not warnings_of(Formula(lambda model, y: (y + torch.ones(6, 8)[: len(y)]).sum()), out, rows(4)[0])
+
+
+@pytest.mark.filterwarnings("error::trainexport.BuildWarning")
+def test_a_target_that_follows_the_image_shrinks_with_it(out):
+    model = nn.Sequential(nn.Conv2d(1, 4, 3, 2, 1), nn.ConvTranspose2d(4, 1, 3, 2, 1, 1))
+    (x, y), shapes = torch.randn(2, 3, 1, 12, 12), ({0: Dim.AUTO, 2: Dim.AUTO, 3: Dim.AUTO},)
+    trainexport.build(model, out, (x,), loss="mse", target=y, optimizer="sgd", dynamic_shapes=shapes, onnx=True)
+    batches = [tuple(torch.randn(2, 2, 1, *size)) for size in ((2, 8), (6, 2))]
+    for backend in ("fx", "onnx"):
+        trainer, optimizer = trainexport.load(out, backend=backend), torch.optim.SGD(model.parameters(), 1e-3)
+        assert_trains_as_eager(trainer, model, optimizer, batches, lambda m, x, y: F.mse_loss(m(x), y))
+
+
+def test_a_targets_axis_that_nobody_asked_for_is_pinned_without_a_warning(out):
+    model = nn.Sequential(nn.AdaptiveAvgPool1d(1), nn.Flatten(), nn.Linear(4, 3))
+    options = {"loss": "mse", "target": torch.randn(6, 3), "dynamic_shapes": ({0: Dim.AUTO, 2: Dim.AUTO},)}
+    assert not warnings_of(model, out, (torch.randn(6, 4, 9),), **options)
+    assert trainexport.load(out).step(torch.randn(2, 4, 5), torch.randn(2, 3)).updated
 
 
 def test_an_artifact_that_refuses_its_own_example_says_so(out):

@@ -18,7 +18,8 @@ _HOW_PINNED = "as a Python loop over an axis, a fixed reshape or a conversion to
 class Axis:
     """A dynamic axis of size ``scale * root + offset``. Axes with the same ``root`` share it.
 
-    A ``required`` axis that the model pins to one size is an error; any other just becomes static.
+    A ``required`` axis that the model pins to one size is an error; any other just becomes static. That draws a
+    warning, unless the axis is only ``tried``, as a target's later axes are: they may well hold classes.
     """
 
     root: str
@@ -28,6 +29,7 @@ class Axis:
     scale: int = 1
     offset: int = 0
     required: bool = False
+    tried: bool = False
 
     @property
     def smallest(self) -> int:
@@ -165,7 +167,7 @@ def with_target_axes(batch: Batch, axes: Axes) -> Axes:
             if position == 0:
                 found[key, 0] = by_rows.get(size) or Axis(f"{key}/0")
             elif beyond_first and size > 1:
-                found[key, position] = Axis(f"{key}/{position}")
+                found[key, position] = Axis(f"{key}/{position}", tried=True)
     return found
 
 

@@ -63,7 +63,8 @@ def _calls(summary: Summary) -> Iterator[tuple[str, str]]:
     for name, dim in first.dims.items():
         upper = f"to {dim.max}" if dim.max else "up"
         yield name, f"from {dim.min} {upper}; {dim.example} in the example. {dim.note}".strip()
-    yield from (("sizes", constraint_in_words(first.dims, constraint)) for constraint in first.constraints)
+    rules = dict.fromkeys(constraint_in_words(first.dims, constraint) for constraint in first.constraints)
+    yield from (("sizes", rule) for rule in rules)
     yield from ((name, f"unavailable: {why}") for name, why in summary.unavailable.items())
 
 

@@ -119,12 +119,18 @@ def far_more_rows(signature: Signature, graph: Graph) -> Iterator[Dims]:
 
 
 def breaking(signature: Signature, constraint: str) -> Dims | None:
-    """The sizes nearest to the example's at which this constraint, and no other that is an inequality, is false."""
-    example = example_dims(signature)
+    """The sizes nearest to the example's at which this constraint, and no other that is an inequality, is false.
+
+    A dimension moves alone, or with one that equals it in the example, as a target's height follows an image's.
+    """
+    example, names = example_dims(signature), sorted(sizes.names(constraint))
+    pairs = [(name, other) for name in names for other in example if other != name and example[other] == example[name]]
+    groups = [*((name,) for name in names), *pairs]
     for change in itertools.chain.from_iterable((n, -n) for n in range(1, 4096)):
-        for name in sorted(sizes.names(constraint)):
-            dims = example | {name: example[name] + change}
-            if _in_range(signature, dims, least=2) and dims[name] <= _MAX_GROWTH * example[name]:
+        for group in groups:
+            usual = example[group[0]]
+            dims = example | dict.fromkeys(group, usual + change)
+            if _in_range(signature, dims, least=2) and usual + change <= _MAX_GROWTH * usual:
                 failing = _broken(signature, dims)
                 if constraint in failing and all(is_exception(each) for each in failing):
                     return dims

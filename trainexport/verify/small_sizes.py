@@ -44,7 +44,7 @@ class SmallSizes:
             except Mismatch:
                 return OTHER_PATH
             return None
-        return "The model itself does not run on the example's rows when they are cut to size 1."
+        return "The build could not check size 1, as the example is no valid batch when it is cut to that size."
 
     def _groups_with(self, name: str, others: Sequence[str]) -> Iterator[list[str]]:
         """The dimensions that may have to shrink along with this one, although tracing never tied them.

@@ -71,6 +71,7 @@ class Explorer:
                 self._start_again(routine, shapes.batch_axes(routine.batch.tensors, tied=False))
         for routine in routines:
             pins = {at: place for path in reversed(self._paths_of(routine)) for at, place in path.pins.items()}
+            pins = {at: place for at, place in pins.items() if not (at in routine.axes and routine.axes[at].tried)}
             # Of the axes that we chose, only the first input's is surely the batch. Another may be a list of classes.
             if pins and (not routine.flexible or next(iter(routine.axes)) in pins):
                 routine.static_warning = shapes.about_pins(pins, routine.batch.tensors, is_default=routine in pinned)
