@@ -1,3 +1,3 @@
 """The package's version, where modules can read it without importing the public interface."""
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
