@@ -1,3 +1,4 @@
+import contextlib
 import functools
 import os
 import shutil
@@ -23,15 +24,18 @@ def seeded():
     torch.manual_seed(0)
 
 
-def pytest_runtest_setup(item):
-    if item.get_closest_marker("cuda") and not torch.cuda.is_available():
-        pytest.skip("there is no GPU")
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if item.get_closest_marker("cuda"):
+            item.add_marker(pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no GPU"))
 
 
 @pytest.fixture(autouse=True)
-def without_tf32(monkeypatch):
-    """cuDNN would round float32 operands to ten bits."""
-    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
+def without_tf32(request):
+    """On a GPU, cuDNN would round float32 operands to ten bits."""
+    on_gpu = request.node.get_closest_marker("cuda")
+    with torch.backends.cudnn.flags(enabled=True, allow_tf32=False) if on_gpu else contextlib.nullcontext():
+        yield
 
 
 @pytest.fixture(autouse=True)
