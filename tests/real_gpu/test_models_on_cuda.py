@@ -82,7 +82,11 @@ def test_an_architecture(name, out):
 
 @pytest.mark.parametrize(
     ("name", "way"),
-    [("target_network", "native"), *((name, way) for name in LOOPS for way in ("fx", "cuda-graph"))],
+    [
+        ("target_network", "native"),
+        *((name, "fx") for name in LOOPS),
+        *((name, "cuda-graph") for name in LOOPS if name != "accumulating"),  # its .item() makes the host wait
+    ],
 )
 def test_a_loop(name, way, out):
     if name.startswith("timm"):
