@@ -4,6 +4,7 @@ import pytest
 import torch
 from native_graphs import compiled, second_axis_last, with_second_axes_innermost
 
+import trainexport
 from cases.operators import KINDS, expected_of, graph_of, inputs_of, samples
 from trainexport.backends.fx import lowering
 from trainexport.backends.native.passes.aten_calls import is_left_to_inductor
@@ -64,3 +65,29 @@ def test_kernels_that_need_contiguous_operands_get_them_on_fx():
     chosen = [sample for sample in samples() if sample.dtype in FLOATS]
     run = lowering.lower(with_second_axes_innermost(graph_of(chosen)), {}, torch.device("cpu"))
     assert not (found := differences(lambda inputs: run(*inputs), chosen, transposed=True)), "\n".join(found)
+
+
+class ByteReductions(torch.nn.Module):
+    """Each weight's gradient comes from one reduction of bytes."""
+
+    def __init__(self):
+        super().__init__()
+        self.weight = torch.nn.Parameter(torch.zeros(6))
+
+    def forward(self, x):
+        signed, unsigned = x.to(torch.int8), x.to(torch.uint8)
+        extremes = [(-signed).amax(1), signed.amin(1), unsigned.amin(1), (-signed).amax()]
+        sums = [(each + 1).sum(1, dtype=each.dtype) for each in (signed, unsigned)]
+        return (self.weight * torch.stack([each.float().sum() for each in extremes + sums])).sum()
+
+
+@pytest.mark.compiled
+def test_reductions_of_bytes_train_as_eager(tmp_path):
+    model, x = ByteReductions(), torch.randint(2, 9, (6, 37), generator=torch.Generator().manual_seed(0)).float()
+    optimizer = torch.optim.SGD(model.parameters(), lr=1.0)
+    trainexport.build(model, tmp_path / "artifact", (x,), optimizer=optimizer, native=True)
+    trainer = trainexport.load(tmp_path / "artifact", backend="native")
+    trainer.step(x)
+    model(x).backward()
+    optimizer.step()
+    assert torch.equal(trainer.state_dict()["weight"], model.weight)

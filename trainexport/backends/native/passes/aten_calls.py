@@ -93,6 +93,9 @@ def _has_faulty_options(node: Node, name: str) -> bool:
         return True  # Inductor writes the scaled booleans as integers, past the end of their buffer
     if name == "any":
         return node.values()[0].dtype == "uint8"  # Inductor's result is boolean
+    if name in ("amax", "amin", "sum"):
+        # Inductor fills only part of a vector of bytes, and then reduces all of it.
+        return node.values()[0].dtype in ("int8", "uint8")
     if name == "index_add":
         return not is_float  # Inductor scales booleans wrongly
     # Of floats, Inductor divides and then rounds down, which is wrong for infinities and near whole quotients.
